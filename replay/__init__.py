@@ -1,0 +1,1 @@
+"""A CPU-shadow replay debugger for CUDA device-side asserts."""

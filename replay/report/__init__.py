@@ -1,0 +1,1 @@
+"""Views of a result: terminal, HTML and a standalone script."""

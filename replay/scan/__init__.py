@@ -1,0 +1,1 @@
+"""Find the other samples in a dataset that would hit a fault."""

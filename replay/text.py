@@ -1,0 +1,14 @@
+"""Make text from users' files safe to show."""
+
+import re
+
+_CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """One line, with control characters spelled out so that they cannot drive a terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], str(text))
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
