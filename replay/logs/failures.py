@@ -1,0 +1,57 @@
+"""Recognise the ways in which a job dies, from one line of its output."""
+
+from __future__ import annotations
+
+import re
+
+# Most telling first: a failure further down is often the echo of one further up.
+_PATTERNS = {
+    "assert": r"device[- ]side ?assert ?triggered|CUDA error: device-side\s*(?:assert\s*)?$"
+    r"|cudaErrorAssert|CUDA_ERROR_ASSERT|cuda (?:runtime error \(|failure )(?:59|710)\b"
+    r"|THCudaCheck FAIL.{0,300}error=(?:59|710)\b",
+    "hardware": r"uncorrectable (?:ECC|NVLink) error|cudaError(?:ECC|Nvlink)Uncorrectable|CUDA_ERROR_ECC"
+    r"|fallen off the bus|GPU is lost|double[- ]bit (?:ECC )?error|error: .{0,80}or a hardware error",
+    "illegal-access": r"illegal memory access|cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS"
+    r"|error: misaligned address|an illegal instruction was",
+    "out-of-memory": r"(?:CUDA|HIP|error:|failure|: cuda runtime error \(2\) :) (?:\d )?'?out of memory"
+    r"|OutOfMemoryError\b|\bMemoryError\b|\[CUDA\]: out of memory|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|oom[-_]kill|OOMKilled|out of memory: kill|task \d{1,7}: out of memory|can't allocate memory|std::bad_alloc",
+    "time-limit": r"DUE TO TIME LIMIT|TERM_RUNLIMIT|walltime \d{1,9} exceeded limit|reason: {1,20}DeadlineExceeded",
+    "timeout": r"collective operation timeout|before timing out|timed out waiting \d|(?:socket|wait) timeout(?![=:\w])"
+    r"|watchdog got stuck|the launch timed out|monitoredBarrier in \d|timed out after \d{1,9} seconds waiting"
+    r"|timed out initializing process group|client socket has timed out",
+    "peer": r"connection (?:closed|reset) by (?:remote )?peer|remote process exited|ncclRemoteError"
+    r"|NCCL communicator was aborted|gloo.{0,200}(?:broken pipe|(?:read|write) error)|failed to recv, got 0 bytes",
+    "library": r"CUBLAS_STATUS_(?:NOT_INIT|EXECUTION|INTERNAL|ALLOC)|CUDNN_STATUS_(?:NOT_INIT|EXECUTION|INTERNAL|MAPP)"
+    r"|ncclUnhandledCudaError|unhandled cuda error|failed to synchronize|Triton Error \[CUDA\]"
+    r"|unable to find a valid cuDNN algorithm|cublas runtime error|unspecified launch failure",
+}
+_FAILURES = {kind: re.compile(pattern, re.IGNORECASE) for kind, pattern in _PATTERNS.items()}
+_SURVIVED = re.compile(r"\b(?:skipping|retrying|recover|reducing|halving|Warning:)", re.IGNORECASE)
+_BLAMES_LIBRARY = re.compile(r"CUBLAS_STATUS|CUDNN_STATUS|cuDNN|cublas|NCCL error")
+_XID = re.compile(r"\bXid(?: \([^)]{0,40}\))?:? (\d{1,3})\b")
+
+HARDWARE_XIDS = frozenset({48, 64, 74, 79, 94, 95})
+# Every line that the patterns above match holds one of these, in lower case. Other lines are never parsed.
+KEYWORDS = (
+    *("assert", "cuda", "cublas", "cudnn", "nccl", "xid", "uncorrectable", "off the bus", "is lost", "bit e"),
+    *("illegal", "memory", "oom", "bad_alloc", "limit", "deadline", "timeout", "timed out", "timing out", "watchdog"),
+    *("barrier", "by peer", "remote p", "gloo", "failed to", "launch failure"),
+)
+
+
+def classify(text: str) -> tuple[str, int] | None:
+    """The kind of failure that a statement shows, and where in it."""
+    for kind, pattern in _FAILURES.items():
+        if found := pattern.search(text):
+            return None if kind == "out-of-memory" and _SURVIVED.search(text) else (kind, found.start())
+    return None
+
+
+def blames_library(message: str) -> bool:
+    """cuBLAS, cuDNN and NCCL have no asserts of their own: they only meet a context that is already dead."""
+    return _BLAMES_LIBRARY.search(message) is not None
+
+
+def find_xids(text: str) -> list[int]:
+    return [int(number) for number in _XID.findall(text)]
