@@ -1,6 +1,6 @@
 """Read a crash log, with the standard library only.
 
-Data flows one way: source → blocks → statements → evidence → explanation.
+Data flows one way: source → blocks → sieve → statements → evidence → explanation.
 """
 
 from .explanation import Explanation, explain_bytes, explain_stream

@@ -61,6 +61,15 @@ def parse_assert(text: str) -> AssertLine | None:
     return AssertLine(file, line, function, condition, numbers[:3] or None, numbers[3:] or None, opens_statement)
 
 
+def split_thread(line: str) -> tuple[str, tuple[int, ...] | None, tuple[int, ...] | None]:
+    """A line without its block and thread, then those two."""
+    found = _THREAD.search(line)
+    if found is None:
+        return line, None, None
+    numbers = tuple(map(int, found.groups()))
+    return line[: found.start()] + line[found.end() :], numbers[:3], numbers[3:]
+
+
 def is_unfinished_assert(text: str) -> bool:
     """Whether this could be the start of an assert line that a console wrapped."""
     return len(text) < _LONGEST_SIGNATURE and _UNFINISHED.search(text) is not None

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import command, failures, ranks
-from .asserts import AssertLine, is_unfinished_assert, parse_assert
+from .asserts import AssertLine, is_unfinished_assert, parse_assert, split_thread
 from .kernels import UNKNOWN, identify
+from .sieve import Sieve
 from .statements import EXCEPTION_NAME, Speaker, split_statements
 from .tracebacks import Frame, Traceback
 
 _FRAME_KEYWORDS = ("traceback", 'file "', "-> ", "❱", "cell in", ".py", "error:", "exception", ".cu", "block:")
-_KEYWORDS = (*_FRAME_KEYWORDS, *failures.KEYWORDS, *ranks.KEYWORDS, *command.KEYWORDS)
+_SIEVE = Sieve((*_FRAME_KEYWORDS, *failures.KEYWORDS, *ranks.KEYWORDS, *command.KEYWORDS))
 _EXCEPTION = re.compile(rf"\s*(?P<name>{EXCEPTION_NAME}|KeyboardInterrupt|StopIteration)(?::|\s*$)")
 # An exception's class can have any name, so after a frame any unindented "Name: message" is one.
 _CUSTOM_EXCEPTION = re.compile(r"(?P<name>(?:[a-z_][\w.]{0,100}\.)?[A-Z][a-z]\w{0,60}[A-Z]\w{1,60}): ")
@@ -26,6 +27,8 @@ _TRACEBACK_GAP = 200  # lines without a frame after which a traceback counts as 
 _MOST_TRACEBACKS = 1024
 _MOST_POSITIONS = 4096
 _MOST_KERNELS = 8
+_MOST_KNOWN_ASSERTS = 1024
+_LONGEST_KNOWN_ASSERT = 2000
 _MOST_WRAPS = 8
 _LONGEST_QUOTE = 400
 
@@ -57,21 +60,36 @@ class Evidence:
         self._wrapped: list[str] = []
         self._ignoring: Speaker | None = None
         self._sighted = 0
+        self._last_assert: AssertLine | None = None
+        self._known_asserts: dict[str, AssertLine] = {}
 
     def read(self, block: str) -> None:
-        lowered = block.lower()
-        keywords = [keyword for keyword in _KEYWORDS if keyword in lowered]
-        if not keywords and not self._lines_to_watch and not self._wrapped:
+        flags = _SIEVE.flag_lines(block)
+        if not any(flags) and not self._lines_to_watch and not self._wrapped:
             return
-        for line, lowered_line in zip(block.split("\n"), lowered.split("\n")):
+        for line, flagged in zip(block.split("\n"), flags):
             if self._lines_to_watch:
                 self._lines_to_watch -= 1
                 if not self._lines_to_watch:
                     self._tracebacks.clear()
-            elif not self._wrapped and not any(map(lowered_line.__contains__, keywords)):
+            elif not flagged and not self._wrapped:
                 continue
-            for speaker, text in split_statements(line):
-                self._read_statement(speaker, text)
+            self._read_line(_SIEVE.shorten(line))
+
+    def _read_line(self, line: str) -> None:
+        # Thousands of threads print the same assert, so each wording is parsed once.
+        wording, block, thread = split_thread(line)
+        known = self._known_asserts.get(wording)
+        if known is not None:
+            self._count_assert(known._replace(block=block, thread=thread))
+            return
+        count, was_wrapped = self.assert_count, bool(self._wrapped)
+        statements = list(split_statements(line))
+        for speaker, text in statements:
+            self._read_statement(speaker, text)
+        alone = len(statements) == 1 and not was_wrapped and len(line) < _LONGEST_KNOWN_ASSERT
+        if alone and self.assert_count > count and self._last_assert and len(self._known_asserts) < _MOST_KNOWN_ASSERTS:
+            self._known_asserts[wording] = self._last_assert
 
     def _read_statement(self, speaker: Speaker, text: str) -> None:
         if self._read_assert(speaker, text):
@@ -104,15 +122,19 @@ class Evidence:
         if self.first_assert is None:
             self.first_assert, self.kernel = line, identify(line)
             self.sightings["assert"] = self._sighting(speaker, text, len(text))
-        self.assert_count += 1
         # The driver writes past Python's rank prefix, so a prefix further left belongs to another writer.
         self.ranks.report("assert", speaker if line.opens_statement else speaker._replace(rank=None))
         if line.kernel and line.kernel not in self.kernel_names and len(self.kernel_names) < _MOST_KERNELS:
             self.kernel_names.append(line.kernel)
-        locator, same_site = self.kernel.locator, line[:3] == self.first_assert[:3]
+        self._count_assert(line)
+        return True
+
+    def _count_assert(self, line: AssertLine) -> None:
+        self.assert_count += 1
+        self._last_assert = line
+        locator, same_site = self.kernel.locator, self.first_assert and line[:3] == self.first_assert[:3]
         if locator and same_site and line.block and line.thread and len(self.positions) < _MOST_POSITIONS:
             self.positions.add(locator.number(line.block, line.thread))
-        return True
 
     def _read_frame(self, speaker: Speaker, text: str, traceback: Traceback) -> bool:
         innermost = traceback.frames[-1] if traceback.frames else None
@@ -162,5 +184,7 @@ class Evidence:
 
     def _sighting(self, speaker: Speaker, text: str, at: int, frames: Sequence[Frame] = ()) -> Sighting:
         self._sighted += 1
+        # In a flattened log, PyTorch's standard advice trails the error.
+        text = text[:at] + text[at:].partition(" CUDA kernel errors might")[0]
         start = max(0, min(at - _LONGEST_QUOTE // 2, len(text) - _LONGEST_QUOTE))
         return Sighting(text[start : start + _LONGEST_QUOTE].strip(), speaker, self._sighted, frames)

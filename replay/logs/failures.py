@@ -34,9 +34,11 @@ _XID = re.compile(r"\bXid(?: \([^)]{0,40}\))?:? (\d{1,3})\b")
 HARDWARE_XIDS = frozenset({48, 64, 74, 79, 94, 95})
 # Every line that the patterns above match holds one of these, in lower case. Other lines are never parsed.
 KEYWORDS = (
-    *("assert", "cuda", "cublas", "cudnn", "nccl", "xid", "uncorrectable", "off the bus", "is lost", "bit e"),
-    *("illegal", "memory", "oom", "bad_alloc", "limit", "deadline", "timeout", "timed out", "timing out", "watchdog"),
-    *("barrier", "by peer", "remote p", "gloo", "failed to", "launch failure"),
+    *("assert", "cuda error", "cudaerror", "cuda_error", "cuda runtime", "cuda failure", "cudacheck", "[cuda]"),
+    *("cublas", "cudnn", "nccl", "gloo", "xid", "uncorrectable", "off the bus", "is lost", "bit e", "illegal"),
+    *("of memory", "memoryerror", "allocate memory", "oom-kill", "oom_kill", "oomkilled", "bad_alloc"),
+    *("time limit", "runlimit", "exceeded limit", "deadline", "timeout", "timed out", "timing out", "watchdog"),
+    *("barrier", "by peer", "remote p", "failed to", "launch failure"),
 )
 
 

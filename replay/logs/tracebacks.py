@@ -20,6 +20,7 @@ _ARROW = re.compile(r"(?:-{1,6}>|❱|[│|] >) {1,8}(?P<line>\d{1,7}) (?P<source
 _CONTEXT_LINE = re.compile(r"[│|╭╰]|\d{1,7} ")
 _CARETS = re.compile(r" *([~^]+) *")
 _TRAILING_CARETS = re.compile(r" [~^]{2,}(?: |$)")
+_PROGRESS_BAR = re.compile(r"^[^\"│]{0,100}\d%\|")
 _LONGEST_SOURCE = 400
 
 
@@ -40,6 +41,8 @@ class Traceback:
 
     def read(self, text: str) -> bool:
         """Take a statement if it is part of a frame, and say whether it was."""
+        if _PROGRESS_BAR.search(text):
+            return False  # drawn by another process, even between a frame and its source
         stripped = text.strip()
         source_follows, self._source_follows = self._source_follows, False
         for pattern in _HEADERS:
@@ -71,7 +74,7 @@ class Traceback:
         if not self.frames or self.frames[-1].source:  # its header was wrapped or cut
             self.frames.append(Frame("", line, ""))
         self.frames[-1].line = line
-        self.frames[-1].source = _tidy(source.partition(f" {line + 1} ")[0].strip("│| "))
+        self.frames[-1].source = _tidy(f"{source} ".partition(f" {line + 1} ")[0].strip("│| "))
 
 
 def _tidy(source: str) -> str:

@@ -48,7 +48,9 @@ def print_explanation(explanation: Explanation, console: Console | None = None) 
     show()
     width = max(40, console.width - _LABEL_WIDTH)
     for label, text in _rows(explanation):
-        for at, line in enumerate(textwrap.wrap(printable(text), width, break_on_hyphens=False)):
+        for at, line in enumerate(
+            textwrap.wrap(printable(text), width, break_on_hyphens=False, break_long_words=False)
+        ):
             show((("" if at else label).ljust(_LABEL_WIDTH), "bold"), line)
     if explanation.capture_command:
         for line in _capture_lines(explanation, explanation.capture_command):
