@@ -19,8 +19,9 @@ _BATCH_VALUES = 1 << 18  # small enough to stay in the CPU's cache between decod
 _MOST_BATCH_ROWS = 1 << 16
 _READ_BYTES = 1 << 20
 _RUN_ROWS = 1 << 14
+_HUGE_GROUP_ROWS = 1 << 19
 _MOST_THREADS = 8
-_MOST_BATCHES_AHEAD = 64
+_MOST_BATCHES_AHEAD = 512
 _MOST_FINDINGS_AHEAD = 1 << 14
 
 Batch = tuple[int, list[Finding]]  # rows scanned, and what was found
@@ -41,8 +42,11 @@ def scan_parquet(path: Path, wanted: Wanted) -> Iterator[Chunk]:
                 for batch in file.iter_batches(rows, groups, [stored], use_threads=False):
                     yield batch.num_rows, find_offenders(batch, paths[column], wanted)
 
+        runs = map(scan_groups, _group_runs(metadata))
+        # Each thread holds a reader's buffers, so with huge row groups memory would grow with their number.
+        huge = any(metadata.row_group(group).num_rows > _HUGE_GROUP_ROWS for group in range(metadata.num_row_groups))
         rows_read = 0
-        for rows, findings in _read_ahead(map(scan_groups, _group_runs(metadata))):
+        for rows, findings in itertools.chain.from_iterable(runs) if huge else _read_ahead(runs):
             rows_read += rows
             yield Chunk(rows, column, findings, rows_read / max(metadata.num_rows, 1))
     except (pa.ArrowException, UnicodeDecodeError) as error:
