@@ -9,7 +9,10 @@ import click
 from ..errors import ReplayError
 from ..text import printable
 from ..version import __version__
+from .capture import capture
+from .diagnose import diagnose
 from .explain import explain
+from .scan import scan
 
 
 class _Commands(click.Group):
@@ -21,7 +24,7 @@ class _Commands(click.Group):
             ctx.exit(2)
 
 
-@click.group(cls=_Commands, commands=[explain], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=[capture, diagnose, scan, explain], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="replay")
 def main() -> None:
     """Find the module, index and sample behind a CUDA device-side assert, on a CPU."""

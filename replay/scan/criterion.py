@@ -23,3 +23,11 @@ class Criterion:
     marker: int | None = None
     field: str | None = None  # the field's path in a DataLoader's batch
     note: str | None = None  # what a scan of stored data cannot see
+
+    def describe(self) -> str:
+        high = f"{self.high:.15g}"
+        if self.kind == "length":
+            return f"is longer than {high}"
+        if self.kind == "count":
+            return f"holds {self.marker} more than {high} times"
+        return f"has a value outside {self.low:.15g}..{high}" + ("" if self.ignore is None else f", other than {self.ignore}")

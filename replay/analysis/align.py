@@ -1,0 +1,91 @@
+"""Find where in a batch an operand's values came from, through slicing, shifting, flattening and stacking."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_IGNORED = (-100, -1)
+_MAX_STARTS = 64
+EXACT, SLICE, ALTERED, BY_VALUE = range(4)  # from the strongest evidence to the weakest
+
+
+@dataclass
+class Match:
+    key: Any
+    cells: np.ndarray  # flat positions in the source, of the wanted elements
+    strength: int
+    offset: float = 0  # operand minus source
+
+
+def _arrangements(shape: tuple[int, ...], size: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Orders in which ``size`` elements could have been taken from a tensor, as its flat positions."""
+    whole = np.arange(int(np.prod(shape))).reshape(shape)
+    for ids in (whole, whole.swapaxes(0, 1)) if whole.ndim > 1 else (whole,):
+        if ids.size == size:
+            yield ids, EXACT if ids is whole else SLICE
+            if ids.ndim > 1:
+                yield np.roll(ids, -1, -1), SLICE  # labels padded on the right, then shifted
+        elif ids.size < size and size % ids.size == 0 and ids.ndim:
+            yield np.repeat(ids, size // ids.size, 0), SLICE  # beams
+        for axis, length in enumerate(ids.shape if ids.size > size else ()):
+            taken, rest = divmod(size, ids.size // length)
+            last = length - taken
+            for start in () if rest else range(last + 1) if last < _MAX_STARTS else (0, 1, last - 1, last):
+                yield ids[(slice(None),) * axis + (slice(start, start + taken),)], SLICE
+
+
+def _compare(operand: np.ndarray, taken: np.ndarray, wanted: np.ndarray, ignore: int | None) -> tuple[bool, float] | None:
+    """Whether it is an exact copy, and its offset. None if the operand is not made from ``taken``."""
+    same = (operand == taken) | ((operand != operand) & (taken != taken))
+    masked = np.isin(operand, (*_IGNORED, ignore or _IGNORED[0])) & ~wanted
+    if (same | masked).all():
+        return True, 0
+    if operand.dtype.kind == "f":
+        return None
+    others = ~wanted & ~masked
+    if len(np.unique(operand[others])) > 2 and same[others].all():
+        return False, 0  # only the offenders were written over, as by masked_fill
+    offsets = np.unique((operand.astype(np.int64) - taken)[~masked])
+    return (False, offsets[0].item()) if len(offsets) == 1 and len(np.unique(operand[~masked])) > 2 else None
+
+
+def align(operand: np.ndarray, wanted: np.ndarray, sources: dict[Any, np.ndarray], ignore: int | None = None) -> list[Match]:
+    """The best-evidenced places of the ``wanted`` elements among ``sources``."""
+    operand, wanted = operand.reshape(-1), wanted.reshape(-1)
+    matches = []
+    for key, source in sources.items():
+        if not source.size or (operand.dtype.kind == "f" and source.dtype.kind != "f" and operand.size != source.size):
+            continue
+        flat = source.reshape(-1)
+        flat = flat if flat.dtype.kind == "f" else flat.astype(np.int64)
+        for ids, strength in _arrangements(source.shape, operand.size):
+            ids = ids.reshape(-1)
+            if compared := _compare(operand, flat[ids], wanted, ignore):
+                matches.append(Match(key, ids[wanted], strength if compared[0] else ALTERED, compared[1]))
+        matches += _inside(operand, wanted, key, flat) or _by_value(operand, wanted, key, flat, ignore)
+    best = min((match.strength for match in matches), default=0)
+    return [match for match in matches if match.strength == best]
+
+
+def _inside(operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray) -> list[Match]:
+    """The operand joins this source with others, end to end."""
+    if flat.size >= operand.size:
+        return []
+    offenders = np.flatnonzero(wanted)
+    here = np.flatnonzero(np.isin(flat, operand[offenders]))
+    for start in (offenders[:_MAX_STARTS] - here[0]) if len(here) else ():
+        if start >= 0 and np.array_equal(operand[start : start + flat.size], flat):
+            return [Match(key, np.flatnonzero(wanted[start : start + flat.size]), ALTERED)]
+    return []
+
+
+def _by_value(operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray, ignore: int | None) -> list[Match]:
+    """For a filtered or shuffled operand: the source has all of its values, and just as many offenders."""
+    cells = np.flatnonzero(np.isin(flat, operand[wanted]))
+    if len(cells) != wanted.sum() or wanted.all() or not np.isin(operand[operand != ignore], flat).all():
+        return []
+    return [Match(key, cells, BY_VALUE)]

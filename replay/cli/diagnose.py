@@ -1,0 +1,95 @@
+"""`replay diagnose`: replay a capture on the CPU and report."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import ReplayError
+from ..store.settings import DEFAULT_DIR
+from ..text import printable
+
+trust_option = click.option("--trust", is_flag=True, help="Load model code that your key did not sign. Loading runs it.")
+attempt_option = click.option(
+    "--attempt", type=int, help="Which attempt to open, from 1.  [default: the latest launch's first crash]"
+)
+
+
+@click.command()
+@click.argument("directories", metavar="[DIR]...", nargs=-1, type=Path)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, and nothing else.")
+@click.option("--weights", type=Path, help="Also replay with this checkpoint: safetensors, sharded or DeepSpeed ZeRO.")
+@trust_option
+@attempt_option
+@click.option("--show-text", is_flag=True, help="Show the text of the samples that are to blame.")
+@click.option("--html", type=Path, metavar="FILE", help="Write the report as one self-contained page.")
+@click.option("--export", type=Path, metavar="FILE", help="Write a script that hits the same op, with no private data.")
+@click.option("--pdb", "debug", is_flag=True, help="Open the debugger at the failing op.")
+@click.option(
+    "--timeout", type=click.FloatRange(1, 1e6), default=120, show_default=True, help="Seconds that replays may take."
+)
+def diagnose(
+    directories: tuple[Path, ...],
+    as_json: bool,
+    weights: Path | None,
+    trust: bool,
+    attempt: int | None,
+    show_text: bool,
+    html: Path | None,
+    export: Path | None,
+    debug: bool,
+    timeout: float,
+) -> None:
+    """Name the op, module, sample and cause behind the crash in DIR (default: crash_dir).
+
+    Give one DIR for each node if they did not share a folder.
+    """
+    from ..shadow.client import ShadowClient
+
+    if debug and as_json:
+        raise ReplayError("--pdb writes to stdout, which --json keeps for the report. Use one at a time.")
+    client = ShadowClient(trust, timeout)
+    try:
+        client.start()  # importing torch is most of the wait, so it begins before anything else
+        from ..analysis.investigation import Investigation
+        from ..scan.cache import remember_criterion
+        from ..store.capture import open_capture
+
+        capture = open_capture(directories or [Path(DEFAULT_DIR)], attempt)
+        investigation = Investigation(capture, trust, weights, timeout, client)
+        report = investigation.report(show_text)
+        remember_criterion(investigation)
+    finally:
+        client.close()
+
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        from ..report.terminal import print_diagnosis
+
+        print_diagnosis(report)
+    if html:
+        from ..report.page import whole_page
+
+        _write(html, whole_page, report)
+    if export:
+        from ..report.script import standalone_script
+
+        _write(export, standalone_script, investigation.fault and investigation.fault.finding)
+    if debug:
+        from ..debugger import debug_fault
+
+        debug_fault(investigation, trust)
+
+
+def _write(path: Path, render: Callable[[Any], str], subject: Any) -> None:
+    text = render(subject)
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise ReplayError(f"cannot write {path}: {error.strerror}. Choose another file.") from None
+    click.echo(f"replay: wrote {printable(path)}", err=True)

@@ -1,0 +1,1 @@
+"""Run the job as it would run without us, and keep what only its parent can see."""

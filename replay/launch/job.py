@@ -1,0 +1,80 @@
+"""Start the job with the recorder on its path, wait for it, and write down how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..store.format import Json
+from ..store.secrets import redact, secrets_in_command, secrets_in_environment
+from ..store.settings import VARIABLE, Settings
+from ..store.writer import Blob, record_path, write_record
+from .health import GpuWatch, oom_kills
+from .relay import Relay
+from .signals import Forwarder
+
+_BOOT = Path(__file__).resolve().parent.parent / "record" / "boot"
+
+
+@dataclass
+class Ending:
+    status: int  # negative for a signal
+    log: bytes
+    evidence: Json
+
+
+def job_environment(settings: Settings | None) -> dict[str, str]:
+    environment = dict(os.environ)
+    if settings is not None:
+        environment[VARIABLE] = settings.encode()
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")]))
+        spec = importlib.util.find_spec("cloudpickle")
+        if spec and spec.origin:  # for a job whose interpreter has none
+            environment["PYTHON_REPLAY_CLOUDPICKLE"] = spec.origin
+    return environment
+
+
+def run_job(command: list[str], settings: Settings | None) -> Ending:
+    """Raises OSError if the command cannot be started."""
+    gpus, kills_before = GpuWatch(), oom_kills()
+    relay, forwarder = Relay(), Forwarder()
+    signal.signal(signal.SIGWINCH, lambda *_: relay.resize())
+    try:
+        environment = job_environment(settings)
+        job = subprocess.Popen(command, env=environment, stdout=relay.stdout, stderr=relay.stderr, close_fds=False)
+        forwarder.attach(job)
+        relay.start()
+        status = job.wait()
+        relay.finish()
+    finally:
+        forwarder.close()
+    if settings is not None:
+        _forget_exported(settings)
+    kills = oom_kills()
+    evidence = {
+        "received": forwarder.received,
+        "oom_kills": None if kills is None or kills_before is None else kills - kills_before,
+        "gpus": gpus.report(),
+    }
+    return Ending(status, relay.tail.text(), evidence)
+
+
+def write_ending(settings: Settings, command: list[str], ending: Ending) -> None:
+    secrets = secrets_in_command(command) | secrets_in_environment()
+    body = {"kind": "job", "command": [redact(word, secrets) for word in command], "status": ending.status}
+    log = redact(ending.log.decode(errors="replace"), secrets).encode(errors="replace")
+    write_record(record_path(settings.run_dir, "job-end"), body | ending.evidence, {"log": Blob.raw(log)}, settings.share)
+
+
+def _forget_exported(settings: Settings) -> None:
+    """Accelerate copies the environment into this file, where our line would override the next capture's."""
+    ours, path = f"{VARIABLE}={settings.encode()}".encode(), Path(".deepspeed_env")
+    with contextlib.suppress(OSError):
+        lines = path.read_bytes().splitlines(keepends=True)
+        if any(line.strip() == ours for line in lines):
+            path.write_bytes(b"".join(line for line in lines if line.strip() != ours))

@@ -1,0 +1,108 @@
+"""Pass the job's stderr on unchanged, and keep a bounded part of it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import select
+import subprocess
+import termios
+import threading
+import tty
+
+from ..store.format import STOPPED_WARNING
+
+_TAIL_BYTES = 256 << 10
+_NOTABLE = (b"Assertion `", b"device-side assert", b"CUDA_KERNEL_ASSERT", STOPPED_WARNING.encode())
+_NOTABLE_LINES = 16  # of each sort
+
+
+class Tail:
+    """The end of a stream, after the first lines that tell of an assert, which tracebacks would push out."""
+
+    def __init__(self) -> None:
+        self._tail = bytearray()
+        self._early: dict[bytes, list[bytes]] = {marker: [] for marker in _NOTABLE}
+
+    def add(self, data: bytes) -> None:
+        self._tail += data
+        if len(self._tail) > 2 * _TAIL_BYTES:
+            cut = self._tail.find(b"\n", -_TAIL_BYTES) + 1 or len(self._tail) - _TAIL_BYTES
+            dropped = bytes(self._tail[:cut])
+            del self._tail[:cut]
+            for marker, kept in self._early.items():
+                if len(kept) < _NOTABLE_LINES and marker in dropped:
+                    lines = (line[-2000:] for line in re.split(rb"[\r\n]", dropped) if marker in line)
+                    kept += list(lines)[: _NOTABLE_LINES - len(kept)]
+
+    def text(self) -> bytes:
+        return b"".join(line + b"\n" for lines in self._early.values() for line in lines) + bytes(self._tail)
+
+
+def _same_file(first: int, second: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(first), os.fstat(second))
+    except OSError:
+        return False
+
+
+class Relay:
+    """A pipe, or a pseudo-terminal where stderr is a terminal, so that progress bars and colours stay as they were."""
+
+    def __init__(self) -> None:
+        self.tail = Tail()
+        self._terminal = os.isatty(2)
+        self._source, self.stderr = os.openpty() if self._terminal else os.pipe()
+        if self._terminal:
+            tty.setraw(self.stderr)  # the real terminal translates line ends
+            self.resize()
+        # Where both streams go to one place, they must take one route, or their order would change.
+        self.stdout = self.stderr if _same_file(1, 2) else None
+        self._finished, self._finish = os.pipe()
+        self._thread = threading.Thread(target=self._copy, daemon=True)
+
+    def resize(self) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(self._source, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8)))
+
+    def start(self) -> None:
+        os.close(self.stderr)
+        self._thread.start()
+
+    def finish(self) -> None:
+        os.write(self._finish, b"x")
+        self._thread.join()
+
+    def _copy(self) -> None:
+        after_exit = 0
+        while True:
+            ready = select.select([self._source, self._finished], [], [])[0]
+            after_exit += self._finished in ready
+            if after_exit > 256 or (after_exit and not select.select([self._source], [], [], 0.05)[0]):
+                # Something that the job left running still holds the stream, and must not lose it when we exit.
+                with contextlib.suppress(OSError):
+                    subprocess.Popen(["cat"], stdin=self._source, stdout=2, stderr=subprocess.DEVNULL)
+                break
+            try:
+                data = os.read(self._source, 1 << 16)
+            except OSError:  # a pseudo-terminal's way to say that it has ended
+                break
+            self.tail.add(data)
+            if not data or not _forward(data):
+                break
+        os.close(self._source)
+
+
+def _forward(data: bytes) -> bool:
+    """False once nobody reads our stderr, so that the job learns it as it would have."""
+    while data:
+        try:
+            data = data[os.write(2, data) :]
+        except BlockingIOError:
+            select.select([], [2], [])
+        except OSError as error:
+            return error.errno != errno.EPIPE
+    return True

@@ -1,0 +1,64 @@
+"""Start the recorder when the job imports torch. `replay capture` puts this folder on PYTHONPATH.
+
+Any Python that the job starts runs this file, so it sticks to syntax that every Python 3 reads.
+"""
+
+import os
+import sys
+
+_BOOT = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(_BOOT))
+_AGENT = "_replay_agent"  # not `replay`, which may be the user's own module
+
+
+def _start_recorder() -> None:
+    import importlib
+    import types
+
+    try:
+        package = types.ModuleType(_AGENT)
+        package.__path__ = [_PACKAGE]
+        sys.modules[_AGENT] = package
+        importlib.import_module(_AGENT + ".record.session").start_from_environment()
+    except Exception as error:
+        sys.stderr.write("replay: capture stopped: it could not start (" + repr(error) + "). Training goes on.\n")
+
+
+class _TorchWatcher:
+    """Stays in place until torch has run, because `find_spec("torch")` is also used as a probe."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name != "torch":
+            return None
+        finders = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+        loader = spec and spec.loader
+        if loader and hasattr(loader, "__dict__") and "exec_module" not in vars(loader):
+
+            def exec_module(module: object) -> None:
+                del vars(loader)["exec_module"]
+                loader.exec_module(module)  # type: ignore[arg-type]
+                if self in sys.meta_path:  # type: ignore[comparison-overlap,unused-ignore]
+                    sys.meta_path.remove(self)  # type: ignore[arg-type]
+                    _start_recorder()
+
+            vars(loader)["exec_module"] = exec_module
+        return spec
+
+
+def _run_hidden_sitecustomize() -> None:
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _BOOT]
+    if "PYTHON_REPLAY_CAPTURE" in os.environ:
+        sys.meta_path.insert(0, _TorchWatcher())  # type: ignore[arg-type]
+    _run_hidden_sitecustomize()

@@ -1,0 +1,147 @@
+"""What surrounds a model call: the process, the trainer, generation and the random generators."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import functools
+import os
+import random
+import socket
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .. import torchapi
+from ..checks.callsite import FRAMEWORKS, first_argument, stack
+from ..store.format import Json
+from ..store.writer import Blob
+from .encode import is_cache
+from .hostcopy import host_bytes
+
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
+_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
+_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+_TRAINER_MODULES = ("transformers.trainer", "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+_TRAINER_METHODS = frozenset(("train", "evaluate", "predict", "fit", "validate", "test"))
+
+
+def _from_environment(names: tuple[str, ...], default: int) -> int:
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), default)
+
+
+def group_rank() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def rank_and_size() -> tuple[int, int]:
+    return group_rank() or (_from_environment(_RANK_VARIABLES, 0), _from_environment(_SIZE_VARIABLES, 1))
+
+
+def describe_process() -> Json:
+    loaded = (sys.modules[name] for name in sorted(FRAMEWORKS) if name in sys.modules)
+    return {
+        "host": socket.gethostname(),
+        "python": sys.version.split()[0],
+        "libraries": {module.__name__: str(getattr(module, "__version__", "")) for module in loaded},
+        "gpu": _describe_gpu(),
+        # The same on every node of one attempt.
+        "job": format(Blob.raw(repr([os.environ.get(name) for name in _JOB_VARIABLES]).encode()).digest, "08x"),
+        "restart": _from_environment(("TORCHELASTIC_RESTART_COUNT",), 0),
+        "tap": torchapi.CAN_TAP,
+    }
+
+
+def _describe_gpu() -> Json | None:
+    if not torch.cuda.is_initialized():  # asking would create a context
+        return None
+    index = torch.cuda.current_device()
+    properties = torch.cuda.get_device_properties(index)
+    uuid, driver = getattr(properties, "uuid", None), None
+    with contextlib.suppress(OSError), open("/sys/module/nvidia/version") as file:
+        driver = file.read().strip()
+    return {"index": index, "name": properties.name, "uuid": uuid and f"GPU-{uuid}", "driver": driver}
+
+
+@functools.cache
+def has_gpu() -> bool:
+    return torch.cuda.device_count() > 0  # unlike is_available(), this leaves the process free to fork
+
+
+def is_capturing_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def random_state() -> dict[str, Blob]:
+    """All of it is on the host, CUDA's seed and offset included."""
+    states = {
+        "rng.torch": host_bytes(torch.get_rng_state()),
+        "rng.python": array.array("I", random.getstate()[1]).tobytes(),
+    }
+    if torch.cuda.is_initialized():
+        states["rng.cuda"] = host_bytes(torch.cuda.get_rng_state())
+    numpy = sys.modules.get("numpy.random")
+    if numpy and isinstance(state := numpy.get_state(legacy=False), dict) and state["bit_generator"] == "MT19937":
+        states["rng.numpy"] = state["state"]["key"].tobytes() + int(state["state"]["pos"]).to_bytes(4, "little")
+    return {name: Blob.raw(data) for name, data in states.items()}
+
+
+def in_generate(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if frame.f_code.co_name == "generate":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def has_filled_cache(inputs: dict[str, Any]) -> bool:
+    for name, value in inputs.items():
+        if is_cache(name, value):
+            length = getattr(value, "get_seq_length", None)
+            with contextlib.suppress(Exception):
+                filled = length() if length else len(value)
+                if isinstance(filled, torch.Tensor) or filled:  # a static cache keeps its length on the device
+                    return True
+    return False
+
+
+def extends(previous: Blob | None, current: Blob | None) -> bool:
+    """Whether ids are the previous call's plus one token, as in a decoding loop without a cache."""
+    if previous is None or current is None or previous.shape[0] != current.shape[0] or previous == current:
+        return False
+    old, new = (blob.data[: len(blob.data) // blob.shape[0]] for blob in (previous, current))
+    token = len(new) // current.shape[1]
+    return len(new) > 2 * token and new[:-token] in (old, old[token:])
+
+
+class Trainers:
+    """Reads the step number of the trainer that is running, if one is."""
+
+    def __init__(self) -> None:
+        self.engine: weakref.ref[Any] | None = None  # the last DeepSpeed engine that was called
+        self.resumed_from: str | None = None
+
+    def running(self, frame: FrameType | None) -> Any:
+        found = None
+        for outer in stack(frame):
+            if outer.f_code.co_name in _TRAINER_METHODS and outer.f_globals.get("__name__") in _TRAINER_MODULES:
+                found = outer  # the outermost, whose few locals hold no batch
+        if found is None:
+            self.resumed_from = None
+            return None
+        resumed = found.f_locals.get("resume_from_checkpoint") or found.f_locals.get("ckpt_path")
+        self.resumed_from = str(resumed) if isinstance(resumed, (str, os.PathLike)) else None
+        return first_argument(found)
+
+    def global_step(self, trainer: Any, training: bool) -> int | None:
+        """The number under which the trainer would log the step in progress."""
+        if isinstance(getattr(trainer, "global_step", None), int):  # Lightning counts from 0
+            return int(trainer.global_step)
+        engine = self.engine() if self.engine else None
+        done = getattr(getattr(trainer, "state", None), "global_step", getattr(engine, "global_steps", None))
+        return done + training if isinstance(done, int) else None

@@ -1,0 +1,145 @@
+"""One rank's folder: which records to keep, and which to let go."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections import deque
+from collections.abc import Mapping
+
+from ..store.format import STOPPED_MARKER, Json
+from ..store.ring import Ring
+from ..store.settings import Settings
+from ..store.writer import Blob, claim_rank_folder
+from . import context
+from .steps import Fetch, Step, Steps
+
+# Of a batch with many calls, as in generation, the first and the latest are kept.
+FIRST_CALLS, LATEST_CALLS = 4, 12
+_MAX_WAITING = 256  # Trainer fetches a whole accumulation window before it uses any of it
+_MAX_FAULTS = 8
+
+
+class Journal:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.rank, self.world_size = context.rank_and_size()
+        self.ring = Ring(claim_rank_folder(settings.run_dir, self.rank, settings.share), settings.share)
+        self.steps = Steps(discard=lambda fetch: self.ring.release(fetch.slot))
+        self.fetched = 0
+        self.faults = 0
+        self._kept: deque[Step] = deque()
+        self._held: dict[Fetch, weakref.ref[object]] = {}
+        self._models: set[str] = set()
+        self._facts: Json = {"tokenizers": [], "blind_spots": []}
+        self.note()
+
+    def note(self, **facts: object) -> None:
+        """Rewrite the rank's own record. The old one stays whole until the new one is."""
+        self._facts |= facts
+        body = {"kind": "rank", "rank": self.rank, "world_size": self.world_size, "guard": self.settings.guard}
+        self.ring.put_named("draft", body | context.describe_process() | self._facts)
+        self.ring.rename("draft", "rank")
+
+    def note_blind_spot(self, what: str) -> None:
+        if what not in self._facts["blind_spots"]:
+            self.note(blind_spots=[*self._facts["blind_spots"], what])
+
+    def mark_stopped(self) -> None:
+        """An empty file, which even a full disk has room for."""
+        with contextlib.suppress(OSError):
+            os.close(os.open(os.path.join(self.ring.folder, STOPPED_MARKER), os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def put_model(self, digest: str, body: Json, blobs: Mapping[str, Blob], in_use: set[str | None]) -> None:
+        if digest not in self._models:
+            self.ring.put_named(f"model-{digest}", body, blobs)
+        self._models.add(digest)
+        for unused in self._models - in_use - {digest}.union(*(step.models for step in self._kept)):
+            self._models.remove(unused)
+            self.ring.remove_named(f"model-{unused}")
+
+    def put_fetch(self, body: Json, blobs: Mapping[str, Blob]) -> tuple[int, int]:
+        self._make_room(blobs)
+        self.fetched += 1
+        return self.fetched - 1, self.ring.put({**body, "kind": "fetch", "number": self.fetched - 1}, blobs)
+
+    def hold(self, fetch: Fetch, holder: object) -> None:
+        """Keep a batch that was read ahead, until it is handed over or its iterator is abandoned."""
+        for abandoned in [held for held, owner in self._held.items() if owner() is None]:
+            del self._held[abandoned]
+            self.ring.release(abandoned.slot)
+        self._held[fetch] = weakref.ref(holder)
+
+    def hand_over(self, fetch: Fetch) -> None:
+        self._held.pop(fetch, None)
+        self.steps.waiting.append(fetch)
+        self.steps.forget(self.steps.waiting[:-_MAX_WAITING])
+
+    def put_call(self, step: Step, body: Json, blobs: Mapping[str, Blob]) -> None:
+        self._open(step)
+        self._make_room(blobs)
+        full = len(step.call_slots) >= FIRST_CALLS + LATEST_CALLS
+        dropped = step.calls - len(step.call_slots) + full
+        slot = self.ring.put({**body, **self._place(step), "kind": "call", "index": step.calls, "dropped": dropped}, blobs)
+        step.calls += 1
+        step.call_slots.append(slot)
+        if full:
+            self.ring.release(step.call_slots.pop(FIRST_CALLS))
+        self._trim()
+
+    def put_ops(self, step: Step, body: Json) -> None:
+        self._open(step)
+        step.ops_context, step.ops_unsaved = body, False
+        record = {**body, **self._place(step), "kind": "ops", "ops": [[*site, *seen] for site, seen in step.ops.items()]}
+        step.ops_slot = self.ring.put(record, slot=step.ops_slot)
+        self._trim()
+
+    def put_fault(self, step: Step, body: Json, blobs: Mapping[str, Blob]) -> None:
+        """The first faults are kept for good: a guarded job runs on, and the ring would lose them."""
+        self._open(step)
+        record = {**body, **self._place(step), "kind": "fault", "after_calls": step.calls}
+        self.faults += 1
+        self.ring.put_named(f"fault-{min(self.faults, _MAX_FAULTS)}", record, blobs)
+        if self.settings.guard and self.faults < _MAX_FAULTS:
+            for fetch in step.fetches:
+                self.ring.copy(fetch.slot, f"fetch-{fetch.number}")
+
+    def put_warning(self, step: Step, body: Json) -> None:
+        self._open(step)
+        self.ring.put_named("warning", {**body, **self._place(step), "kind": "fault", "after_calls": step.calls})
+
+    def _place(self, step: Step) -> Json:
+        oldest = max(self._kept[0].number, step.number - self.settings.last + 1)
+        return {"step": step.number, "oldest": oldest, "fetches": [[f.number, f.certain] for f in step.fetches]}
+
+    def _open(self, step: Step) -> None:
+        if not self._kept or self._kept[-1] is not step:
+            if self._kept and self._kept[-1].ops_unsaved:
+                self.put_ops(self._kept[-1], self._kept[-1].ops_context)
+            self._kept.append(step)
+
+    def _trim(self) -> None:
+        # After the write, so that a kill during it still leaves the last finished batch.
+        while len(self._kept) > self.settings.last:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        for slot in self._kept.popleft().slots():
+            self.ring.release(slot)
+
+    def _make_room(self, blobs: Mapping[str, Blob]) -> None:
+        limit = self.settings.max_bytes - sum(len(blob.data) for blob in blobs.values())
+        while self.ring.size > limit:
+            if self.ring.has_spares:
+                self.ring.delete_spares()
+            elif len(self._kept) > 2:
+                self._drop_oldest()
+            elif len(self.steps.waiting) > 1:
+                self.steps.forget(self.steps.waiting[:1])
+            elif len(self._kept) > 1:
+                self._drop_oldest()
+            elif self._kept and self._kept[0].call_slots:
+                self.ring.release(self._kept[0].call_slots.pop(0))
+            else:
+                return

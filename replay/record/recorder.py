@@ -1,0 +1,226 @@
+"""Write down what the job is about to do: batches as they are fetched, model calls, and how it ended."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .. import torchapi
+from ..checks.callsite import user_source
+from ..store.format import Json
+from ..store.secrets import redact, secrets_in_environment
+from ..store.settings import Settings
+from ..store.writer import Blob
+from . import context
+from .encode import Encoder
+from .hostcopy import dtype_name
+from .journal import Journal
+from .loaders import LoaderTrails, Trail
+from .models import Member, Model, Models
+from .steps import Fetch, Step
+from .tokenizers import find_tokenizers, save_tokenizer
+from .weights import sample_weights
+from .wrappers import unwrap, wrapper_kind
+
+
+class Recorder:
+    def __init__(self, settings: Settings, root: str) -> None:
+        self.settings = settings
+        self.root = root
+        self.trails = LoaderTrails()
+        self.models = Models(root)
+        self.trainers = context.Trainers()
+        self.phase: str | None = None
+        self.global_step: int | None = None
+        self.model_on_host = False
+        self.opened: Journal | None = None
+        self._collate: Any = None
+        self._last_ids: Blob | None = None
+        self._last_exception = 0
+        self._graphs_explained = torchapi.compiled_graphs()
+
+    @property
+    def journal(self) -> Journal:
+        """Opened at the first record, so that launchers, which import torch too, leave nothing."""
+        identity = context.group_rank()
+        if self.opened is None or (identity and identity != (self.opened.rank, self.opened.world_size)):
+            if self.opened is not None:  # it has only now joined its process group
+                self.opened.note(superseded=True)
+                self.models = Models(self.root)
+            self.opened = Journal(self.settings)
+        return self.opened
+
+    def loader_restarted(self, trail: Trail) -> None:
+        if self.opened is not None:
+            steps = self.opened.steps
+            steps.forget([fetch for fetch in steps.waiting if fetch.loader == trail.loader])
+
+    def fetched(self, iterator: Any, batch: Any, reads_ahead: bool) -> None:
+        trail = self.trails.of(iterator)
+        if trail is None or context.is_capturing_graph():
+            return
+        journal, encoder = self.journal, Encoder(self.settings.record_bytes)
+        self._check_compiled(journal)
+        tree = encoder.encode(batch)
+        blobs, _ = encoder.finish()
+        body = {"batch": tree, "left_out": encoder.left_out, **trail.provenance(iterator, batch)}
+        number, slot = journal.put_fetch(body, blobs)
+        fetch = Fetch(number, slot, trail.loader, encoder.digests, self.trails.is_loading(iterator))
+        self._collate = trail.collate
+        if reads_ahead:
+            fetch, trail.held = trail.held, fetch
+            journal.hold(trail.held, trail)
+        if fetch is not None:
+            journal.hand_over(fetch)
+
+    def loader_finished(self, iterator: Any) -> None:
+        trail = self.trails.of(iterator)
+        if trail is not None:
+            held, trail.held, trail.exhausted = trail.held, None, trail.held is None
+            if held is not None:
+                self.journal.hand_over(held)
+
+    def backward_ran(self) -> None:
+        if self.opened is not None and self.opened.steps.current is not None:
+            self.opened.steps.current.after_backward = True
+
+    def call(self, called: Module, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType, grad: bool) -> bool:
+        """Record a call before it runs. Returns whether it is a model's."""
+        module = unwrap(called)
+        if context.is_capturing_graph():
+            if self.opened is not None:
+                self.opened.note_blind_spot("cuda-graphs")
+            return False
+        member = self.models.member(module)
+        if member is None or not member.has_parameters:
+            return False
+        journal = self.journal
+        self._check_compiled(journal)
+        names = [name for name in member.arguments or () if name not in kwargs]
+        inputs = {names[n] if n < len(names) else f"arg{n}": value for n, value in enumerate(args)} | kwargs
+        decoding = not grad and context.has_filled_cache(inputs)
+        encoder = Encoder(self.settings.record_bytes)
+        tree = encoder.encode(inputs)
+        trainer = self.trainers.running(frame)
+
+        states = self._current_states(member, encoder.classes, decoding, trainer)
+        member = self.models.member(module) or member
+        model = member.model
+        changes = model.watch.changes(states) if model.watch and states else []
+        state_tree = [[*place, encoder.encode(value, shapes_only=True)] for place, value in changes]
+        samples = [] if decoding else sample_weights(model.probes())
+        blobs, sampled = encoder.finish([sample.values for sample in samples])
+
+        generating = context.in_generate(frame)
+        decoding = self._extends_last_call(tree, blobs, generating, grad) or decoding
+        step = journal.steps.for_call(id(module), not member.name, module.training, encoder.digests, decoding)
+        if samples:
+            self.model_on_host = samples[0].values.is_cpu and not torch.cuda.is_initialized()
+        self.phase = "generate" if generating or decoding else "train" if step.training else "eval"
+        self.global_step = self.trainers.global_step(trainer, self.phase == "train")
+        autocast = member.autocast or torchapi.autocast_dtype("cuda") or torchapi.autocast_dtype("cpu")
+        body = {
+            **self.situation(frame),
+            "model": model.digest,
+            "target": member.name,
+            "inputs": tree,
+            "positional": len(args),
+            "state": state_tree,
+            "training": model.watch.training(states) if model.watch and states else module.training,
+            "autocast": autocast and dtype_name(autocast),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "on_host": self.model_on_host,
+            "compiled": _is_compiled(called),
+            "left_out": encoder.left_out,
+            "weights": [sample.row(data) for sample, data in zip(samples, sampled)],
+        }
+        step.models.add(model.digest or "")
+        journal.put_call(step, body, blobs | context.random_state())
+        return True
+
+    def call_returned(self) -> None:
+        graphs = torchapi.compiled_graphs()
+        if graphs != self._graphs_explained and self.opened is not None:
+            self.opened.note_blind_spot("compiled-model")
+        self._graphs_explained = graphs
+
+    def situation(self, frame: FrameType | None) -> Json:
+        return {
+            "phase": self.phase,
+            "global_step": self.global_step,
+            "resumed_from": self.trainers.resumed_from,
+            "source": user_source(frame, self.root),
+        }
+
+    def step_for_op(self, frame: FrameType) -> Step:
+        steps = self.journal.steps
+        before = steps.current
+        step = steps.for_op()
+        if step is not before:
+            self.global_step = self.trainers.global_step(self.trainers.running(frame), self.phase != "eval")
+        return step
+
+    def _check_compiled(self, journal: Journal) -> None:
+        if torchapi.compiled_graphs() != self._graphs_explained:
+            self._graphs_explained = torchapi.compiled_graphs()
+            journal.note_blind_spot("compiled-loop")
+
+    def _current_states(
+        self, member: Member, classes: set[type], decoding: bool, trainer: Any
+    ) -> list[dict[str, Any]] | None:
+        model = member.model
+        states = model.watch.states() if model.watch else None
+        new_classes = {cls for cls in classes - model.input_classes if not cls.__module__.startswith("transformers.")}
+        if model.watch and states and not new_classes and (decoding or not model.watch.is_outdated(states)):
+            return states
+        model.input_classes |= new_classes
+        self._describe(model, trainer)
+        return model.watch.states() if model.watch else None
+
+    def _describe(self, model: Model, trainer: Any) -> None:
+        description = self.models.redescribe(model)
+        if description is None:
+            return
+        journal = self.journal
+        in_use = {other.digest for other in self.models.all()}
+        journal.put_model(description.digest, description.body, description.blobs, in_use)
+        users = [self._collate, vars(trainer).get("processing_class") if trainer else None]
+        tokenizers = (save_tokenizer(t, self.settings.run_dir, self.settings.share) for t in find_tokenizers(users))
+        journal.note(tokenizers=sorted(set(filter(None, tokenizers))))
+
+    def _extends_last_call(self, tree: Json, blobs: dict[str, Blob], generating: bool, grad: bool) -> bool:
+        previous, self._last_ids = self._last_ids, None
+        if grad and not generating:
+            return False
+        nodes = [node for name, node in tree.get("pairs", ()) if isinstance(node, dict) and "mask" not in name]
+        matrices = [blobs[n["key"]] for n in nodes if "key" in n and n["dtype"] == "int64" and len(n["shape"]) == 2]
+        self._last_ids = ids = next((blob for blob in matrices if blob.data), None)
+        if generating and previous and ids and ids.shape == (previous.shape[0], previous.shape[1] + 1):
+            return True  # beam search reorders the rows
+        return context.extends(previous, ids)
+
+    def ended(self, error: BaseException | None, final: bool) -> None:
+        """Keep the last exception. One that the job goes on to catch is outdated by any later record."""
+        if self.opened is None or (error is None and self._last_exception == self.opened.ring.written):
+            return
+        exception = None
+        if error is not None:
+            frames = traceback.extract_tb(error.__traceback__)[-30:]
+            exception = {
+                "type": type(error).__name__,
+                "message": redact(str(error)[:2000], secrets_in_environment()),
+                "frames": [f"{os.path.basename(f.filename)}:{f.lineno} in {f.name}" for f in frames],
+            }
+        self._check_compiled(self.opened)
+        self.opened.ring.put_named("end", {"kind": "end", "exception": exception, "final": final})
+        if error is not None and final:
+            self._last_exception = self.opened.ring.written
+
+
+def _is_compiled(module: Module) -> bool:
+    return wrapper_kind(type(module)) == "OptimizedModule" or vars(module).get("_compiled_call_impl") is not None

@@ -1,0 +1,81 @@
+"""Find the tokenizer in use, and keep enough of it to name a token offline."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import hashlib
+import json
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from ..store.format import Json
+from ..store.writer import Blob, record_path, write_record
+from .reach import functions_in, names_in
+from .wrappers import cell_value
+
+_MAX_TOKENIZERS = 4
+_ROLES = ("pad", "eos", "bos", "unk", "sep", "cls", "mask")
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls, *(deeper for sub in cls.__subclasses__() for deeper in _subclasses(sub))}
+
+
+def _reachable(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    if depth:
+        inner = list(getattr(value, "__dict__", {}).values())
+        inner += [getattr(value, "__self__", None), *(getattr(value, "keywords", None) or {}).values()]
+        for function in functions_in(value):
+            inner += [function.__globals__.get(name) for name in names_in(function.__code__)]
+            inner += map(cell_value, function.__closure__ or ())
+        for item in inner:
+            if not isinstance(item, (type, type(sys))):
+                yield from _reachable(item, depth - 1)
+
+
+def find_tokenizers(users: list[Any]) -> list[Any]:
+    """Those that a collator or trainer in ``users`` refers to, or else all that are alive."""
+    base = getattr(sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None)
+    if base is None:
+        return []
+    classes = _subclasses(base)
+    found: dict[int, Any] = {}
+    with contextlib.suppress(Exception):  # users' objects may object to being looked at
+        found = {id(item): item for user in users for item in _reachable(user, 2) if type(item) in classes}
+    alive = list(found.values()) or [item for item in gc.get_referrers(*classes) if type(item) in classes]
+    return alive if len(alive) <= _MAX_TOKENIZERS else []
+
+
+def _describe(tokenizer: Any) -> tuple[Json, bytes]:
+    vocabulary = tokenizer.get_vocab()
+    special = tokenizer.special_tokens_map
+    body = {
+        "kind": "tokenizer",
+        "class": type(tokenizer).__name__,
+        "size": len(vocabulary),
+        "base_size": int(tokenizer.vocab_size),
+        "roles": {role: vocabulary.get(str(special[f"{role}_token"])) for role in _ROLES if f"{role}_token" in special},
+        "special": sorted(index for index in tokenizer.all_special_ids if index is not None),
+        "added": sorted(tokenizer.get_added_vocab().values()),
+    }
+    return body, json.dumps(sorted((index, token) for token, index in vocabulary.items())).encode()
+
+
+def save_tokenizer(tokenizer: Any, run_dir: str, share: bool) -> str | None:
+    """Ranks share one file, named after its content."""
+    try:
+        body, text = _describe(tokenizer)
+    except Exception:  # a custom tokenizer need not list its vocabulary
+        return None
+    name = "tokenizer-" + hashlib.sha256(json.dumps(body).encode() + text).hexdigest()[:16]
+    path = record_path(run_dir, name)
+    if not os.path.exists(path):
+        draft = f"{path}.{os.urandom(4).hex()}"
+        write_record(draft, body, {"vocabulary": Blob.raw(zlib.compress(text, 1))}, share)
+        os.replace(draft, path)
+    return name

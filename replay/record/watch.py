@@ -1,0 +1,145 @@
+"""Notice, cheaply and on every call, how a model differs from its description.
+
+Nothing here keeps a module or a tensor alive: that would hold GPU memory which the job believes it freed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import UninitializedTensorMixin
+
+from .. import torchapi
+from .reach import is_user_module
+from .wrappers import own_class
+
+SCALARS = (type(None), bool, int, float)
+# Where a value lives: "attribute", "buffer" or "config" of a module by name, or a "global" of a function by number.
+Place = tuple[str, Any, str]
+
+_TORCH_STATE = frozenset(vars(Module()))
+_children = operator.itemgetter("_modules")
+_parameters = operator.itemgetter("_parameters")
+_training = operator.itemgetter("training")
+_dtype = operator.attrgetter("dtype")
+_shape = operator.attrgetter("shape")
+
+
+def _token(value: Any) -> Any:
+    """Changes when the value does, and holds no reference to it."""
+    if isinstance(value, UninitializedTensorMixin):
+        return None
+    if isinstance(value, Tensor):
+        return id(value), value.dim() if value.is_nested else value.shape, torchapi.write_count(value)
+    if isinstance(value, (list, tuple, dict)):
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, 64)
+        return len(value), [item if type(item) in SCALARS else id(item) for item in items]
+    return value if isinstance(value, str) else id(value)
+
+
+def config_state(module: Module) -> dict[str, Any]:
+    config = vars(module).get("config")
+    return vars(config) if hasattr(config, "to_dict") else {}
+
+
+def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Place, Any]]:
+    """The values that a model's forward pass may depend on, apart from its parameters."""
+    configs = set()
+    for name, module in modules.items():
+        home = own_class(module).__module__
+        for key, value in module._buffers.items():
+            weight_like = value is not None and value.is_floating_point() and key not in module._non_persistent_buffers_set
+            if not weight_like and key != "num_batches_tracked":
+                yield ("buffer", name, key), value
+        if home.startswith("torch."):
+            continue
+        users = is_user_module(home)
+        for key, value in vars(module).items():
+            if key in _TORCH_STATE or key.startswith(("ds_", "_fsdp", "_is_fsdp")):
+                continue
+            plain = type(value) in SCALARS or isinstance(value, Tensor)
+            if (key in mentioned and (plain or isinstance(value, (str, list, tuple, dict)))) if users else plain:
+                yield ("attribute", name, key), value
+        state = config_state(module)
+        if state and id(state) not in configs:
+            configs.add(id(state))
+            public = ((key, value) for key, value in state.items() if not key.startswith("_"))
+            yield from ((("config", name, key), value) for key, value in public if type(value) in SCALARS)
+
+
+class Watch:
+    def __init__(
+        self, modules: dict[str, Module], watched: list[tuple[Place, Any]], functions: list[types.FunctionType]
+    ) -> None:
+        self._modules = [weakref.ref(module) for module in modules.values()]
+        self._number = {name: number for number, name in enumerate(modules)}
+        self._globals = [function.__globals__ for function in functions]
+        states = self.states() or []
+        self._has_children = [bool(state["_modules"]) for state in states]
+        self._has_parameters = [bool(state["_parameters"]) for state in states]
+        self._sharded = any("ds_shape" in vars(p) for p in self._parameters(states))
+        self._flat = any("_flat_param" in state or "_flat_param" in state["_parameters"] for state in states)
+        self._structure = self._read_structure(states)
+        # Plain attributes are the many, and are compared without a Python-level loop.
+        many = [(place, value) for place, value in watched if place[0] == "attribute" and type(value) in SCALARS]
+        self._places = [place for place, _ in many]
+        self._owners = [self._number[place[1]] for place in self._places]
+        self._keys = [place[2] for place in self._places]
+        self._values = [value for _, value in many]
+        simple = set(self._places)
+        self._others = [(p, v if type(v) in SCALARS else [_token(v)]) for p, v in watched if p not in simple]
+
+    def states(self) -> list[dict[str, Any]] | None:
+        """Each module's ``__dict__``, or None once a module is gone."""
+        try:
+            return [ref().__dict__ for ref in self._modules]
+        except AttributeError:
+            return None
+
+    def _parameters(self, states: list[dict[str, Any]]) -> list[Tensor]:
+        groups = map(_parameters, itertools.compress(states, self._has_parameters))
+        return [p for group in groups for p in group.values() if p is not None]
+
+    def _read_structure(self, states: list[dict[str, Any]]) -> Any:
+        children = [id(c) for group in map(_children, itertools.compress(states, self._has_children)) for c in group.values()]
+        if self._flat:
+            return children
+        parameters = self._parameters(states)
+        try:
+            shapes = [p.__dict__.get("ds_shape") or p.shape for p in parameters] if self._sharded else map(_shape, parameters)
+            return children, list(shapes), list(map(_dtype, parameters))
+        except RuntimeError:  # a lazy module that has not run yet
+            return None
+
+    def is_outdated(self, states: list[dict[str, Any]]) -> bool:
+        return bool(self._read_structure(states) != self._structure)
+
+    def training(self, states: list[dict[str, Any]]) -> bool | str:
+        """One flag for all modules, or a 0 or 1 for each."""
+        flags = list(map(_training, states))
+        return all(flags) or (any(flags) and "".join("01"[bool(flag)] for flag in flags))
+
+    def changes(self, states: list[dict[str, Any]]) -> list[tuple[Place, Any]]:
+        now = list(map(dict.get, map(states.__getitem__, self._owners), self._keys))
+        changed = list(itertools.compress(zip(self._places, now), map(operator.is_not, now, self._values)))
+        for place, before in self._others:
+            value = self._holder(place, states).get(place[2])
+            if value is not before and (type(value) in SCALARS or [_token(value)] != before):
+                changed.append((place, value))
+        return changed
+
+    def _holder(self, place: Place, states: list[dict[str, Any]]) -> dict[str, Any]:
+        kind, owner, _ = place
+        if kind == "global":
+            return self._globals[owner]
+        state = states[self._number[owner]]
+        if kind == "config":
+            return getattr(state.get("config"), "__dict__", {})
+        return state["_buffers"] if kind == "buffer" else state  # type: ignore[no-any-return,unused-ignore]

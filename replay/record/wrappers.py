@@ -1,0 +1,139 @@
+"""See through what frameworks wrap around a model, its classes and its parameters."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import UninitializedTensorMixin
+
+from .. import torchapi
+
+# Wrapper class: the name of the child that it wraps.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "_FabricModule": "_original_module",
+}
+# These call their model in the ordinary way, so the inner call is the one to record.
+_TRANSPARENT = ("DistributedDataParallel", "DeepSpeedEngine", "_FabricModule")
+_PLUMBING = ("accelerate", "deepspeed", "lightning", "pytorch_lightning", "torch.distributed", "torch._dynamo")
+
+
+@functools.lru_cache(maxsize=4096)
+def wrapper_kind(cls: type) -> str | None:
+    return next((base.__name__ for base in cls.__mro__ if base.__name__ in _WRAPPERS), None)
+
+
+def unwrap(module: Module) -> Module:
+    while (kind := wrapper_kind(type(module))) and (inner := module._modules.get(_WRAPPERS[kind])) is not None:
+        module = inner
+    return module
+
+
+def is_transparent(module: Module) -> bool:
+    # Lightning sends training_step through the model's own forward to get DDP's hooks. That is loop code.
+    redirected = getattr(vars(module).get("forward"), "__qualname__", "")
+    return wrapper_kind(type(module)) in _TRANSPARENT or "ForwardRedirection" in redirected
+
+
+def named_modules(root: Module) -> dict[str, Module]:
+    """``named_modules()`` as it would read with no wrapper at any level."""
+    found: dict[str, Module] = {}
+    seen: set[int] = set()
+    todo = [("", root)]
+    while todo:
+        name, module = todo.pop()
+        module = unwrap(module)
+        if id(module) not in seen:
+            seen.add(id(module))
+            found[name] = module
+            children = [(join(name, key), child) for key, child in module._modules.items() if child is not None]
+            todo += reversed(children)
+    return found
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def own_class(module: Module) -> type:
+    """FSDP2 swaps in a subclass of its own."""
+    cls = type(module)
+    return cls.__bases__[-1] if cls.__bases__[0].__name__ == "FSDPModule" else cls
+
+
+def is_plumbing(value: Any) -> bool:
+    """Whether a function or object belongs to a distribution or compilation framework."""
+    value = getattr(value, "__func__", value)
+    value = value.func if isinstance(value, functools.partial) else value
+    # functools.wraps copies __module__, but not the globals.
+    home = getattr(value, "__globals__", {}).get("__name__") or type(value).__module__
+    return bool(home.startswith(_PLUMBING) or home.startswith("torch.amp"))
+
+
+def own_forward(module: Module) -> tuple[Any, torch.dtype | None]:
+    """The instance's own ``forward`` without plumbing (None if that is the class's), and any autocast in it."""
+    forward, dtype = vars(module).get("forward"), None
+    while forward is not None and is_plumbing(forward):
+        function = getattr(forward, "__func__", forward)
+        for cell in getattr(function, "__closure__", None) or ():
+            autocast = cell_value(cell)
+            if isinstance(autocast, torch.autocast) and getattr(autocast, "_enabled", True):
+                dtype = autocast.fast_dtype
+        forward = getattr(function, "model_forward", None) or getattr(function, "__wrapped__", None)
+    function = getattr(forward, "__func__", forward)
+    return (None if function is getattr(own_class(module), "forward", None) else forward), dtype
+
+
+def cell_value(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def logical_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The whole parameter's shape, with no gather. A DTensor reports it by itself."""
+    if isinstance(tensor, UninitializedTensorMixin):
+        return (0,)
+    return tuple(vars(tensor).get("ds_shape") or tensor.shape)
+
+
+def flattened_parameters(modules: dict[str, Module]) -> dict[int, dict[str, tuple[tuple[int, ...], torch.dtype]]]:
+    """FSDP1 folds parameters into one flat one. By module id: the names, shapes and dtypes that they had."""
+    found: dict[int, dict[str, tuple[tuple[int, ...], torch.dtype]]] = {}
+    for module in modules.values():
+        for holder in (module, *module._modules.values()):
+            flat = getattr(getattr(holder, "__dict__", {}).get("_handle"), "flat_param", None)
+            flat = flat if flat is not None else getattr(holder, "_parameters", {}).get("_flat_param")
+            for info, shape in zip(getattr(flat, "_param_infos", ()), getattr(flat, "_shapes", ())):
+                found.setdefault(id(info.module), {})[info.param_name] = (tuple(shape), flat.dtype)
+            for shared in getattr(flat, "_shared_param_infos", ()):
+                original = found[id(shared.prim_module)][shared.prim_param_name]
+                found.setdefault(id(shared.module), {})[shared.param_name] = original
+    return found
+
+
+def local_values(parameter: Tensor) -> tuple[Tensor, int | None]:
+    """This rank's part of a parameter, and where that starts in the flattened whole, if known."""
+    partition = vars(parameter).get("ds_tensor")
+    if partition is not None:
+        start = partition.numel() * torch.distributed.get_rank(vars(parameter).get("ds_process_group"))
+        return partition[: max(0, math.prod(logical_shape(parameter)) - start)], start  # the rest is padding
+    local = torchapi.local_shard(parameter)
+    if local.shape == parameter.shape:
+        return local, None if getattr(parameter, "_fsdp_flattened", False) else 0
+    mesh: Any = getattr(parameter, "device_mesh", None)
+    if mesh.ndim == 1 and local.shape[1:] == parameter.shape[1:]:
+        rows = -(-parameter.shape[0] // mesh.size())
+        return local, mesh.get_local_rank() * rows * math.prod(parameter.shape[1:])
+    return local, None

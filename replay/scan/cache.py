@@ -1,0 +1,54 @@
+"""Remember a capture's criterion, so that `replay scan` after `replay diagnose` need not load torch again."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import ReplayError
+from ..store.capture import Capture
+from ..version import __version__
+from .criterion import Criterion
+
+if TYPE_CHECKING:
+    from ..analysis.investigation import Investigation
+
+_KEPT = 100
+
+
+def _entry(capture: Capture) -> Path:
+    digest = hashlib.sha256(__version__.encode())
+    for rank in capture.ranks:
+        records = [record for batch in rank.batches for record in (*batch.records, *batch.fetches)]
+        digest.update(repr([rank.folder.parts[-2:], [(r["seq"], r.digests) for r in records]]).encode())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "replay", f"criterion-{digest.hexdigest()[:24]}.json")
+
+
+def remember_criterion(investigation: Investigation) -> None:
+    from .derive import criterion_for
+
+    with contextlib.suppress(OSError, ReplayError):
+        text = json.dumps(dataclasses.asdict(criterion_for(investigation.case)))
+        entry = _entry(investigation.capture)
+        entry.parent.mkdir(0o700, parents=True, exist_ok=True)
+        entry.write_text(text)
+        for old in sorted(entry.parent.glob("criterion-*.json"), key=os.path.getmtime)[:-_KEPT]:
+            old.unlink()
+
+
+def criterion_of(capture: Capture, trust: bool) -> Criterion:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        saved = json.loads(_entry(capture).read_text())
+        return Criterion(**{**saved, "columns": tuple(saved["columns"])})
+    from ..analysis.investigation import Investigation
+    from .derive import criterion_for
+
+    with Investigation(capture, trust) as investigation:
+        remember_criterion(investigation)
+        return criterion_for(investigation.case)

@@ -1,0 +1,1 @@
+"""Run a model on the CPU without its weights. Only `client` is safe to import without torch."""

@@ -1,0 +1,40 @@
+"""The process in which model code runs, so that its crash or hang cannot take the report with it."""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+import time
+import warnings
+from multiprocessing.connection import Connection
+
+from ..errors import ReplayError
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def serve(descriptor: int, trusted: bool) -> None:
+    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
+    warnings.simplefilter("ignore")
+    gc.disable()  # imports make millions of objects and no garbage
+    connection = Connection(descriptor)
+    from .replayer import Replayer
+
+    gc.freeze()
+    gc.set_threshold(200_000, 20, 100)
+    gc.enable()
+    replayer = Replayer(trusted)
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            connection.send(getattr(replayer, method)(**arguments))
+        except ReplayError as error:
+            connection.send(error)

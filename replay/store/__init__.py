@@ -1,0 +1,1 @@
+"""The capture format: the only thing that the recorder and the diagnoser share."""

@@ -1,0 +1,37 @@
+"""What a capture is asked to do, and how that reaches the job's processes."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from dataclasses import asdict, dataclass
+
+# deepspeed exports only a few prefixes to other nodes, and PYTHON is one. It escapes nothing, hence base32.
+VARIABLE = "PYTHON_REPLAY_CAPTURE"
+DEFAULT_DIR = "crash_dir"
+DEFAULT_LAST = 8
+DEFAULT_MAX_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    run_dir: str
+    last: int = DEFAULT_LAST
+    max_bytes: int = DEFAULT_MAX_BYTES
+    guard: bool = False
+    share: bool = False
+    host: str = ""  # where `replay capture` runs
+
+    @property
+    def record_bytes(self) -> int:
+        """A batch is usually two records: what the loader gave, and what the model got."""
+        return min(self.max_bytes // (2 * (self.last + 1)), 1 << 30)
+
+    def encode(self) -> str:
+        return base64.b32encode(json.dumps(asdict(self)).encode()).decode().rstrip("=")
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        text = os.environ[VARIABLE]
+        return cls(**json.loads(base64.b32decode(text + "=" * (-len(text) % 8))))

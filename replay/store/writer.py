@@ -1,0 +1,96 @@
+"""Write records so that a kill at any moment leaves each one whole or plainly unfinished."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .format import DTYPES, HEADER_PREFIX, SUFFIX, VERSION, Json
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_UNFINISHED = bytes(8)
+
+
+class Blob(NamedTuple):
+    """A tensor's bytes on the host, in row-major order."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+    digest: int
+
+    @classmethod
+    def of(cls, dtype: str, shape: tuple[int, ...], data: bytes) -> Blob:
+        return cls(dtype, shape, data, zlib.crc32(data))
+
+    @classmethod
+    def raw(cls, data: bytes) -> Blob:
+        return cls.of("uint8", (len(data),), data)
+
+
+def write_record(path: str, body: Json, blobs: Mapping[str, Blob] | None = None, share: bool = False) -> int:
+    """Write one safetensors file in place and return its size. The header's length goes in last."""
+    ordered = sorted((blobs or {}).items(), key=lambda item: -DTYPES[item[1].dtype][1])  # keeps elements aligned
+    digests = {key: blob.digest for key, blob in ordered}
+    header: Json = {"__metadata__": {"digest": "", "version": str(VERSION), "record": _to_json([body, digests])}}
+    offset = 0
+    for key, blob in ordered:
+        end = offset + len(blob.data)
+        header[key] = {"dtype": DTYPES[blob.dtype][0], "shape": blob.shape, "data_offsets": (offset, end)}
+        offset = end
+    rest = _to_json(header).encode()[len(HEADER_PREFIX) :]
+    rest += b" " * (-(len(HEADER_PREFIX) + len(rest)) % 8)
+    head = b"%b%08x%b" % (HEADER_PREFIX, zlib.crc32(rest), rest)
+
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666 if share else 0o600)
+    try:
+        size = _write_all(descriptor, _UNFINISHED + head, 0)
+        for _, blob in ordered:
+            size = _write_all(descriptor, blob.data, size)
+        if os.lseek(descriptor, 0, os.SEEK_END) != size:
+            os.ftruncate(descriptor, size)  # safetensors rejects trailing bytes
+        _write_all(descriptor, len(head).to_bytes(8, "little"), 0)
+    finally:
+        os.close(descriptor)
+    return size
+
+
+def _write_all(descriptor: int, data: bytes, offset: int) -> int:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+    return offset
+
+
+def record_path(folder: str, name: str) -> str:
+    return os.path.join(folder, name + SUFFIX)
+
+
+def folder_mode(share: bool) -> int:
+    return 0o777 if share else 0o700
+
+
+def new_run_name(root: str) -> str:
+    """Runs are numbered, not dated, so that their order survives wrong clocks and copying."""
+    names = os.listdir(root) if os.path.isdir(root) else []
+    taken = [int(match.group(1)) for name in names if (match := re.match(r"run-(\d+)-", name))]
+    return f"run-{max(taken, default=0) + 1:04d}-{os.urandom(4).hex()}"
+
+
+def claim_rank_folder(run_dir: str, rank: int, share: bool) -> str:
+    """A restarted rank gets the next folder, so it never overwrites the first crash."""
+    os.makedirs(run_dir, folder_mode(share), exist_ok=True)
+    start = 0
+    while True:
+        folder = os.path.join(run_dir, f"rank-{rank:05d}-{start}")
+        try:
+            os.mkdir(folder, folder_mode(share))
+        except FileExistsError:
+            start += 1
+        else:
+            return folder

@@ -1,0 +1,208 @@
+"""Every private torch API that replay uses, so that a new torch release breaks one file."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data import dataloader
+
+_C: Any = torch._C
+Op = Any  # an OpOverload
+
+LoaderIterator: Any = dataloader._BaseDataLoaderIter
+# The module and name of the one function that every backward pass goes through. Absent before torch 2.3.
+BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
+CAN_TAP = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+without_function_modes: Any = _C.DisableTorchFunction
+disabled_torch_function: Any = _C._disabled_torch_function_impl
+
+
+def _never() -> bool:
+    return False
+
+
+is_dynamo_tracing: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _never)
+_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+
+
+def is_tracing() -> bool:
+    """Under export, jit or fx tracing or a fake mode, tensors are not the job's data."""
+    if _is_compiling() or _C._is_tracing():
+        return True
+    if getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False):
+        return True
+    return hasattr(_C, "_get_dispatch_mode") and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def load_meta_kernels() -> None:
+    """They import Dynamo on first use, and Dynamo indexes torch's functions, so this comes before any patch."""
+    importlib.import_module("torch._dynamo")
+
+
+def compiled_graphs() -> int:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(getattr(utils, "counters", {}).get("stats", {}).get("unique_graphs", 0))
+
+
+def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:
+    """Stop torch.compile from starting a graph in ``function``, which would use up its recompile limit."""
+    frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
+    if frames is None:
+        return
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        inner = action.SKIP if callees_too else action.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(action.SKIP, inner))
+    elif hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+
+
+class unobserved:
+    """Our own ops stay invisible to the job's modes, tensor subclasses and autograd."""
+
+    def __enter__(self) -> None:
+        self._function = _C.DisableTorchFunction()
+        self._function.__enter__()
+        self._dispatch = _C._DisableTorchDispatch()
+        if hasattr(self._dispatch, "__enter__"):  # older guards act from construction to deletion
+            self._dispatch.__enter__()
+        self._grad = torch.is_grad_enabled()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        _C._set_grad_enabled(self._grad)
+        if hasattr(self._dispatch, "__exit__"):
+            self._dispatch.__exit__(*error)
+        del self._dispatch
+        self._function.__exit__(*error)
+
+
+def has_plain_data(tensor: torch.Tensor) -> bool:
+    """False for fake, meta, sparse, distributed and vmapped tensors, whose bytes cannot simply be read."""
+    if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return not (_C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_functionaltensor(tensor))
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def overloads(name: str) -> Iterator[Op]:
+    """The dispatcher's overloads of an aten op that reach a backend whole."""
+    packet = getattr(torch.ops.aten, name, None)
+    for overload in packet.overloads() if packet is not None else ():
+        op = getattr(packet, overload)
+        if _C._dispatch_has_kernel(op.name()) and not is_composite(op):  # TorchScript's own overloads have none
+            yield op
+
+
+def is_composite(op: Op) -> bool:
+    """Whether the op only calls other ops."""
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(_C._dispatch_has_kernel(op.name()) and has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU"))
+
+
+def returns_argument(op: Op) -> bool:
+    return any(r.alias_info is not None and r.alias_info.is_write for r in op._schema.returns)
+
+
+def op_name(op: Op) -> str:
+    return str(op._schema.name).partition("::")[2]
+
+
+def argument_names(op: Op) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def written_arguments(op: Op) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def returns_view(op: Op) -> bool:
+    return any(r.alias_info is not None and not r.alias_info.is_write for r in op._schema.returns)
+
+
+def register_taps(taps: dict[Op, Callable[..., Any]]) -> Callable[[], None]:
+    """Run ``tap(keys, *args)`` just above each op's backend kernel. Returns the function that undoes it."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for op, tap in taps.items():
+            if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), "BackendSelect"):
+                library.impl(op, tap, "BackendSelect", with_keyset=True)
+    return library._destroy
+
+
+def redispatcher(op: Op) -> tuple[Callable[..., Any], Any]:
+    """The op's next kernel, and the keys that lie below a tap."""
+    call = op._handle.redispatch_boxed if hasattr(op._handle, "redispatch_boxed") else op.redispatch
+    return call, _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+
+def is_keyset(value: object) -> bool:
+    return isinstance(value, _C.DispatchKeySet)
+
+
+def dataless_tensor(cls: type, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """A tensor of class ``cls`` that claims the CPU and owns no memory."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(cls, shape, strides=stride, dtype=dtype, device="cpu")
+
+
+def restride(tensor: torch.Tensor, shape: tuple[int, ...], stride: tuple[int, ...]) -> None:
+    """Change the shape of a dataless tensor in place."""
+    before = _C._meta_in_tls_dispatch_include()
+    _C._set_meta_in_tls_dispatch_include(True)
+    try:
+        with unobserved():
+            tensor.as_strided_(shape, stride)
+    finally:
+        _C._set_meta_in_tls_dispatch_include(before)
+
+
+def set_deterministic(enabled: bool, warn_only: bool) -> None:
+    _C._set_deterministic_algorithms(enabled, warn_only=warn_only)  # the public setter imports Inductor
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    if device == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def replace_collate(iterator: Any, collate: Callable[[Any], Any]) -> None:
+    """Change one iterator's collate function before it starts its workers. The loader keeps its own."""
+    iterator._collate_fn = collate
+
+
+def next_task(iterator: Any) -> int:
+    """The number under which the iterator files its next request. Without workers there is only one."""
+    return int(getattr(iterator, "_send_idx", 0))
+
+
+def open_tasks(iterator: Any) -> Any:
+    return getattr(iterator, "_task_info", ())
