@@ -1,1 +1,36 @@
-"""A CPU-shadow replay debugger for CUDA device-side asserts."""
+"""A CPU-shadow replay debugger for CUDA device-side asserts. docs/python-api.md describes these names."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import GuardError, ReplayError
+from .version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from .crash import Crash, load
+    from .notebook import capture
+    from .results import Check, Diagnosis
+
+__all__ = ["Check", "Crash", "Diagnosis", "GuardError", "ReplayError", "capture", "load"]
+
+# Imported on first use: a job that only catches GuardError must not pay for pandas.
+_HOMES = {"Crash": "crash", "load": "crash", "capture": "notebook", "Check": "results", "Diagnosis": "results"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'replay' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext replay` adds the `%%replay` cell magic."""
+    from .notebook import register_magic
+
+    register_magic(shell)

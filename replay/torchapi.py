@@ -121,7 +121,9 @@ def overloads(name: str) -> Iterator[Op]:
 def is_composite(op: Op) -> bool:
     """Whether the op only calls other ops."""
     has = _C._dispatch_has_kernel_for_dispatch_key
-    return bool(_C._dispatch_has_kernel(op.name()) and has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU"))
+    return bool(
+        _C._dispatch_has_kernel(op.name()) and has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU")
+    )
 
 
 def returns_argument(op: Op) -> bool:
@@ -192,6 +194,11 @@ def autocast_dtype(device: str) -> torch.dtype | None:
     if device == "cpu":
         return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def fresh_iterator(loader: Any) -> Any:
+    """A new iterator, even where the loader keeps one for its persistent workers."""
+    return loader._get_iterator()
 
 
 def replace_collate(iterator: Any, collate: Callable[[Any], Any]) -> None:

@@ -38,7 +38,9 @@ def _arrangements(shape: tuple[int, ...], size: int) -> Iterator[tuple[np.ndarra
                 yield ids[(slice(None),) * axis + (slice(start, start + taken),)], SLICE
 
 
-def _compare(operand: np.ndarray, taken: np.ndarray, wanted: np.ndarray, ignore: int | None) -> tuple[bool, float] | None:
+def _compare(
+    operand: np.ndarray, taken: np.ndarray, wanted: np.ndarray, ignore: int | None
+) -> tuple[bool, float] | None:
     """Whether it is an exact copy, and its offset. None if the operand is not made from ``taken``."""
     same = (operand == taken) | ((operand != operand) & (taken != taken))
     masked = np.isin(operand, (*_IGNORED, ignore or _IGNORED[0])) & ~wanted
@@ -53,7 +55,9 @@ def _compare(operand: np.ndarray, taken: np.ndarray, wanted: np.ndarray, ignore:
     return (False, offsets[0].item()) if len(offsets) == 1 and len(np.unique(operand[~masked])) > 2 else None
 
 
-def align(operand: np.ndarray, wanted: np.ndarray, sources: dict[Any, np.ndarray], ignore: int | None = None) -> list[Match]:
+def align(
+    operand: np.ndarray, wanted: np.ndarray, sources: dict[Any, np.ndarray], ignore: int | None = None
+) -> list[Match]:
     """The best-evidenced places of the ``wanted`` elements among ``sources``."""
     operand, wanted = operand.reshape(-1), wanted.reshape(-1)
     matches = []

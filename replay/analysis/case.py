@@ -43,7 +43,9 @@ class Case:
         return (min(low for low, _ in seen), max(high for _, high in seen)) if seen else None
 
     def keys_holding(self, value: int) -> list[str]:
-        return [key for key, values in self.trace.inputs.values() if values.dtype.kind in "iu" and (values == value).any()]
+        return [
+            key for key, values in self.trace.inputs.values() if values.dtype.kind in "iu" and (values == value).any()
+        ]
 
 
 @dataclass

@@ -46,7 +46,9 @@ def _in_capture(capture: Capture, ending: Ending) -> Iterator[Gap]:
 
 def _in_results(ending: Ending, results: list[Result]) -> Iterator[Gap]:
     if skipped := sum(not result.examined for result in results):
-        yield Gap(f"{counted(skipped, 'older batch', 'older batches')} went unchecked for lack of time", "raise --timeout")
+        yield Gap(
+            f"{counted(skipped, 'older batch', 'older batches')} went unchecked for lack of time", "raise --timeout"
+        )
     log = ending.log
     if log and log.is_device_assert and log.kernel and not any(result.fault for result in results):
         theirs = [result for result in results if result.batch.rank in ending.asserted] or results

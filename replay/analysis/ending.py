@@ -75,7 +75,9 @@ def _classify(capture: Capture, log: Explanation, text: str) -> tuple[str, str |
     if log.is_device_assert or any("device-side assert" in error["message"] for _, error in raised):
         return "assert", None
     for rank, error in raised:
-        if error["type"] in ("OutOfMemoryError", "MemoryError") or re.search("out of memory|allocate memory", error["message"]):
+        if error["type"] in ("OutOfMemoryError", "MemoryError") or re.search(
+            "out of memory|allocate memory", error["message"]
+        ):
             return "out-of-memory", f"rank {rank} raised {headline(error)}"
     if log.failure == "out-of-memory":
         return "out-of-memory", log.failure_line
@@ -83,7 +85,9 @@ def _classify(capture: Capture, log: Explanation, text: str) -> tuple[str, str |
         return "out-of-memory", "the kernel killed a process in the job's control group for lack of memory"
     if log.failure == "time-limit":
         return "signal", f"the scheduler's time limit: {log.failure_line}"
-    own = [(rank, error) for rank, error in raised if not lost_a_peer(error) and error["type"] not in _STOPPED_BY_SIGNAL]
+    own = [
+        (rank, error) for rank, error in raised if not lost_a_peer(error) and error["type"] not in _STOPPED_BY_SIGNAL
+    ]
     if own:
         return "exception", f"rank {own[0][0]} raised {headline(own[0][1])}"
     names = [name for job in capture.jobs for name in job["received"] if name not in ("SIGUSR1", "SIGUSR2")]

@@ -56,14 +56,20 @@ class Fingerprint:
         for name, values in integers.items():
             classes = len(self.config.get("id2label") or ()) if "Classif" in (self.class_name("") or "") else None
             if name.endswith("labels") and classes and values.max() >= classes > 1:
-                suspects.append(_suspect("nll_loss", None, f"{name} reaches {values.max()}, and the config has {classes} labels"))
+                suspects.append(
+                    _suspect("nll_loss", None, f"{name} reaches {values.max()}, and the config has {classes} labels")
+                )
             elif largest and values.max() >= tables[largest]:
                 why = f"{name} reaches {values.max()}, and the largest table, {largest}, has {tables[largest]} rows"
                 suspects.append(_suspect("nll_loss" if name.endswith("labels") else "embedding", largest, why))
             elif name.endswith("input_ids") and np.any(values < 0):
-                suspects.append(_suspect("embedding", largest, f"{name} holds {values.min()}, and no id may be negative"))
+                suspects.append(
+                    _suspect("embedding", largest, f"{name} holds {values.min()}, and no id may be negative")
+                )
             elif name.endswith("input_ids") and isinstance(positions, int) and values.shape[-1:] > (positions,):
-                suspects.append(_suspect("embedding", None, f"{name} is {values.shape[-1]} long, and the config allows {positions}"))
+                suspects.append(
+                    _suspect("embedding", None, f"{name} is {values.shape[-1]} long, and the config allows {positions}")
+                )
         return suspects, facts
 
 

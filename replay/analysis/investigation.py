@@ -104,7 +104,9 @@ class Investigation:
         """Real weights make a replay slow, so only the batches that they can settle get one."""
         last = {result.batch.rank: result for result in results if result.batch.calls}
         failing = [r for r in results if r.status == "fails" and r.batch.calls]
-        open_ranks = [r for rank, r in last.items() if r.status == "undecided" and rank in (self.ending.asserted or last)]
+        open_ranks = [
+            r for rank, r in last.items() if r.status == "undecided" and rank in (self.ending.asserted or last)
+        ]
         summary: Json = {"same": None, "missing": [], "first_non_finite": None}
         for result in sorted(failing, key=lambda r: r.batch.step)[:1] or open_ranks or list(last.values())[:1]:
             batch, proven = result.batch, result.status == "fails"

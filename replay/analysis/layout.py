@@ -200,7 +200,9 @@ class LoadedBatch:
             if all(holders) and not all(n in found for n, found in enumerate(holders)):
                 return False
         if path not in self.arrays or self.arrays[path].ndim != 2:
-            return all(np.array_equal(f.owners, np.arange(count)) for f in self._by_checksums.values() if f.axis is not None)
+            return all(
+                np.array_equal(f.owners, np.arange(count)) for f in self._by_checksums.values() if f.axis is not None
+            )
         rows = np.moveaxis(self.arrays[path], axis, 0)
         ends = np.concatenate([rows[:, 0], rows[:, -1]])
         filled = max(((rows != filler).sum(1) for filler in np.unique(ends)), key=np.ptp)

@@ -25,8 +25,14 @@ def masked_share(case: Case) -> bool | None:
 def _row_of(case: Case, values: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The token ids and attention mask of the row that holds ``values``, among the model's inputs."""
     for _, held in case.trace.inputs.values():
-        if held.ndim == 2 and held.shape[1] == len(values) and len(rows := np.flatnonzero((held == values).all(1))) == 1:
-            ids = (v for name, (_, v) in case.trace.inputs.items() if name.endswith("input_ids") and v.shape == held.shape)
+        if (
+            held.ndim == 2
+            and held.shape[1] == len(values)
+            and len(rows := np.flatnonzero((held == values).all(1))) == 1
+        ):
+            ids = (
+                v for name, (_, v) in case.trace.inputs.items() if name.endswith("input_ids") and v.shape == held.shape
+            )
             tokens, mask = next(ids, None), _mask_for(case, held.shape)
             return None if tokens is None else tokens[rows[0]], None if mask is None else mask[rows[0]]
     return None, None

@@ -78,7 +78,11 @@ class Result:
         seen = [outcome.checked[key][1:3] for outcome in self.outcomes if key in outcome.checked]
         site = [finding["op"], finding["operand"], finding["source"]]
         seen += [row[5:] for row in (self.batch.ops["ops"] if self.batch.ops else ()) if row[:3] == site]
-        if self.fault and self.fault.finding["op"] == finding["op"] and self.fault.finding["module"] == finding["module"]:
+        if (
+            self.fault
+            and self.fault.finding["op"] == finding["op"]
+            and self.fault.finding["module"] == finding["module"]
+        ):
             seen = [[self.fault.finding["min"], self.fault.finding["max"]], *seen]
         return (min(float(low) for low, _ in seen), max(float(high) for _, high in seen)) if seen else None
 
@@ -97,7 +101,9 @@ class Surveyor:
         if call["model"] is None:
             why = "the job made new models too often for each one to be described"
             return Outcome(blocked={"why": why, "remedy": "capture the job with --guard"})
-        return self.client.replay(call, self.model_path(batch, call), rank=batch.rank, world_size=self._world_size, **how)
+        return self.client.replay(
+            call, self.model_path(batch, call), rank=batch.rank, world_size=self._world_size, **how
+        )
 
     def survey(self, first: list[int]) -> list[Result]:
         """Newest batches first, since a job dies soon after its fault. ``first`` are ranks to begin with."""
@@ -164,7 +170,10 @@ def _replay_came_first(fault: Fault | None, recorded: Record, rank: Rank) -> boo
 
 
 def _compiled_doubt(finding: Json, compiled: bool) -> str | None:
-    wraps = finding["op"] in _WRAPPED_BY_INDUCTOR and -finding["bound"] <= finding["min"] <= finding["max"] < finding["bound"]
+    wraps = (
+        finding["op"] in _WRAPPED_BY_INDUCTOR
+        and -finding["bound"] <= finding["min"] <= finding["max"] < finding["bound"]
+    )
     if compiled and (wraps or finding["op"] == "binary_cross_entropy"):
         return "the model was compiled, and Inductor's kernel accepts what the eager one does not"
     return None
@@ -173,7 +182,9 @@ def _compiled_doubt(finding: Json, compiled: bool) -> str | None:
 def _job_raised_the_same(blocked: Json, rank: Rank) -> bool:
     """Then the job stopped where the replay did, and no later op ran."""
     error = rank.exception
-    return bool(error and blocked.get("deliberate") and f"{error['type']}: {error['message']}".startswith(blocked["message"]))
+    return bool(
+        error and blocked.get("deliberate") and f"{error['type']}: {error['message']}".startswith(blocked["message"])
+    )
 
 
 def place(finding: Json) -> str:

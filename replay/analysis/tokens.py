@@ -28,7 +28,10 @@ class Tokenizer:
     def _vocabulary(self) -> dict[int, str]:
         try:
             packed = self._record.blobs()["vocabulary"].data
-            return {int(n): str(text) for n, text in json.loads(zlib.decompressobj().decompress(packed, _MAX_VOCABULARY_BYTES))}
+            return {
+                int(n): str(text)
+                for n, text in json.loads(zlib.decompressobj().decompress(packed, _MAX_VOCABULARY_BYTES))
+            }
         except (DamagedRecord, KeyError, ValueError, TypeError, zlib.error, RecursionError):
             return {}
 

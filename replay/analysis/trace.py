@@ -80,7 +80,9 @@ class Tracer:
         for fetch in fault.batch.fetches:
             with contextlib.suppress(DamagedRecord):  # it costs the dataset index, and nothing else
                 self._loaded.append(LoadedBatch(fetch.body, fetch.arrays()))
-        self._leaves = {(n, path): values for n, batch in enumerate(self._loaded) for path, values in batch.arrays.items()}
+        self._leaves = {
+            (n, path): values for n, batch in enumerate(self._loaded) for path, values in batch.arrays.items()
+        }
         self.trace = Trace(inputs=call_inputs(fault.call))
 
     def run(self) -> Trace:
@@ -103,7 +105,9 @@ class Tracer:
         trace, wanted = self.trace, offenders_in(operand, self._finding)
         if origin := outcome.origin:
             name, values = next((name, v) for name, (key, v) in trace.inputs.items() if key == origin["key"])
-            offset = float(operand[wanted][0]) - float(values.reshape(-1)[origin["cells"][0]]) if origin["copied"] else 0
+            offset = (
+                float(operand[wanted][0]) - float(values.reshape(-1)[origin["cells"][0]]) if origin["copied"] else 0
+            )
             trace.source = Source(name, values, origin["cells"], origin["key"], offset, origin["copied"])
         elif self._fault.recorded and self._match_recorded(operand, wanted):
             return
@@ -112,7 +116,11 @@ class Tracer:
             return
         if trace.source:
             self._blame_source(trace.source)
-        elif (self._fault.recorded or self._fault.weights) and wanted.ndim and (operand.dtype.kind == "f" or self._depends_on_weights()):
+        elif (
+            (self._fault.recorded or self._fault.weights)
+            and wanted.ndim
+            and (operand.dtype.kind == "f" or self._depends_on_weights())
+        ):
             self._blame_rows(wanted.reshape(len(wanted), -1).any(1))
 
     def _depends_on_weights(self) -> bool:
@@ -163,7 +171,10 @@ class Tracer:
             rows = wanted.reshape(len(source.values), -1)
             self._blame_rows(rows.any(1), by_convention=True)
             for sample in self.trace.samples if source.values.ndim == 2 and not self._loaded else ():
-                self.trace.sequences[sample["batch_row"]] = source.values[sample["batch_row"]], rows[sample["batch_row"]]
+                self.trace.sequences[sample["batch_row"]] = (
+                    source.values[sample["batch_row"]],
+                    rows[sample["batch_row"]],
+                )
 
     def _batch_size(self) -> int | None:
         sizes = {values.shape[0] for _, values in self.trace.inputs.values() if values.ndim}
@@ -195,7 +206,9 @@ class Tracer:
         if self._weights_are_bad:
             return  # an earlier batch did that, and these samples are innocent
         if not self._loaded and (by_convention or self._finding["op"] == "multinomial"):
-            self.trace.samples = [{"batch_row": int(n), "dataset_index": None, "stream_position": None} for n in np.flatnonzero(rows)]
+            self.trace.samples = [
+                {"batch_row": int(n), "dataset_index": None, "stream_position": None} for n in np.flatnonzero(rows)
+            ]
         elif len(self._loaded) == 1 and not self._fault.batch.assumed_fetch:
             owners = self._loaded[0].row_owners()
             if owners is None:
@@ -214,8 +227,15 @@ class Tracer:
         # Another axis has the same size. Replay with one sample fewer, and see which one shrinks.
         cut = {"edit": "cut", "size": count, "to": count - 1, "samples": True}
         outcome = self._surveyor.replay(fault.batch, fault.call, edits=[cut])
-        shapes = [op.get("shape") for op in outcome.undecided if (op["op"], op["module"]) == (finding["op"], finding["module"])]
-        return [count - 1, *finding["shape"][1:]] in shapes or [count - 1, *finding["shape"][1:]] in outcome.output_shapes
+        shapes = [
+            op.get("shape")
+            for op in outcome.undecided
+            if (op["op"], op["module"]) == (finding["op"], finding["module"])
+        ]
+        return [count - 1, *finding["shape"][1:]] in shapes or [
+            count - 1,
+            *finding["shape"][1:],
+        ] in outcome.output_shapes
 
     def _blame_length(self, operand: np.ndarray, wanted: np.ndarray, outcome: Outcome) -> bool:
         bound, trace = self._finding["bound"], self.trace
@@ -223,7 +243,9 @@ class Tracer:
         breaks = np.flatnonzero(np.diff(flat[: first + 1]) != 1)
         start = int(flat[breaks[-1] + 1 if len(breaks) else 0])
         generating = self._fault.record["phase"] == "generate"
-        if flat[first] < bound or not (start <= 2 < bound or (generating and flat[first] <= bound + 1 and operand.shape[-1:] <= (1,))):
+        if flat[first] < bound or not (
+            start <= 2 < bound or (generating and flat[first] <= bound + 1 and operand.shape[-1:] <= (1,))
+        ):
             return False
         if start > 2:  # one position a step, after the cache
             trace.length = Length(bound, None)
@@ -235,7 +257,12 @@ class Tracer:
         prefix = 0 if sizes else min((counted - max(v.shape) for *_, v in ids), default=0)  # positions the model added
         trace.length = Length(bound - start - prefix, min(sizes, default=counted - prefix))
         twin = next((entry for entry in used if entry[2].shape == operand.shape), None)
-        if trace.source and trace.source.copied and operand.size == trace.source.values.size and self._is_ragged(trace.source):
+        if (
+            trace.source
+            and trace.source.copied
+            and operand.size == trace.source.values.size
+            and self._is_ragged(trace.source)
+        ):
             self._blame_source(trace.source)
         elif twin:  # each row counts its own tokens
             self._blame_source(Source(twin[0], twin[2], np.flatnonzero(wanted), twin[1]))
@@ -256,7 +283,9 @@ class Tracer:
             if "mask" in name and values.ndim == 2 and values.shape[1] == length.actual:
                 mask = values != 0 if "padding_mask" not in name else values == 0
                 beyond = mask & (mask.cumsum(1) > length.limit)
-                tokens = next((e for e in ids if e[2].shape == values.shape and "mask" not in e[0]), (name, key, values))
+                tokens = next(
+                    (e for e in ids if e[2].shape == values.shape and "mask" not in e[0]), (name, key, values)
+                )
                 if beyond.any():
                     self._blame_source(Source(tokens[0], tokens[2], np.flatnonzero(beyond), tokens[1]))
                 return

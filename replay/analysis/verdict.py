@@ -25,7 +25,18 @@ if TYPE_CHECKING:
 SCHEMA = 1
 _FAULT_KEYS = (
     *("rank", "step", "global_step", "phase", "module", "op", "value", "bound", "position", "token", "source"),
-    *("token_role", "input", "count", "size", "allowed", "all_masked", "description", "evidence", "resumed_from", "path"),
+    *(
+        "token_role",
+        "input",
+        "count",
+        "size",
+        "allowed",
+        "all_masked",
+        "description",
+        "evidence",
+        "resumed_from",
+        "path",
+    ),
 )
 
 
@@ -51,7 +62,9 @@ def build_report(investigation: Investigation, show_text: bool) -> Json:
         "samples": describe_samples(case, show_text) if case else [],
         "cause": cause,
         "suspects": suspects,
-        "checked": [{"op": op, "evidence": evidence, "count": count} for (op, evidence), count in sorted(counts.items())],
+        "checked": [
+            {"op": op, "evidence": evidence, "count": count} for (op, evidence), count in sorted(counts.items())
+        ],
         "not_checked": [gap._asdict() for gap in gaps],
         "warnings": _warnings(investigation),
         "notes": [*facts, *_notes(investigation)],
@@ -71,12 +84,16 @@ def _summary(case: Case | None, cause: Json | None, gaps: list[Gap], ended: str)
         return str(cause["title"]) if cause else f"{case.op} fails: {case.finding['operand']}"
     if gaps:
         return gaps[0].what
-    return "the job asserted, but its data breaks no rule" if ended == "assert" else "no recorded batch breaks a CUDA rule"
+    return (
+        "the job asserted, but its data breaks no rule" if ended == "assert" else "no recorded batch breaks a CUDA rule"
+    )
 
 
 def _fault(case: Case) -> Json:
     fault, finding, source = case.fault, case.finding, case.trace.source
-    is_token = case.op in ("embedding", "nll_loss") and not case.trace.length and not case.named("token_type|segment|pos")
+    is_token = (
+        case.op in ("embedding", "nll_loss") and not case.trace.length and not case.named("token_type|segment|pos")
+    )
     is_token &= case.op == "embedding" or case.model.setting("vocab_size") == case.bound
     token = case.tokenizer.token(case.value) if case.tokenizer and is_token else None
     direct = source if source and source.copied and not source.offset else None
@@ -134,16 +151,24 @@ def _suspects(investigation: Investigation) -> tuple[list[Json], list[str]]:
     """Likeliest first, and then the plain facts about a batch that could not be replayed."""
     found: list[tuple[int, Json]] = []
     facts: list[str] = []
-    newest_first = sorted(investigation.results, key=lambda r: (r.batch.rank not in investigation.ending.asserted, -r.batch.step))
+    newest_first = sorted(
+        investigation.results, key=lambda r: (r.batch.rank not in investigation.ending.asserted, -r.batch.step)
+    )
     prints: dict[Any, Fingerprint] = {}
     for result in newest_first:
         where = {"rank": result.batch.rank, "step": result.batch.step}
         if result.fault:
             finding = result.fault.finding
-            found.append((0, {**where, **_site(finding), "source": result.fault.source, "why": describe_value(finding)}))
+            found.append(
+                (0, {**where, **_site(finding), "source": result.fault.source, "why": describe_value(finding)})
+            )
         for op in result.suspects:
             beyond = op["range"] and op["bound"]
-            why = f"its index can be {op['range'][0]}..{op['range'][1]}, and must stay below {op['bound']}" if beyond else "its operand depends on the weights"
+            why = (
+                f"its index can be {op['range'][0]}..{op['range'][1]}, and must stay below {op['bound']}"
+                if beyond
+                else "its operand depends on the weights"
+            )
             found.append((1 if beyond else 2, {**where, **_site(op), "why": why}))
         for call, outcome in zip(result.batch.calls, result.outcomes):
             if outcome.blocked and len(found) < 100:
@@ -177,16 +202,28 @@ def _notes(investigation: Investigation) -> list[str]:
     capture, fault, results = investigation.capture, investigation.fault, investigation.results
     notes = [*capture.problems, *investigation.ending.problems]
     if capture.attempts > 1:
-        notes.append(f"This is attempt {capture.attempt} of {capture.attempts} in the directory; --attempt chooses another.")
+        notes.append(
+            f"This is attempt {capture.attempt} of {capture.attempts} in the directory; --attempt chooses another."
+        )
     if fault:
         rank = capture.rank(fault.batch.rank)
         if (later := rank.batches[-1].step - fault.batch.step) > 0:
-            how = "the guard caught it" if rank.info["guard"] else "the job may have caught the error, or it has ended for another reason"
-            notes.append(f"Rank {rank.number} ran {counted(later, 'more batch', 'more batches')} after this fault: {how}.")
+            how = (
+                "the guard caught it"
+                if rank.info["guard"]
+                else "the job may have caught the error, or it has ended for another reason"
+            )
+            notes.append(
+                f"Rank {rank.number} ran {counted(later, 'more batch', 'more batches')} after this fault: {how}."
+            )
         if isinstance(value := fault.finding["value"], int) and abs(value) >= 1 << 32:
-            notes.append("Some CUDA kernels read only the low 32 bits of an index, so one this large can slip past the assert.")
+            notes.append(
+                "Some CUDA kernels read only the low 32 bits of an index, so one this large can slip past the assert."
+            )
     if dropped := sum(batch.dropped_calls for batch in capture.batches):
-        notes.append(f"{counted(dropped, 'call')} from the middle of a batch went unkept; later calls show that they passed.")
+        notes.append(
+            f"{counted(dropped, 'call')} from the middle of a batch went unkept; later calls show that they passed."
+        )
     if not fault and any(outcome.branches for result in results for outcome in result.outcomes):
         notes.append("Branches that depend on the weights were replayed both ways, one source line at a time.")
     return notes
@@ -217,7 +254,11 @@ def _ranks(investigation: Investigation) -> list[Json]:
     for rank in (rank for rank in capture.ranks if rank.batches):
         status, gpu = statuses[rank.number], rank.info["gpu"]
         role = "faulty" if status == "fails" else "asserted" if rank.number in culprits else status
-        known = {key: value for key, value in health.get(str(gpu.get("uuid")), {}).items() if value is not None} if gpu else {}
+        known = (
+            {key: value for key, value in health.get(str(gpu.get("uuid")), {}).items() if value is not None}
+            if gpu
+            else {}
+        )
         rows.append(
             {
                 "rank": rank.number,
@@ -238,4 +279,11 @@ def _batch(result: Result, plotted: Json | None) -> Json:
     whole = plotted is not None and plotted["kind"] != "probability"
     low, high = ((int(end) if whole else number(end)) for end in extremes) if extremes else (None, None)
     batch = result.batch
-    return {"rank": batch.rank, "step": batch.step, "phase": batch.situation("phase"), "status": result.status, "min": low, "max": high}
+    return {
+        "rank": batch.rank,
+        "step": batch.step,
+        "phase": batch.situation("phase"),
+        "status": result.status,
+        "min": low,
+        "max": high,
+    }

@@ -24,7 +24,9 @@ class _Commands(click.Group):
             ctx.exit(2)
 
 
-@click.group(cls=_Commands, commands=[capture, diagnose, scan, explain], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=[capture, diagnose, scan, explain], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="replay")
 def main() -> None:
     """Find the module, index and sample behind a CUDA device-side assert, on a CPU."""

@@ -35,7 +35,9 @@ def _byte_count(_context: click.Context, _option: click.Parameter, text: str) ->
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--dir", "directory", type=Path, default=DEFAULT_DIR, show_default=True, help="Where the capture goes.")
-@click.option("--last", type=click.IntRange(1, 10_000), default=DEFAULT_LAST, show_default=True, help="Batches a rank keeps.")
+@click.option(
+    "--last", type=click.IntRange(1, 10_000), default=DEFAULT_LAST, show_default=True, help="Batches a rank keeps."
+)
 @click.option(
     "--max-bytes",
     default=f"{DEFAULT_MAX_BYTES >> 20}M",
@@ -105,7 +107,9 @@ def _is_worth_keeping(folder: RunFolder, ending: Ending, keep: bool, command: tu
     if folder.has_batches():
         return bool(keep or ending.status or folder.has_faults() or folder.was_restarted() or _asserted(ending))
     if STOPPED_WARNING.encode() not in ending.log:
-        isolated = any(re.fullmatch(r"-[A-Za-z]*[IES][A-Za-z]*", word) for word in command[1:4]) and "python" in command[0]
+        isolated = (
+            any(re.fullmatch(r"-[A-Za-z]*[IES][A-Za-z]*", word) for word in command[1:4]) and "python" in command[0]
+        )
         why = (
             "Python's -I, -E and -S options keep the recorder out. Run without them."
             if isolated

@@ -13,7 +13,9 @@ from ..errors import ReplayError
 from ..store.settings import DEFAULT_DIR
 from ..text import printable
 
-trust_option = click.option("--trust", is_flag=True, help="Load model code that your key did not sign. Loading runs it.")
+trust_option = click.option(
+    "--trust", is_flag=True, help="Load model code that your key did not sign. Loading runs it."
+)
 attempt_option = click.option(
     "--attempt", type=int, help="Which attempt to open, from 1.  [default: the latest launch's first crash]"
 )

@@ -23,7 +23,13 @@ _SHOWN = 20
 @trust_option
 @attempt_option
 def scan(
-    directory: Path, data: Path, as_json: bool, column: str | None, output: Path | None, trust: bool, attempt: int | None
+    directory: Path,
+    data: Path,
+    as_json: bool,
+    column: str | None,
+    output: Path | None,
+    trust: bool,
+    attempt: int | None,
 ) -> None:
     """List the samples in DATA that would hit the fault captured in DIR.
 
@@ -58,13 +64,24 @@ def scan(
                 rows, found, column = rows + chunk.rows_scanned, found + len(chunk.hits), chunk.column
                 shown += chunk.hits[: _SHOWN - len(shown)]
         if as_json:
-            head = {"schema": 1, "column": column, "test": criterion.describe(), "note": criterion.note, "rows": rows, "count": found}
+            head = {
+                "schema": 1,
+                "column": column,
+                "test": criterion.describe(),
+                "note": criterion.note,
+                "rows": rows,
+                "count": found,
+            }
             sys.stdout.write(json.dumps(head, indent=2)[:-2] + ',\n  "samples": [')
             held.seek(0)
             shutil.copyfileobj(held, sys.stdout)
             sys.stdout.write("\n  ]\n}\n")
             return
-    click.echo(printable(f"{found} of {counted(rows, 'sample')} would hit this fault: {column or 'the column'} {criterion.describe()}."))
+    click.echo(
+        printable(
+            f"{found} of {counted(rows, 'sample')} would hit this fault: {column or 'the column'} {criterion.describe()}."
+        )
+    )
     for hit in shown:
         split = f" of {hit['split']}" if hit["split"] else ""
         where = f" at {hit['position']}" if hit["position"] else ""

@@ -18,7 +18,9 @@ def oom_kills() -> int | None:
             _, controllers, group = line.split(":", 2)
             for name in (f"{group}/memory.events", f"memory{group}/memory.oom_control"):
                 path = Path("/sys/fs/cgroup", name.lstrip("/"))
-                found = controllers in ("", "memory") and path.exists() and re.search(r"oom_kill (\d+)", path.read_text())
+                found = (
+                    controllers in ("", "memory") and path.exists() and re.search(r"oom_kill (\d+)", path.read_text())
+                )
                 if found:
                     return int(found[1])
     return None

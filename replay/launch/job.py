@@ -68,7 +68,9 @@ def write_ending(settings: Settings, command: list[str], ending: Ending) -> None
     secrets = secrets_in_command(command) | secrets_in_environment()
     body = {"kind": "job", "command": [redact(word, secrets) for word in command], "status": ending.status}
     log = redact(ending.log.decode(errors="replace"), secrets).encode(errors="replace")
-    write_record(record_path(settings.run_dir, "job-end"), body | ending.evidence, {"log": Blob.raw(log)}, settings.share)
+    write_record(
+        record_path(settings.run_dir, "job-end"), body | ending.evidence, {"log": Blob.raw(log)}, settings.share
+    )
 
 
 def _forget_exported(settings: Settings) -> None:

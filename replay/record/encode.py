@@ -87,7 +87,10 @@ class Encoder:
         if isinstance(value, torch.device):
             return {"t": "device"}
         if isinstance(value, slice):
-            return {"t": "slice", "items": [self.encode(v, False, depth) for v in (value.start, value.stop, value.step)]}
+            return {
+                "t": "slice",
+                "items": [self.encode(v, False, depth) for v in (value.start, value.stop, value.step)],
+            }
         if isinstance(value, enum.Enum):
             return self._typed({"t": "enum", "value": value.name}, kind)
         if isinstance(value, type):

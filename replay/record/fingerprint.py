@@ -51,8 +51,12 @@ def describe(modules: dict[str, Module], input_classes: Iterable[type], root: st
         for name, tensor in parameters.of(module).items():
             table.add(tensor, join(prefix, name), "parameter")
         for name, tensor in module._buffers.items():
-            table.add(tensor, join(prefix, name), "constant" if name in module._non_persistent_buffers_set else "buffer")
-    named = ((row["names"][0], t) for row, t in zip(table.rows, table.tensors) if row["role"] == "parameter" and row["names"])
+            table.add(
+                tensor, join(prefix, name), "constant" if name in module._non_persistent_buffers_set else "buffer"
+            )
+    named = (
+        (row["names"][0], t) for row, t in zip(table.rows, table.tensors) if row["role"] == "parameter" and row["names"]
+    )
     samples = sample_weights(named)
     blobs, sampled = table.read([sample.values for sample in samples])
 

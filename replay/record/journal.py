@@ -81,7 +81,9 @@ class Journal:
         self._make_room(blobs)
         full = len(step.call_slots) >= FIRST_CALLS + LATEST_CALLS
         dropped = step.calls - len(step.call_slots) + full
-        slot = self.ring.put({**body, **self._place(step), "kind": "call", "index": step.calls, "dropped": dropped}, blobs)
+        slot = self.ring.put(
+            {**body, **self._place(step), "kind": "call", "index": step.calls, "dropped": dropped}, blobs
+        )
         step.calls += 1
         step.call_slots.append(slot)
         if full:
@@ -91,7 +93,12 @@ class Journal:
     def put_ops(self, step: Step, body: Json) -> None:
         self._open(step)
         step.ops_context, step.ops_unsaved = body, False
-        record = {**body, **self._place(step), "kind": "ops", "ops": [[*site, *seen] for site, seen in step.ops.items()]}
+        record = {
+            **body,
+            **self._place(step),
+            "kind": "ops",
+            "ops": [[*site, *seen] for site, seen in step.ops.items()],
+        }
         step.ops_slot = self.ring.put(record, slot=step.ops_slot)
         self._trim()
 

@@ -52,7 +52,9 @@ class Member:
     def learn_forward(self, module: Module) -> None:
         forward, self.autocast = own_forward(module)
         try:
-            parameters = inspect.signature(getattr(forward, "__func__", forward) or own_class(module).forward).parameters  # type: ignore[attr-defined]
+            parameters = inspect.signature(
+                getattr(forward, "__func__", forward) or own_class(module).forward
+            ).parameters  # type: ignore[attr-defined]
         except (TypeError, ValueError):
             self.arguments = []
         else:
@@ -116,7 +118,9 @@ class Models:
         owned = [(name, m, key, p) for name, m in modules.items() for key, p in m._parameters.items() if p is not None]
         trained = [entry for entry in owned if entry[3].requires_grad] or owned
         spread = {(len(trained) - 1) * n // (_PROBED_PARAMETERS - 1) for n in range(_PROBED_PARAMETERS) if trained}
-        model.probed = [(join(name, key), weakref.ref(m), key) for name, m, key, _ in (trained[n] for n in sorted(spread))]
+        model.probed = [
+            (join(name, key), weakref.ref(m), key) for name, m, key, _ in (trained[n] for n in sorted(spread))
+        ]
         self._spent += time.monotonic() - started
         return description
 

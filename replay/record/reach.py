@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,8 @@ def is_user_module(name: str | None) -> bool:
     if name in ("__main__", "__mp_main__"):
         return True
     filename = getattr(sys.modules.get(name or ""), "__dict__", {}).get("__file__")
-    return isinstance(filename, str) and filename.endswith(".py") and is_user_file(filename, name or "")
+    is_source = isinstance(filename, str) and filename.endswith(".py") and os.path.isabs(filename)
+    return is_source and is_user_file(str(filename), name or "")
 
 
 def is_user_function(value: Any) -> bool:

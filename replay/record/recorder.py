@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import traceback
 from types import FrameType
 from typing import Any
@@ -39,6 +40,7 @@ class Recorder:
         self.global_step: int | None = None
         self.model_on_host = False
         self.opened: Journal | None = None
+        self.announce = ""  # said at the first record, so that launchers stay quiet
         self._collate: Any = None
         self._last_ids: Blob | None = None
         self._last_exception = 0
@@ -53,6 +55,9 @@ class Recorder:
                 self.opened.note(superseded=True)
                 self.models = Models(self.root)
             self.opened = Journal(self.settings)
+            if self.announce:
+                sys.stderr.write(self.announce)
+                self.announce = ""
         return self.opened
 
     def loader_restarted(self, trail: Trail) -> None:

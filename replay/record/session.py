@@ -27,6 +27,12 @@ from .recorder import Recorder
 _ACTIVE = "_session"
 
 
+_OLD_TORCH = (
+    f"replay: torch {torch.__version__} can record model calls, but not ops outside the model, such as a loss in "
+    "the training loop, and --guard does nothing. Those need torch 2.4 or newer.\n"
+)
+
+
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -46,9 +52,13 @@ class Session:
         setattr(sys.modules["_replay_errors"], _ACTIVE, self)
         atexit.register(self._exited)
         self.on = True
+        if not torchapi.CAN_TAP and os.environ.get("LOCAL_RANK", "0") == "0":
+            self.recorder.announce = _OLD_TORCH
 
-    def stop(self) -> None:
+    def finish(self, error: BaseException | None) -> None:
+        self.safely(Recorder.ended, error, True)
         self.on = False
+        self.recorder = Recorder(self.settings, self.root)  # let go of everything that the old one knew
         atexit.unregister(self._exited)
         setattr(sys.modules["_replay_errors"], _ACTIVE, None)
         self._patches.undo()

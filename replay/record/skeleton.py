@@ -75,7 +75,11 @@ def dump_skeleton(
     siblings = {name: module for name, module in list(sys.modules.items()) if is_user_module(name)}
     with contextlib.ExitStack() as cleanup:
         for name, module in siblings.items():
-            if module is not None and module.__name__ == name and name not in cloudpickle.list_registry_pickle_by_value():
+            if (
+                module is not None
+                and module.__name__ == name
+                and name not in cloudpickle.list_registry_pickle_by_value()
+            ):
                 cloudpickle.register_pickle_by_value(module)
                 cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
         pickler_class = type("Pickler", (_Reducer, cloudpickle.CloudPickler), {})
@@ -172,7 +176,8 @@ class _Reducer:
             return self._module(value)
         if isinstance(value, types.ModuleType):
             if not is_user_module(value.__name__):
-                return NotImplemented
+                importable = sys.modules.get(value.__name__) is value and not value.__name__.startswith("deepspeed")
+                return (importlib.import_module, (value.__name__,)) if importable else self._left_out(value.__name__)
             return types.ModuleType, (value.__name__,), self._trim(vars(value), lambda _, item: False)
         if isinstance(value, (type, types.FunctionType)):
             home = str(value.__module__)
@@ -204,6 +209,9 @@ class _Reducer:
     def _function(self, function: types.FunctionType, reduced: Any) -> Any:
         self.mentioned |= names_in(function.__code__)
         self.skeleton.functions.append(function)
+        reduced[2][1]["_cloudpickle_submodules"] = [  # imported only for their side effects
+            module for module in reduced[2][1].get("_cloudpickle_submodules", ()) if not is_user_module(module.__name__)
+        ]
         for argument in reduced[1]:
             if isinstance(argument, dict):  # the globals that the function starts with
                 argument.pop("__file__", None)

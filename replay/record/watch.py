@@ -55,7 +55,9 @@ def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Pl
     for name, module in modules.items():
         home = own_class(module).__module__
         for key, value in module._buffers.items():
-            weight_like = value is not None and value.is_floating_point() and key not in module._non_persistent_buffers_set
+            weight_like = (
+                value is not None and value.is_floating_point() and key not in module._non_persistent_buffers_set
+            )
             if not weight_like and key != "num_batches_tracked":
                 yield ("buffer", name, key), value
         if home.startswith("torch."):
@@ -108,12 +110,18 @@ class Watch:
         return [p for group in groups for p in group.values() if p is not None]
 
     def _read_structure(self, states: list[dict[str, Any]]) -> Any:
-        children = [id(c) for group in map(_children, itertools.compress(states, self._has_children)) for c in group.values()]
+        children = [
+            id(c) for group in map(_children, itertools.compress(states, self._has_children)) for c in group.values()
+        ]
         if self._flat:
             return children
         parameters = self._parameters(states)
         try:
-            shapes = [p.__dict__.get("ds_shape") or p.shape for p in parameters] if self._sharded else map(_shape, parameters)
+            shapes = (
+                [p.__dict__.get("ds_shape") or p.shape for p in parameters]
+                if self._sharded
+                else map(_shape, parameters)
+            )
             return children, list(shapes), list(map(_dtype, parameters))
         except RuntimeError:  # a lazy module that has not run yet
             return None

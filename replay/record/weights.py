@@ -42,7 +42,9 @@ def sample_weights(parameters: Iterable[tuple[str, Tensor | None]]) -> list[Samp
             local, start = readable
             if local.is_contiguous():
                 middle = local.numel() // 2  # a table's first rows are often padding, and never train
-                values = local.as_strided((min(_VALUES, local.numel() - middle),), (1,), local.storage_offset() + middle)
+                values = local.as_strided(
+                    (min(_VALUES, local.numel() - middle),), (1,), local.storage_offset() + middle
+                )
             else:
                 middle, values = 0, first_elements(local, _VALUES)
             samples.append(Sample(name, None if start is None else start + middle, values))

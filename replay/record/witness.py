@@ -31,7 +31,9 @@ Field = list[Any]  # name, kind ("int", "float" or "text"), shape, checksum or N
 def _parts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         named: Any = dict.items(value)
-    elif isinstance(value, (list, tuple)) and not (isinstance(value, list) and value and type(value[0]) in (int, float)):
+    elif isinstance(value, (list, tuple)) and not (
+        isinstance(value, list) and value and type(value[0]) in (int, float)
+    ):
         named = enumerate(value)
     elif isinstance(value, Mapping) and isinstance(getattr(value, "data", None), dict):
         named = vars(value)["data"].items()

@@ -43,7 +43,11 @@ def sections(report: Json) -> list[Section]:
 
 
 def _capped(lines: list[str], noun: str) -> list[str]:
-    return lines if len(lines) <= _SHOWN + 1 else [*lines[:_SHOWN], f"and {len(lines) - _SHOWN} more {noun}; --json lists them"]
+    return (
+        lines
+        if len(lines) <= _SHOWN + 1
+        else [*lines[:_SHOWN], f"and {len(lines) - _SHOWN} more {noun}; --json lists them"]
+    )
 
 
 def _moment(report: Json) -> str:
@@ -57,13 +61,19 @@ def _moment(report: Json) -> str:
 def _fault(report: Json) -> Iterator[Section]:
     fault, cause = report["fault"], report["cause"]
     kind = fault["path"][-1]["type"] if fault["path"] else None
-    module = "outside the model" if fault["module"] is None else f"in {fault['module'] or 'the forward of the model itself'}"
-    site = ", ".join(filter(None, [f"{fault['op']} {module}", kind, fault["source"] and f"called from {fault['source']}"]))
+    module = (
+        "outside the model" if fault["module"] is None else f"in {fault['module'] or 'the forward of the model itself'}"
+    )
+    site = ", ".join(
+        filter(None, [f"{fault['op']} {module}", kind, fault["source"] and f"called from {fault['source']}"])
+    )
     yield Section("Where", [_moment(report), site])
     details = []
     if fault["token"] is not None:
         role = fault["token_role"]
-        details.append(", ".join(filter(None, [repr(fault["token"]), role and _ROLES.get(role, f"the tokenizer's {role} token")])))
+        details.append(
+            ", ".join(filter(None, [repr(fault["token"]), role and _ROLES.get(role, f"the tokenizer's {role} token")]))
+        )
     if fault["count"] > 1:
         details.append(f"{fault['count']} of {fault['size']} values" + (", all masked" if fault["all_masked"] else ""))
     if fault["input"] and fault["input"] not in fault["description"]:
@@ -71,7 +81,7 @@ def _fault(report: Json) -> Iterator[Section]:
     yield Section("Value", [fault["description"], *(["; ".join(details)] if details else [])])
     samples = [line for sample in report["samples"][: _SHOWN + 1] for line in _sample(sample)]
     extra = len(report["samples"]) - _SHOWN - 1
-    none = ["No single sample is shown to cause it."]
+    none = ["None identified."]
     yield Section("Sample", [*samples, *([f"and {extra} more; --json lists them"] if extra > 0 else [])] or none)
     if cause:
         yield Section("Cause", [cause["summary"]])
@@ -103,13 +113,27 @@ def _fixes(report: Json) -> Iterator[Section]:
         lines += [Code(remedy["code"])] if remedy["code"] else []
         lines += [f"{' ' * len(mark)}Price: {remedy['price']}."] if remedy["price"] else []
     yield Section("Fix", lines, starts_group=True)
-    passes = "the failing batch passes replay" if report["fault"]["evidence"] == "replay" else "the recorded operand passes the op's rule"
-    outcomes = {"passed": passes, "second-fault": "this fault goes, and another follows", "failed": "the batch still fails"}
+    passes = (
+        "the failing batch passes replay"
+        if report["fault"]["evidence"] == "replay"
+        else "the recorded operand passes the op's rule"
+    )
+    outcomes = {
+        "passed": passes,
+        "second-fault": "this fault goes, and another follows",
+        "failed": "the batch still fails",
+    }
     proofs = []
     for proof in (*outcomes, "untested"):
         if numbers := [str(n) for n, remedy in enumerate(remedies, 1) if remedy["proof"] == proof]:
             name = "this fix" if len(remedies) == 1 else f"fix {' or '.join(numbers)}"
-            proofs.append(f"With {name}, {outcomes[proof]}." if proof in outcomes else f"Untested: {name.replace(' or ', ' and ')}.")
+            proofs.append(
+                f"With {name}, {outcomes[proof]}."
+                if proof in outcomes
+                else f"Untested: {name.replace(' or ', ' and ')}."
+                if len(remedies) > 1
+                else "Untested."
+            )
     yield Section("Proof", [" ".join(proofs)])
     if cause["next_fault"]:
         yield Section("Next", [f"A second fault waits behind this one: {cause['next_fault']['summary']}."])
@@ -124,9 +148,17 @@ def _no_fault(report: Json) -> Iterator[Section]:
         for s in report["suspects"]
     ]
     yield Section("Suspect", _capped(suspects, "ops"))
-    ops = ", ".join(f"{c['op']} x{c['count']} ({'replayed' if c['evidence'] == 'replay' else 'recorded'})" for c in report["checked"])
+    ops = ", ".join(
+        f"{c['op']} x{c['count']} ({'replayed' if c['evidence'] == 'replay' else 'recorded'})"
+        for c in report["checked"]
+    )
     clean = sum(batch["status"] == "clean" for batch in report["batches"])
-    yield Section("Checked", [f"{clean} of {counted(len(report['batches']), 'batch', 'batches')} clean. {ops or 'No asserting op was seen.'}"])
+    yield Section(
+        "Checked",
+        [
+            f"{clean} of {counted(len(report['batches']), 'batch', 'batches')} clean. {ops or 'No asserting op was seen.'}"
+        ],
+    )
     if report["verdict"] == "not-reproduced" and report["ended"] == "assert":
         yield from _hardware(report)
 
@@ -137,9 +169,15 @@ def _hardware(report: Json) -> Iterator[Section]:
     for rank in ranks[:_SHOWN]:
         gpu = rank["gpu"] or {}
         facts = [gpu.get("name"), gpu.get("uuid"), gpu.get("driver") and f"driver {gpu['driver']}"]
-        lines.append(f"rank {rank['rank']} on {rank['host']}: {', '.join(map(str, filter(None, facts))) or 'no GPU is recorded'}")
+        lines.append(
+            f"rank {rank['rank']} on {rank['host']}: {', '.join(map(str, filter(None, facts))) or 'no GPU is recorded'}"
+        )
         ecc, xids = gpu.get("new_ecc_errors"), gpu.get("xids")
-        hardware = " (of the kind that hardware causes)" if isinstance(xids, list) and any(x in _HARDWARE_XIDS for x in xids) else ""
+        hardware = (
+            " (of the kind that hardware causes)"
+            if isinstance(xids, list) and any(x in _HARDWARE_XIDS for x in xids)
+            else ""
+        )
         lines.append(
             f"New uncorrected ECC errors: {'unknown' if ecc is None else ecc}. "
             f"Xid events: {'unknown' if xids is None else xids or 'none'}{hardware}."
@@ -147,16 +185,30 @@ def _hardware(report: Json) -> Iterator[Section]:
         )
     yield Section("GPU", lines or ["The capture does not show which rank asserted."], starts_group=True)
     first = (ranks[0]["gpu"] or {}) if ranks else {}
-    advice = "A faulty GPU, a driver or kernel bug, or memory that another kernel overwrote could do this. None is proven. "
+    advice = (
+        "A faulty GPU, a driver or kernel bug, or memory that another kernel overwrote could do this. None is proven. "
+    )
     test = "Resume on another GPU: if the job passes this step there, test this one:"
-    yield Section("Next", [advice + test, Code(shlex.join(["dcgmi", "diag", "-r", "3", *(["-i", str(first["uuid"])] if first.get("uuid") else [])])), Code("sudo dmesg | grep Xid")])
+    yield Section(
+        "Next",
+        [
+            advice + test,
+            Code(shlex.join(["dcgmi", "diag", "-r", "3", *(["-i", str(first["uuid"])] if first.get("uuid") else [])])),
+            Code("sudo dmesg | grep Xid"),
+        ],
+    )
 
 
 def _context(report: Json) -> Iterator[Section]:
     yield Section("Ranks", _ranks(report), starts_group=True)
-    yield Section("Ended", [": ".join(filter(None, [_ENDINGS[report["ended"]], report["ended_detail"]])).rstrip(".") + "." + _log(report)])
+    yield Section(
+        "Ended",
+        [": ".join(filter(None, [_ENDINGS[report["ended"]], report["ended_detail"]])).rstrip(".") + "." + _log(report)],
+    )
     yield Section("Weights", _weights(report))
-    gaps = [f"{gap['what'][:1].upper()}{gap['what'][1:]}. To settle it, {gap['remedy']}." for gap in report["not_checked"]]
+    gaps = [
+        f"{gap['what'][:1].upper()}{gap['what'][1:]}. To settle it, {gap['remedy']}." for gap in report["not_checked"]
+    ]
     yield Section("Unchecked", _capped(gaps, "things"))
     yield Section("Warning", _capped(report["warnings"], "warnings"))
     yield Section("Note", report["notes"])
@@ -164,9 +216,15 @@ def _context(report: Json) -> Iterator[Section]:
 
 def _ranks(report: Json) -> list[str]:
     first, lines = report["fault"]["rank"], []
-    failing = [b for b in report["batches"] if b["status"] == "fails" and (b["rank"], b["step"]) != (first, report["fault"]["step"])]
+    failing = [
+        b
+        for b in report["batches"]
+        if b["status"] == "fails" and (b["rank"], b["step"]) != (first, report["fault"]["step"])
+    ]
     if failing:
-        lines.append(f"{counted(len(failing), 'other batch fails', 'other batches fail')} too, on rank {number_ranges(list({b['rank'] for b in failing}))}.")
+        lines.append(
+            f"{counted(len(failing), 'other batch fails', 'other batches fail')} too, on rank {number_ranges(list({b['rank'] for b in failing}))}."
+        )
     if bystanders := [rank for rank in report["ranks"] if rank["role"] == "bystander"]:
         who = f"Rank{'s' * (len(bystanders) > 1)} {number_ranges([rank['rank'] for rank in bystanders])}"
         waiting = "died waiting for" if any(rank["lost_a_peer"] for rank in bystanders) else "only went down with"
@@ -180,7 +238,9 @@ def _log(report: Json) -> str:
         return ""
     if log["agrees"]:
         return f" The log's kernel, {log['kernel']}, agrees with the replay."
-    return f" The log's kernel, {log['kernel']}, disagrees with the replay: it belongs to {' or '.join(log['ops'][:3])}."
+    return (
+        f" The log's kernel, {log['kernel']}, disagrees with the replay: it belongs to {' or '.join(log['ops'][:3])}."
+    )
 
 
 def _weights(report: Json) -> list[str]:
@@ -196,7 +256,9 @@ def _weights(report: Json) -> list[str]:
         }
         lines.append(same[checkpoint["same"]])
         if checkpoint["missing"]:
-            lines.append(f"It lacks {counted(len(checkpoint['missing']), 'parameter')}, such as {checkpoint['missing'][0]}.")
+            lines.append(
+                f"It lacks {counted(len(checkpoint['missing']), 'parameter')}, such as {checkpoint['missing'][0]}."
+            )
         module = checkpoint["first_non_finite"]
         found = f"The first module whose output is not finite is {module or 'the model itself'}."
         lines.append("Every output that could be computed is finite." if module is None else found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Iterator
 
@@ -27,7 +28,9 @@ def _lines(report: Json, width: int) -> Iterator[list[tuple[str, str]]]:
             else:
                 indent = "   " if section.label == "Fix" else ""
                 room = max(40, width - _LABEL_WIDTH)
-                wrapped = textwrap.wrap(printable(line), room, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+                wrapped = textwrap.wrap(
+                    printable(line), room, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+                )
                 style = ""
             for text in wrapped:
                 yield [(label.ljust(_LABEL_WIDTH), "bold"), (text, style)]
@@ -39,8 +42,6 @@ def plain_text(report: Json, width: int = 100) -> str:
 
 
 def print_diagnosis(report: Json, stderr: bool = False) -> None:
-    import os
-
     from rich.console import Console
     from rich.text import Text
 

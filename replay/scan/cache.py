@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import ReplayError
 from ..store.capture import Capture
+from ..store.latest import cache_folder
 from ..version import __version__
 from .criterion import Criterion
 
@@ -26,8 +27,7 @@ def _entry(capture: Capture) -> Path:
     for rank in capture.ranks:
         records = [record for batch in rank.batches for record in (*batch.records, *batch.fetches)]
         digest.update(repr([rank.folder.parts[-2:], [(r["seq"], r.digests) for r in records]]).encode())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "replay", f"criterion-{digest.hexdigest()[:24]}.json")
+    return cache_folder() / f"criterion-{digest.hexdigest()[:24]}.json"
 
 
 def remember_criterion(investigation: Investigation) -> None:

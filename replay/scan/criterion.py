@@ -30,4 +30,6 @@ class Criterion:
             return f"is longer than {high}"
         if self.kind == "count":
             return f"holds {self.marker} more than {high} times"
-        return f"has a value outside {self.low:.15g}..{high}" + ("" if self.ignore is None else f", other than {self.ignore}")
+        return f"has a value outside {self.low:.15g}..{high}" + (
+            "" if self.ignore is None else f", other than {self.ignore}"
+        )

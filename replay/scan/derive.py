@@ -16,7 +16,9 @@ def criterion_for(case: Case | None) -> Criterion:
     if case is None:
         raise ReplayError("the capture shows no fault to scan for. Run `replay diagnose` to see what it does show.")
     trace, finding, source = case.trace, case.finding, case.trace.source
-    own = tuple(re.sub(r"^batch|\[\d+\]", "", name).lstrip(".") for name in (trace.loader_field, source and source.name) if name)
+    own = tuple(
+        re.sub(r"^batch|\[\d+\]", "", name).lstrip(".") for name in (trace.loader_field, source and source.name) if name
+    )
 
     def columns(*usual: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, (*own, *(name.rpartition(".")[2] for name in own), *usual))))

@@ -51,7 +51,11 @@ class Checkpoint:
     def compare(self, call: Record) -> Json:
         """``same`` says whether these are the weights of ``call``: None if the capture cannot tell."""
         rows = {name: row for row in self._model["tensors"] if row["role"] == "parameter" for name in row["names"]}
-        missing = [n for n, row in rows.items() if not any(k in self._loaders or _plain(k) in self._loaders for k in row["names"])]
+        missing = [
+            n
+            for n, row in rows.items()
+            if not any(k in self._loaders or _plain(k) in self._loaders for k in row["names"])
+        ]
         if len(missing) == len(rows):
             raise ReplayError(
                 f"the checkpoint has none of the model's parameters, such as {next(iter(rows), '')}. "
@@ -82,7 +86,9 @@ def _open(path: Path) -> Loaders:
         raise ReplayError(f"{path} does not exist. Give --weights a safetensors file or a checkpoint folder.")
     if path.is_file() and path.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         state = _load_pickled(path)
-        state = next((state[key] for key in ("state_dict", "module", "model") if isinstance(state.get(key), dict)), state)
+        state = next(
+            (state[key] for key in ("state_dict", "module", "model") if isinstance(state.get(key), dict)), state
+        )
         return _held(state)
     folder = path.parent if path.name.endswith(".index.json") else path
     shards = sorted(folder.glob("*.safetensors")) if folder.is_dir() else [path]

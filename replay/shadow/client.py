@@ -22,7 +22,7 @@ _IMPORT_ALLOWANCE = 60.0  # on a network file system, importing torch alone can 
 _MAX_DEATHS = 3
 # The current folder comes off the path: it may be the capture, or hold the user's own replay.py.
 _START = (
-    "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
+    "import sys; __name__ = 'replay_worker'; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
     "from replay.shadow.worker import serve; serve(int(sys.argv[2]), sys.argv[3] == 'True')"
 )
 _ENVIRONMENT = {
@@ -77,7 +77,9 @@ class ShadowClient:
         self.start()
         try:
             self._connection.send((method, arguments))
-            if not self._connection.poll(self._timeout + (0 if self._answered else min(_IMPORT_ALLOWANCE, self._timeout))):
+            if not self._connection.poll(
+                self._timeout + (0 if self._answered else min(_IMPORT_ALLOWANCE, self._timeout))
+            ):
                 self._deaths += [f"the replay did not finish in {self._timeout:g} s"] * _MAX_DEATHS
                 self.close()
                 raise WorkerDied(self._deaths[-1])
@@ -103,7 +105,9 @@ class ShadowClient:
         try:
             return self._ask("replay", call=call, model=model, **how)  # type: ignore[no-any-return,unused-ignore]
         except WorkerDied as death:
-            remedy = "raise --timeout" if "finish" in str(death) else "capture the job with --guard, which needs no replay"
+            remedy = (
+                "raise --timeout" if "finish" in str(death) else "capture the job with --guard, which needs no replay"
+            )
             return Outcome(blocked={"why": str(death), "remedy": remedy})
 
     def compare_weights(self, weights: Path, model: Path, call: Record) -> Json:

@@ -160,7 +160,9 @@ class Engine(torchapi.TorchDispatchMode):
             map_leaves(layouts.append, predict(op, args, kwargs), Layout)
         except Exception:  # its size depends on its data
             return False
-        large = any(math.prod(o.shape) * o.dtype.itemsize > _MAX_EXACT_BYTES[o.dtype.is_floating_point] for o in layouts)
+        large = any(
+            math.prod(o.shape) * o.dtype.itemsize > _MAX_EXACT_BYTES[o.dtype.is_floating_point] for o in layouts
+        )
         self.generator_in_step &= not (large and facts.is_random)
         return large
 
@@ -179,7 +181,9 @@ class Engine(torchapi.TorchDispatchMode):
         """``zeros_like(h)`` takes only the shape of ``h``, so it is exact."""
         layout, value = predict(op, args, kwargs), _SHAPED_LIKE[facts.name]
         full = torch.ops.aten.full.default
-        return self._dispatch(full, facts_of(full), (list(layout.shape), args[-1] if value is None else value), {"dtype": layout.dtype})  # type: ignore[no-any-return,unused-ignore]
+        return self._dispatch(
+            full, facts_of(full), (list(layout.shape), args[-1] if value is None else value), {"dtype": layout.dtype}
+        )  # type: ignore[no-any-return,unused-ignore]
 
     def _run_on_shapes(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         if facts.name == "_local_scalar_dense":
@@ -214,13 +218,18 @@ class Engine(torchapi.TorchDispatchMode):
         if rule is None or (hopeless and not facts.is_random and facts.name not in ("copy", "fill", "zero", "histc")):
             return [None] * len(outputs)
         found = rule(Call(named, self.range_of))
-        return [fit(known, t.dtype) for known, t in zip(found if isinstance(found, list) else [found] * len(outputs), outputs)]
+        return [
+            fit(known, t.dtype)
+            for known, t in zip(found if isinstance(found, list) else [found] * len(outputs), outputs)
+        ]
 
     def _set_ranges(self, facts: OpFacts, named: dict[str, Any], outputs: list[Any]) -> None:
         for output, known in zip(outputs, self._ranges(facts, named, outputs)):
             output.contents.range = known
 
-    def _carry_stand_ins(self, op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Any]) -> None:
+    def _carry_stand_ins(
+        self, op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Any]
+    ) -> None:
         """Keeps guessed integers consistent with each other, as counts that must add up to a total."""
         if any(tensor.numel() > _MAX_STAND_IN_ELEMENTS for tensor in (*inputs, *outputs)):
             return
@@ -235,7 +244,9 @@ class Engine(torchapi.TorchDispatchMode):
             if isinstance(output, Unknown) and not output.is_floating_point():
                 output.stand_in = value
 
-    def _write(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, named: dict[str, Any], layouts: Any) -> Any:
+    def _write(
+        self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, named: dict[str, Any], layouts: Any
+    ) -> Any:
         targets = [tensor for name in facts.written for tensor in tensors_in(named.get(name))]
         if torch.Tag.inplace_view in op.tags:
             torchapi.restride(targets[0], layouts.shape, layouts.stride)

@@ -13,11 +13,19 @@ import torch
 from torch import Tensor
 
 from ..store.format import Json
+from ..store.reader import Record
 from ..store.writer import Blob
 from .unknown import LeftOut, unknown
 
 # Plain holders of data, which are filled in without calling them.
-_SAFE_BASES = ("Cache", "CacheLayerMixin", "LinearAttentionCacheLayerMixin", "ModelOutput", "BatchEncoding", "BatchFeature")
+_SAFE_BASES = (
+    "Cache",
+    "CacheLayerMixin",
+    "LinearAttentionCacheLayerMixin",
+    "ModelOutput",
+    "BatchEncoding",
+    "BatchFeature",
+)
 
 
 def to_tensor(blob: Blob) -> Tensor:
@@ -31,9 +39,22 @@ def tensors_of(blobs: dict[str, Blob]) -> dict[str, Tensor]:
     return {key: to_tensor(blob) for key, blob in blobs.items() if not key.startswith(("rng.", "code"))}
 
 
+def recorded_values(record: Record, field: str) -> Any:
+    """A record's tree as plain containers and tensors. What was too large to keep comes back on the meta device."""
+
+    def on_meta(shape: list[int], dtype: str) -> Tensor:
+        return torch.empty(shape, dtype=unknown([], dtype).dtype, device="meta")
+
+    return Decoder(tensors_of(record.blobs()), shape_only=on_meta).decode(record[field])
+
+
 def transformers_class(name: str) -> type | None:
     module, _, qualified = name.partition(":")
-    stock = module in ("transformers.cache_utils", "transformers.modeling_outputs", "transformers.tokenization_utils_base")
+    stock = module in (
+        "transformers.cache_utils",
+        "transformers.modeling_outputs",
+        "transformers.tokenization_utils_base",
+    )
     if not (stock or module == "transformers.feature_extraction_utils" or _is_modeling_file(module)):
         return None
     try:

@@ -48,6 +48,7 @@ class Shadow:
         self.configs = list({id(config): config for config in configs if hasattr(config, "to_dict")}.values())
         for module in self.modules.values():
             _use_cpu_kernels(module)
+            _enable_output_capturing(module)
 
     def find_class(self, name: str) -> type | None:
         return self.classes.get(name) or transformers_class(name)
@@ -82,9 +83,15 @@ def _tensor(row: Json, values: dict[str, Tensor]) -> Tensor:
     return tensor
 
 
-def _from_pickle(model: Record, code: bytes | None, trusted: bool, tensors: list[Tensor], constants: list[Tensor]) -> Shadow:
+def _from_pickle(
+    model: Record, code: bytes | None, trusted: bool, tensors: list[Tensor], constants: list[Tensor]
+) -> Shadow:
     if code is None:
-        why = f"its code could not be saved ({model['code_problem']})" if model["code_problem"] else "its code is not stored"
+        why = (
+            f"its code could not be saved ({model['code_problem']})"
+            if model["code_problem"]
+            else "its code is not stored"
+        )
         raise CannotRebuild(why, "capture the job with --guard, which needs no replay")
     if not (trusted or trust.is_signed(code, model["signature"])):
         raise CannotRebuild(
@@ -102,9 +109,13 @@ def _from_pickle(model: Record, code: bytes | None, trusted: bool, tensors: list
         loader = Loader(io.BytesIO(code))
         bundle, functions = loader.load(), loader.load()
         classes = {f"{cls.__module__}:{cls.__qualname__}": cls for cls in bundle["classes"]}
-        shadow = Shadow(bundle["model"], "its code", constants, classes, functions, bundle["patched"], bundle["imports"])
+        shadow = Shadow(
+            bundle["model"], "its code", constants, classes, functions, bundle["patched"], bundle["imports"]
+        )
     except Exception as error:
-        raise CannotRebuild(f"its code does not load here ({_brief(error)})", "diagnose it with the job's libraries") from None
+        raise CannotRebuild(
+            f"its code does not load here ({_brief(error)})", "diagnose it with the job's libraries"
+        ) from None
     # New hooks must not take the ids of the pickled ones.
     hooks = [key for module in shadow.modules.values() for key in (*module._forward_hooks, *module._forward_pre_hooks)]
     handle = torch.utils.hooks.RemovableHandle
@@ -177,17 +188,36 @@ def _renamed_attention(class_name: str | None) -> bool:
 
 _SCALARS = (type(None), bool, int, float)
 _CPU_EXPERTS = ("eager", "batched_mm", "grouped_mm")
-_FETCHES_CODE = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation", "trust_remote_code")
+_FETCHES_CODE = (
+    "auto_map",
+    "quantization_config",
+    "attn_implementation",
+    "experts_implementation",
+    "trust_remote_code",
+)
 
 
 def _offline(values: Any) -> Any:
     if not isinstance(values, dict):
         return values
-    return {k: _offline(v) for k, v in values.items() if k not in _FETCHES_CODE and not k.startswith("_") and k != "use_pretrained_backbone"}
+    return {
+        k: _offline(v)
+        for k, v in values.items()
+        if k not in _FETCHES_CODE and not k.startswith("_") and k != "use_pretrained_backbone"
+    }
 
 
 def _cpu_attention(name: str | None, cls: Any) -> str:
     return "eager" if name in (None, "eager") or not getattr(cls, "_supports_sdpa", True) else "sdpa"
+
+
+def _enable_output_capturing(module: Module) -> None:
+    """transformers collects hidden states through a registry that ``__init__`` fills, and hooks that were left out."""
+    registry = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
+    if registry is not None and hasattr(type(module), "_can_record_outputs"):
+        key: Any = str(type(module)) if type(registry) is dict else module
+        registry[key] = module._can_record_outputs
+        vars(module).pop("_output_capturing_hooks_installed", None)
 
 
 def _use_cpu_kernels(module: Module) -> None:

@@ -52,7 +52,9 @@ class Replayer:
             self._checkpoints[weights, model] = Checkpoint(weights, read_record(model, "model"))
         return self._checkpoints[weights, model]
 
-    def replay(self, call: Record, model: Path, weights: Path | None = None, trace: bool = False, **how: Any) -> Outcome:
+    def replay(
+        self, call: Record, model: Path, weights: Path | None = None, trace: bool = False, **how: Any
+    ) -> Outcome:
         try:
             task = Task(call, call.blobs(), **how)
             shadow = self.shadow(model, call["model"])
@@ -120,8 +122,15 @@ def _outcome(run: Run) -> Outcome:
     if outcome.fault and outcome.fault["op"] == "one_hot":
         outcome.fault = {**outcome.fault, **{key: outcome.fault[key][:-1] for key in ("position", "shape")}}
     for check in ledger.checks:
-        seen = outcome.checked.setdefault((check["op"], check["module"], check["operand"]), [0, check["min"], check["max"], None])
-        seen[:] = seen[0] + 1, min(seen[1], check["min"], key=float), max(seen[2], check["max"], key=float), check["bound"]
+        seen = outcome.checked.setdefault(
+            (check["op"], check["module"], check["operand"]), [0, check["min"], check["max"], None]
+        )
+        seen[:] = (
+            seen[0] + 1,
+            min(seen[1], check["min"], key=float),
+            max(seen[2], check["max"], key=float),
+            check["bound"],
+        )
     if (error := run.error) and outcome.fault is None:
         outcome.blocked = _blocked(error)
     return outcome
@@ -141,7 +150,11 @@ def _identity(fault: Json | None) -> Any:
 
 
 def _guessed_checks(run: Run) -> set[tuple[Any, ...]]:
-    return {(c["op"], c["module"], c["source"], c["min"], c["max"], c["bound"]) for c in run.ledger.checks if c["after_guess"]}
+    return {
+        (c["op"], c["module"], c["source"], c["min"], c["max"], c["bound"])
+        for c in run.ledger.checks
+        if c["after_guess"]
+    }
 
 
 def _try_other_guesses(shadow: Shadow, task: Task, first: Run, outcome: Outcome) -> None:
@@ -153,12 +166,16 @@ def _try_other_guesses(shadow: Shadow, task: Task, first: Run, outcome: Outcome)
     if not finished:
         return
     # Extreme stand-ins often contradict each other, so their errors say nothing about the model.
-    broken = [r.error for r in runs if r not in finished and r.error and not r.error["deliberate"] and not r.guesses.lean]
+    broken = [
+        r.error for r in runs if r not in finished and r.error and not r.error["deliberate"] and not r.guesses.lean
+    ]
     outcomes = [_outcome(run) for run in finished]
     faulty = next((other for other in outcomes if other.fault), outcomes[0])
     vars(outcome).update(vars(faulty), branches=len(first.guesses.branches))
     outcome.undecided = _distinct([op for other in outcomes for op in other.undecided])
-    unexplored = len(alternatives) > _MAX_ALTERNATIVES or any(r.guesses.branches.keys() - first.guesses.branches.keys() for r in finished)
+    unexplored = len(alternatives) > _MAX_ALTERNATIVES or any(
+        r.guesses.branches.keys() - first.guesses.branches.keys() for r in finished
+    )
     if outcome.fault:
         if broken or unexplored or any(_identity(other.fault) != _identity(outcome.fault) for other in outcomes):
             outcome.doubt = f"it is reached only for some values of what {line} reads, and those depend on the weights"
@@ -171,8 +188,14 @@ def _try_other_guesses(shadow: Shadow, task: Task, first: Run, outcome: Outcome)
         seen = [_guessed_checks(run) for run in finished if not run.guesses.forced]
         everything: set[tuple[Any, ...]] = set().union(*seen)
         sites = [check[:3] for check in everything]
-        unsteady = {check[:3] for check in everything if len(seen) < 2 or (sites.count(check[:3]) > 1 and not all(check in s for s in seen if s))}
-        sized = [dict(zip(("op", "module", "source"), site), bound=None, range=None, recorded=False) for site in unsteady]
+        unsteady = {
+            check[:3]
+            for check in everything
+            if len(seen) < 2 or (sites.count(check[:3]) > 1 and not all(check in s for s in seen if s))
+        }
+        sized = [
+            dict(zip(("op", "module", "source"), site), bound=None, range=None, recorded=False) for site in unsteady
+        ]
         outcome.undecided = _distinct([*outcome.undecided, *sorted(sized, key=str)])
 
 

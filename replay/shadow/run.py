@@ -67,10 +67,12 @@ class Run:
         where = [f"{f.f_code.co_filename.rpartition('site-packages/')[2]}:{line}" for f, line in users or theirs]
         text = str(error) if isinstance(error, Unreplayable) else f"{type(error).__name__}: {error}"
         return {
-            "message": (text.strip().splitlines() or [""])[0][:300],
+            "message": (text.strip().splitlines() or [""])[0][:300].rstrip("."),
             "source": where[-1] if where else None,
             # The model's own `raise`, as opposed to an op or a kernel that could not run.
-            "deliberate": raised and not is_replay_frame(last) and (not _is_torch(last) or "check" in last.f_code.co_name),
+            "deliberate": raised
+            and not is_replay_frame(last)
+            and (not _is_torch(last) or "check" in last.f_code.co_name),
         }
 
 

@@ -57,7 +57,9 @@ def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     def run(floats: torch.dtype | None) -> Any:
         def to_meta(tensor: Tensor) -> Tensor:
             shape, stride, dtype = Layout.of(tensor)
-            return torch.empty_strided(shape, stride, dtype=floats if floats and dtype.is_floating_point else dtype, device="meta")
+            return torch.empty_strided(
+                shape, stride, dtype=floats if floats and dtype.is_floating_point else dtype, device="meta"
+            )
 
         named = map_leaves(to_meta, kwargs, Tensor)
         if "device" in torchapi.argument_names(op)[len(args) :]:

@@ -19,13 +19,20 @@ from ..store.writer import Blob
 from .inputs import Decoder, to_tensor
 from .rebuild import Shadow
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
 
 @contextlib.contextmanager
 def restored(shadow: Shadow) -> Iterator[None]:
     """A forward pass may change its model, and one batch's replay must not affect the next."""
     holders: list[Any] = [vars(owner) for owner in (*shadow.modules.values(), *shadow.configs)]
     holders += {id(function.__globals__): function.__globals__ for function in shadow.functions}.values()
-    holders += [v for state in holders for k, v in state.items() if type(v) in (list, dict) and k != "__builtins__"]
+    holders += [
+        v
+        for state in holders
+        for k, v in state.items()
+        if k in _HOOKS or (type(v) in (list, dict) and k != "__builtins__")
+    ]
     saved = [holder.copy() for holder in holders]
     constants = [(tensor, tensor.clone()) for tensor in shadow.constants]
     try:

@@ -25,7 +25,11 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> Layout:
         strided = tensor.layout is torch.strided
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype) if strided else cls.dense(tensor.shape, tensor.dtype)
+        return (
+            cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+            if strided
+            else cls.dense(tensor.shape, tensor.dtype)
+        )
 
     @classmethod
     def dense(cls, shape: Any, dtype: torch.dtype) -> Layout:

@@ -1,0 +1,1 @@
+"""Measurements. Each prints the figures that docs/benchmarks.md records."""
