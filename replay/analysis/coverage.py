@@ -31,14 +31,13 @@ def _in_capture(capture: Capture, ending: Ending) -> Iterator[Gap]:
     if missing := missing_ranks(capture):
         what = f"nothing is recorded for {'rank' if len(missing) == 1 else 'ranks'} {number_ranges(missing)}"
         yield Gap(what, "give `replay diagnose` the directories of all nodes")
-    for problem in (problem for rank in capture.ranks for problem in rank.problems):
-        yield Gap(problem, "copy the capture again")
     stopped = [rank.number for rank in capture.ranks if rank.stopped]
     if stopped or ending.capture_stopped:
         where = f" on rank {number_ranges(stopped)}" if stopped else ""
         why = f" ({ending.capture_stopped})" if ending.capture_stopped else ""
         yield Gap(f"recording stopped early{where}{why}, so later batches are unknown", "fix that, and capture again")
     for rank in capture.ranks:
+        yield from (Gap(problem, "copy the capture again") for problem in rank.problems)
         if not rank.info["tap"]:
             yield Gap("the job's torch is too old to record ops outside the model", "capture with torch 2.4 or newer")
         yield from (_BLIND_SPOTS[spot] for spot in rank.info["blind_spots"] if spot in _BLIND_SPOTS)

@@ -24,7 +24,6 @@ class Layout:
     axis: int | None
     owners: np.ndarray
     lengths: np.ndarray | None = None  # of each position's slice before it was padded
-    proven: bool = True  # by checksums or by the collator's contract, not by shapes alone
 
     def owner_of(self, shape: tuple[int, ...], cells: np.ndarray) -> np.ndarray:
         if self.axis is None:
@@ -35,6 +34,12 @@ class Layout:
 def _checksum(values: np.ndarray, kind: str) -> int:
     with np.errstate(invalid="ignore", over="ignore"):
         return zlib.crc32(np.ascontiguousarray(values, "f4" if kind == "float" else "i8").tobytes())
+
+
+def _is_padding_around(values: np.ndarray, corner: tuple[slice, ...]) -> bool:
+    rest = np.ones(values.shape, bool)
+    rest[corner] = False
+    return bool((values[rest] == values[rest][0]).all())
 
 
 class LoadedBatch:
@@ -100,7 +105,8 @@ class LoadedBatch:
             if size == values.size:
                 parts = [values]
             elif padded and size and len(shape) == values.ndim and all(a <= b for a, b in zip(shape, values.shape)):
-                parts = [values[tuple(slice(n) for n in shape)], values[tuple(slice(-n, None) for n in shape)]]
+                corners = (tuple(slice(n) for n in shape), tuple(slice(-n, None) for n in shape))
+                parts = [values[corner] for corner in corners if _is_padding_around(values, corner)]
             for part in parts:
                 holders = samples.get(_checksum(part, kind))
                 if holders and size >= best[1]:
@@ -130,7 +136,8 @@ class LoadedBatch:
                 unique = all(len(holders) == 1 for holders, _ in matches)
                 if unique or (in_order and not all(len(holders) == count > 1 for holders, _ in matches)):
                     owners = [n % count if in_order else min(holders) for n, (holders, _) in enumerate(matches)]
-                    found.append(Layout(axis, np.array(owners), np.array([size for _, size in matches])))
+                    if len(set(owners)) == count:
+                        found.append(Layout(axis, np.array(owners), np.array([size for _, size in matches])))
         return max(found, key=lambda layout: int(np.sum(layout.lengths))) if found else None  # type: ignore[arg-type]
 
     def _like_sibling(self, path: Path) -> Layout | None:
@@ -190,7 +197,7 @@ class LoadedBatch:
         axes = [axis for axis, length in enumerate(shape) if length == count]
         if not count or not self._fields or len(axes) != 1 or (count > 1 and not self._kept_its_order(path, axes[0])):
             return None
-        return Layout(axes[0], np.arange(count), proven=False)
+        return Layout(axes[0], np.arange(count))
 
     def _kept_its_order(self, path: Path, axis: int) -> bool:
         """Longer samples must have become longer rows, and a row of labels must be in the samples' order."""

@@ -16,7 +16,7 @@ from torch.nn import Module
 from .. import torchapi
 from ..store import trust
 from ..store.format import DTYPES, Json
-from ..store.secrets import REDACTED, is_secret_name, redact
+from ..store.secrets import REDACTED, is_secret_setting, redact
 from ..store.writer import Blob
 from .encode import qualified_name
 from .hostcopy import byte_size, dtype_name, read_all
@@ -186,7 +186,7 @@ def _without_secrets(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {key: _without_secrets(item, key) for key, item in value.items()}
     if isinstance(value, str):
-        return REDACTED if len(value) >= 8 and is_secret_name(name) else redact(value, ())
+        return REDACTED if is_secret_setting(name, value) else redact(value, ())
     return value
 
 

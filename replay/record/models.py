@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from .fingerprint import Description, describe
 from .watch import Watch
-from .wrappers import join, named_modules, own_class, own_forward, unwrap
+from .wrappers import class_forward, join, named_modules, own_forward, unwrap
 
 _PROBED_PARAMETERS = 3
 # A job that builds a model at every step would otherwise spend its time being described.
@@ -30,7 +30,7 @@ class Model:
     probed: list[tuple[str, weakref.ref[Module], str]] = field(default_factory=list)
 
     def probes(self) -> list[tuple[str, Tensor | None]]:
-        return [(name, dict.get(getattr(ref(), "_parameters", {}), key)) for name, ref, key in self.probed]
+        return [(name, dict(getattr(ref(), "_parameters", {}).items()).get(key)) for name, ref, key in self.probed]
 
     def parameters(self) -> list[tuple[str, Tensor | None]]:
         root = self.root()
@@ -52,9 +52,7 @@ class Member:
     def learn_forward(self, module: Module) -> None:
         forward, self.autocast = own_forward(module)
         try:
-            parameters = inspect.signature(
-                getattr(forward, "__func__", forward) or own_class(module).forward
-            ).parameters  # type: ignore[attr-defined]
+            parameters = inspect.signature(getattr(forward, "__func__", forward) or class_forward(module)).parameters  # type: ignore[attr-defined]
         except (TypeError, ValueError):
             self.arguments = []
         else:

@@ -24,7 +24,7 @@ import torch
 from torch.nn import Module
 
 from ..checks.callsite import short_path
-from ..store.secrets import is_secret_name, looks_secret, secrets_in_environment
+from ..store.secrets import is_secret_setting, looks_secret, secrets_in_environment
 from .reach import close_over, functions_in, is_user_function, is_user_module, names_in
 from .wrappers import is_plumbing, own_class, own_forward, unwrap
 
@@ -161,7 +161,7 @@ class _Reducer:
                 return "left-out", f"a {kind.__name__} of {len(value)} items"
             if issubclass(kind, dict):
                 pairs = dict.items(value)
-                self._secrets |= {v for k, v in pairs if type(v) is str and type(k) is str and is_secret_name(k)}
+                self._secrets |= {v for k, v in pairs if type(v) is str and is_secret_setting(k, v)}
             return None
         if issubclass(kind, (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, Module)):
             return None

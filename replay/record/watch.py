@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.jit import ScriptModule
 from torch.nn import Module
 from torch.nn.parameter import UninitializedTensorMixin
 
@@ -27,7 +28,6 @@ Place = tuple[str, Any, str]
 _TORCH_STATE = frozenset(vars(Module()))
 _children = operator.itemgetter("_modules")
 _parameters = operator.itemgetter("_parameters")
-_training = operator.itemgetter("training")
 _dtype = operator.attrgetter("dtype")
 _shape = operator.attrgetter("shape")
 
@@ -54,6 +54,8 @@ def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Pl
     configs = set()
     for name, module in modules.items():
         home = own_class(module).__module__
+        if isinstance(module, ScriptModule):  # its state lives in C++, and it cannot be replayed
+            continue
         for key, value in module._buffers.items():
             weight_like = (
                 value is not None and value.is_floating_point() and key not in module._non_persistent_buffers_set
@@ -131,7 +133,7 @@ class Watch:
 
     def training(self, states: list[dict[str, Any]]) -> bool | str:
         """One flag for all modules, or a 0 or 1 for each."""
-        flags = list(map(_training, states))
+        flags = list(map(dict.get, states, itertools.repeat("training")))
         return all(flags) or (any(flags) and "".join("01"[bool(flag)] for flag in flags))
 
     def changes(self, states: list[dict[str, Any]]) -> list[tuple[Place, Any]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
+import types
 from typing import Any
 
 import torch
@@ -83,7 +85,9 @@ def is_plumbing(value: Any) -> bool:
 def own_forward(module: Module) -> tuple[Any, torch.dtype | None]:
     """The instance's own ``forward`` without plumbing (None if that is the class's), and any autocast in it."""
     forward, dtype = vars(module).get("forward"), None
+    bound = False
     while forward is not None and is_plumbing(forward):
+        bound |= isinstance(forward, types.MethodType)
         function = getattr(forward, "__func__", forward)
         for cell in getattr(function, "__closure__", None) or ():
             autocast = cell_value(cell)
@@ -91,7 +95,13 @@ def own_forward(module: Module) -> tuple[Any, torch.dtype | None]:
                 dtype = autocast.fast_dtype
         forward = getattr(function, "model_forward", None) or getattr(function, "__wrapped__", None)
     function = getattr(forward, "__func__", forward)
-    return (None if function is getattr(own_class(module), "forward", None) else forward), dtype
+    if function is None or function is class_forward(module):
+        return None, dtype
+    return (types.MethodType(function, module) if bound and function is forward else forward), dtype
+
+
+def class_forward(module: Module) -> Any:
+    return inspect.getattr_static(own_class(module), "forward", None)
 
 
 def cell_value(cell: Any) -> Any:
@@ -114,7 +124,6 @@ def flattened_parameters(modules: dict[str, Module]) -> dict[int, dict[str, tupl
     for module in modules.values():
         for holder in (module, *module._modules.values()):
             flat = getattr(getattr(holder, "__dict__", {}).get("_handle"), "flat_param", None)
-            flat = flat if flat is not None else getattr(holder, "_parameters", {}).get("_flat_param")
             for info, shape in zip(getattr(flat, "_param_infos", ()), getattr(flat, "_shapes", ())):
                 found.setdefault(id(info.module), {})[info.param_name] = (tuple(shape), flat.dtype)
             for shared in getattr(flat, "_shared_param_infos", ()):

@@ -160,8 +160,8 @@ class _TensorsOnly(pickle.Unpickler):
     """DeepSpeed pickles objects of its own beside the tensors. They are skipped: neither imported nor run."""
 
     _ALLOWED = re.compile(
-        r"collections\.OrderedDict|(builtins|__builtin__)\.set|torch\.Size|torch\.b?(float|int)\d+"
-        r"|torch\._utils\._rebuild_(tensor_v2|parameter|parameter_with_state)"
+        r"collections\.OrderedDict|(builtins|__builtin__)\.set|torch\.(Size|Tensor)|torch\.b?(float|int)\d+"
+        r"|torch\._utils\._rebuild_(tensor_v2|parameter|parameter_with_state)|torch\._tensor\._rebuild_from_type_v2"
     )
 
     def find_class(self, module: str, name: str) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import torchapi
 from ..checks.rules import rules_by_op
+from .conditions import implications_of
 from .guesses import Guesses
 from .ledger import Ledger
 from .ranges import RANGES, Call, dtype_range, fit, union
@@ -99,7 +100,7 @@ class Engine(torchapi.TorchDispatchMode):
         kept = getattr(tensor, "stand_in", None)
         if kept is None or kept.shape != tensor.shape:
             kept = self.guesses.invent(tensor, self.range_of(tensor))
-            if isinstance(tensor, Unknown) and not tensor.is_floating_point():
+            if isinstance(tensor, Unknown) and _keeps_stand_in(tensor):
                 tensor.stand_in = kept
         return kept
 
@@ -204,7 +205,7 @@ class Engine(torchapi.TorchDispatchMode):
             result = map_leaves(Unknown, layouts, Layout)
             self._set_ranges(facts, named, tensors_in(result))
         outputs = tensors_in(result)
-        if any(not (t.is_floating_point() or t.is_complex()) for t in outputs) and not facts.is_random:
+        if any(map(_keeps_stand_in, outputs)) and not facts.is_random:
             self._carry_stand_ins(op, args, kwargs, inputs, outputs)
         return result
 
@@ -226,6 +227,8 @@ class Engine(torchapi.TorchDispatchMode):
     def _set_ranges(self, facts: OpFacts, named: dict[str, Any], outputs: list[Any]) -> None:
         for output, known in zip(outputs, self._ranges(facts, named, outputs)):
             output.contents.range = known
+            if output.dtype is torch.bool:
+                output.implications = implications_of(facts.name, named, self.range_of)
 
     def _carry_stand_ins(
         self, op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Any]
@@ -233,7 +236,7 @@ class Engine(torchapi.TorchDispatchMode):
         """Keeps guessed integers consistent with each other, as counts that must add up to a total."""
         if any(tensor.numel() > _MAX_STAND_IN_ELEMENTS for tensor in (*inputs, *outputs)):
             return
-        if self.guesses.lean and any(isinstance(t, Unknown) and t.is_floating_point() for t in inputs):
+        if self.guesses.lean and any(isinstance(t, Unknown) and not _keeps_stand_in(t) for t in inputs):
             return
         try:
             plain_args, plain_kwargs = map_leaves(self.stand_in, (args, kwargs), Tensor)
@@ -241,7 +244,7 @@ class Engine(torchapi.TorchDispatchMode):
         except (RuntimeError, IndexError):
             return
         for output, value in zip(outputs, values):
-            if isinstance(output, Unknown) and not output.is_floating_point():
+            if _keeps_stand_in(output):
                 output.stand_in = value
 
     def _write(
@@ -259,6 +262,7 @@ class Engine(torchapi.TorchDispatchMode):
                 self.tape.reusable &= not self.tape.is_live(target)
                 contents = Contents(whole.numel(), extremes(whole))
                 self._overwritten[torchapi.storage_id(target)] = contents, target
+            contents.writes += 1
             whole_write = target.numel() == contents.size
             contents.range = known if whole_write else union(contents.range, known)
         if not any(target.is_floating_point() for target in targets) and not facts.is_random:
@@ -304,6 +308,11 @@ class Engine(torchapi.TorchDispatchMode):
         if known and known[0] == known[1]:
             return type(plausible)(known[0])
         return self.guesses.branch(plausible) if isinstance(plausible, bool) else self.guesses.number(plausible, known)
+
+
+def _keeps_stand_in(tensor: Tensor) -> bool:
+    """Integers do, and so do floats that were made from them, as a one-hot gate is."""
+    return isinstance(tensor, Unknown) and bool(tensor.contents.range or dtype_range(tensor.dtype))
 
 
 def _zeroed(op: torchapi.Op, *args: Any, **kwargs: Any) -> Tensor:

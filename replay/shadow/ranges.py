@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .conditions import narrowed
 from .unknown import Range
 
 Known = Range | None
@@ -34,6 +35,9 @@ class Call:
 
     def same(self) -> Known:
         return self.of(self.first)
+
+    def where(self, name: str, mask: str, when: bool) -> Known:
+        return narrowed(self[name], self.arguments[name], self.arguments[mask], when)
 
     def length(self, default_dim: int | None = None) -> int:
         """How many elements of the first argument each result looks at."""
@@ -193,10 +197,11 @@ _ENTRIES: dict[str, Callable[[Call], Any]] = {
     "lift_fresh_copy upsample_nearest1d upsample_nearest2d": Call.same,
     "_unique2 unique_dim unique_consecutive": lambda c: [c.same(), (0, c.first.numel() - 1), (1, c.first.numel())],
     "cat stack": _joined,
-    "where": lambda c: union(c["self"], c["other"]),
+    "where": lambda c: union(c.where("self", "condition", True), c.where("other", "condition", False)),
+    "masked_fill": lambda c: union(c.where("self", "mask", False), c["value"]),
     "constant_pad_nd": lambda c: union(c.same(), c.of(c.get("value", 0))),
     "tril triu": lambda c: union(c.same(), (0, 0)),
-    "masked_fill masked_scatter scatter index_put _index_put_impl index_copy index_fill put": _written,
+    "masked_scatter scatter index_put _index_put_impl index_copy index_fill put": _written,
     "slice_scatter select_scatter": _written,
     "copy": lambda c: c["src"],
     "fill": lambda c: c["value"],

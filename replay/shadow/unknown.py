@@ -46,6 +46,7 @@ class Contents:
 
     size: int
     range: Range | None = None
+    writes: int = 0
 
 
 class Unknown(Tensor):
@@ -54,6 +55,7 @@ class Unknown(Tensor):
     contents: Contents
     stand_in: Tensor | None = None  # plausible integers, for where a shape depends on them. Never evidence.
     column_ranges: list[Range] | None = None  # of a nonzero() result, whose columns have different bounds
+    implications: list[Any] = []  # of a mask: see conditions.py
     weight_names: tuple[str, ...] = ()  # under which a checkpoint may hold it
 
     __torch_function__ = torchapi.disabled_torch_function

@@ -24,6 +24,14 @@ def is_secret_name(name: str) -> bool:
     return bool(_NAME.search(name)) and not _VOCABULARY.search(name)
 
 
+def is_secret_setting(name: object, value: object) -> bool:
+    """Stricter than ``is_secret_name``: inside a model, keys and tokens are mostly not credentials."""
+    if not (isinstance(name, str) and isinstance(value, str)) or len(value) < 8 or value.startswith(("<", "[")):
+        return False
+    lookup_key = name.lower().endswith("key") and not re.search("api|access|secret|private|wandb|auth", name.lower())
+    return is_secret_name(name) and not lookup_key
+
+
 def looks_secret(text: str) -> bool:
     return bool(_SHAPES.search(text))
 

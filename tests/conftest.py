@@ -1,0 +1,58 @@
+import contextlib
+import os
+
+import pytest
+
+import replay
+from replay.analysis.investigation import Investigation
+from replay.shadow.client import ShadowClient
+from replay.store.capture import open_capture
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    # The model hub's cache stays where it was, so that tokenizers are fetched once.
+    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
+    os.environ.update(REPLAY_KEY_FILE=str(home / "key"), XDG_CACHE_HOME=str(home / "cache"), OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(scope="session")
+def client(private_home):
+    """One replay process for all tests, so that each does not wait for torch to import."""
+    with contextlib.closing(ShadowClient()) as shared:
+        yield shared
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "crash_dir"
+
+
+@pytest.fixture
+def investigate(client, folder):
+    return lambda path=folder, **options: Investigation(open_capture([path]), client=client, **options)
+
+
+@pytest.fixture
+def record(folder, capsys):
+    """Capture a function in this process. The CPU's own complaint ends it, and is kept out of the capture."""
+
+    def run(job, **options):
+        with replay.capture(folder, keep=True, **options), contextlib.suppress(IndexError, RuntimeError):
+            job()
+        for ending in folder.glob("*/*/end.safetensors"):
+            ending.unlink()
+        assert "capture stopped" not in (said := capsys.readouterr().err), said
+
+    return run
+
+
+@pytest.fixture
+def report_of(record, investigate):
+    def run(job, show_text=False, **options):
+        record(job, **options)
+        return investigate().report(show_text)
+
+    return run

@@ -1,0 +1,85 @@
+"""Run the installed `replay` command as a user would."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CRASHES = ROOT / "tests" / "crashes"
+JOBS = ROOT / "tests" / "jobs"
+CUDALIKE = str(CRASHES / "cudalike.py")
+SAMPLE = ROOT / "captures" / "llama-pad-token"
+JOB_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "DS_ACCELERATOR": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+SILENT_DEATH = {"CUDALIKE_DEATH": "kill", "CUDALIKE_QUIET": "1"}
+
+
+def start(command, cwd, env=None, **options):
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    environment = {**os.environ, **JOB_ENVIRONMENT, **(env or {})}
+    words = [str(word) for word in command]
+    return subprocess.Popen(
+        words, cwd=cwd, env=environment, text=True, errors="replace", start_new_session=True, **options
+    )
+
+
+def finish(process, text=None, timeout=400):
+    try:
+        out, err = process.communicate(text, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(command, cwd, env=None, text=None):
+    return finish(start(command, cwd, env, stdin=subprocess.DEVNULL if text is None else subprocess.PIPE), text)
+
+
+def capture(command, cwd, *flags, env=None):
+    done = run(["replay", "capture", "--no-diagnose", *flags, *command], cwd, env)
+    assert "capture stopped" not in done.stderr, done.stderr
+    return done
+
+
+def diagnose(cwd, *arguments, env=None):
+    done = run(["replay", "diagnose", "--json", *arguments], cwd, env)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def script(folder, source, name="train.py"):
+    (folder / name).write_text(textwrap.dedent(source))
+    return name
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def copy_case(name, folder, runner=CUDALIKE):
+    """Copy a crash case into ``folder``. Returns its case.json, and its command with ``runner`` before the script."""
+    shutil.copytree(CRASHES / name, folder, dirs_exist_ok=True)
+    case = json.loads((folder / "case.json").read_text())
+    launch = [f"--master_port={free_port()}" if word.startswith("--master_port") else word for word in case["launch"]]
+    at = launch.index("train.py")
+    return case, [*launch[:at], *([runner] if runner else []), *launch[at:]]
+
+
+def rows(report):
+    return [sample["dataset_index"] for sample in report["samples"]]
+
+
+def picked(mapping, keys):
+    return tuple(mapping[key] for key in keys.split())
