@@ -91,7 +91,8 @@ def compare(
     peak = max(r[0][1] for r in runs)
     verdict = "met" if ours <= times * theirs and peak < megabytes else "MISSED"
     print(
-        f"{name}: {ours:.1f} s, {ours / theirs:.2f}x {baseline} ({theirs:.1f} s), {peak:.0f} MB; target {times}x and {megabytes} MB: {verdict}",
+        f"{name}: {ours:.1f} s, {ours / theirs:.2f}x {baseline} ({theirs:.1f} s), {peak:.0f} MB; "
+        f"target {times}x and {megabytes} MB: {verdict}",
         flush=True,
     )
 

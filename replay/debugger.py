@@ -77,5 +77,5 @@ def _debugger() -> pdb.Pdb:
     if ipython and ipython.get_ipython():
         from IPython.core.debugger import Pdb
 
-        return Pdb()  # type: ignore[no-any-return,unused-ignore]
+        return Pdb()
     return pdb.Pdb()

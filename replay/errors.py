@@ -18,4 +18,4 @@ class GuardError(RuntimeError):
 
 
 # A job loads this package under a private name, and may import `replay` too. Both must share one class.
-GuardError = sys.modules.setdefault("_replay_errors", sys.modules[__name__]).GuardError  # type: ignore[misc]
+globals()["GuardError"] = sys.modules.setdefault("_replay_errors", sys.modules[__name__]).GuardError

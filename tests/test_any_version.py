@@ -22,9 +22,11 @@ TRAIN = """
     data[13]["input_ids"][0] = 49
     if fatal:
         data[13][sys.argv[1]][5] = 50
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2))
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, **sizes))
     torch.nn.modules.module.register_module_forward_pre_hook(die_before_the_fault)
-    args = TrainingArguments("out", per_device_train_batch_size=2, gradient_accumulation_steps=2, num_train_epochs=1, report_to="none", disable_tqdm=True)
+    args = TrainingArguments("out", per_device_train_batch_size=2, gradient_accumulation_steps=2,
+                             num_train_epochs=1, report_to="none", disable_tqdm=True)
     print("loss", Trainer(model, args, train_dataset=data).train().training_loss.hex())
 """
 OWN_CLASS = """
@@ -40,11 +42,15 @@ OWN_CLASS = """
             return self.embed(ids) * self.angles[torch.arange(ids.shape[1])]
 
     model = Net()
-    torch.nn.modules.module.register_module_forward_pre_hook(
-        lambda module, args: os.kill(os.getpid(), signal.SIGKILL) if module is model.embed and args[0].shape[1] > 6 else None
-    )
+
+    @torch.nn.modules.module.register_module_forward_pre_hook
+    def die_before_the_fault(module, args):
+        if module is model.embed and args[0].shape[1] > 6:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    pad = torch.nn.utils.rnn.pad_sequence
     data = [torch.arange(1, 9 if n == 5 else 3 + n % 3) for n in range(8)]
-    for ids in torch.utils.data.DataLoader(data, 4, num_workers=1, collate_fn=lambda r: torch.nn.utils.rnn.pad_sequence(r, True)):
+    for ids in torch.utils.data.DataLoader(data, 4, num_workers=1, collate_fn=lambda rows: pad(rows, True)):
         model(ids).sum().backward()
 """
 

@@ -62,7 +62,9 @@ def test_an_assert_that_surfaces_in_our_copy_is_the_jobs_own(tmp_path):
 
 
 def test_the_context_survives_the_guard(tmp_path):
-    body = "import contextlib, replay\n    with contextlib.suppress(replay.GuardError): model(ids.cuda() + 50)\n    print(model(ids.cuda()).cpu().shape)"
+    body = """import contextlib, replay
+    with contextlib.suppress(replay.GuardError): model(ids.cuda() + 50)
+    print(model(ids.cuda()).cpu().shape)"""
     assert (
         "[16, 6, 3]"
         in capture(["python", script(tmp_path, f"{START}    {body}")], tmp_path, "--guard", env=ON_GPU).stdout

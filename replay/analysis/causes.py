@@ -126,9 +126,7 @@ def probability(case: Case) -> Cause | None:
     elif case.op == "binary_cross_entropy":
         summary = f"The targets must lie in 0..1, and {case.subject} holds {span}."
         fixes = [
-            Fix(
-                "Encode the targets as 0 and 1 (a 0..255 mask needs / 255), or use cross_entropy for more than two classes"
-            )
+            Fix("Encode the targets as 0 and 1 (a 0..255 mask needs / 255), or use cross_entropy for more classes")
         ]
     elif finding["derived"]:
         summary = "A row of probabilities sums to 0, so there is nothing to draw."
@@ -150,9 +148,10 @@ def count_mismatch(case: Case) -> Cause | None:
     if case.op == "masked_scatter":
         summary = f"The mask has {case.value} places to fill, and there are {case.bound} values for them."
         if case.trace.marker and case.trace.source:
-            summary += f" A sample has features for {case.trace.marker[1]} placeholders (id {case.trace.marker[0]} in {case.trace.source.name})."
+            marker, share = case.trace.marker
+            summary += f" A sample has features for {share} placeholders (id {marker} in {case.subject})."
         fix = Fix(
-            f"Give each sample as many placeholder tokens as it has features: look for a stray marker in its text; {_FIND_THE_REST}"
+            f"Give each sample as many placeholders as it has features: look for a stray marker; {_FIND_THE_REST}"
         )
     else:
         summary = f"The {case.finding['operand']} of {case.op} cannot be {show(case.value)}."
@@ -234,7 +233,7 @@ def ignore_label(case: Case) -> Cause | None:
             summary,
             [relabel, Fix(tell.text, tell.code)] if replace else [tell, relabel],
         )
-    summary = f"{case.subject} holds {value}, which marks items for a loss to skip. {case.op} knows no such mark, and reads it as an index."
+    summary = f"{case.subject} holds {value}, which marks items for a loss to skip. {case.op} reads it as an index."
     pad = case.model.setting("pad_token_id") if case.op == "embedding" else 0
     pad = pad if isinstance(pad, int) and 0 <= pad < case.bound else 0
     keys = [case.trace.source.key] if case.trace.source and case.trace.source.key else []
@@ -463,7 +462,8 @@ def _why_now(case: Case) -> str:
         return f"First recorded batch whose counts disagree ({_others(case)})."
     if seen:
         low, high = (show(end if case.finding["kind"] == "probability" else int(end)) for end in seen)
-        return f"In the {counted(len(case.clean), 'clean batch', 'clean batches')} recorded, this operand stayed within {low}..{high}."
+        clean = counted(len(case.clean), "clean batch", "clean batches")
+        return f"In the {clean} recorded, this operand stayed within {low}..{high}."
     if case.fault.batch.step == 0:
         return "It is the job's first batch."
     return (

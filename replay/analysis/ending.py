@@ -12,10 +12,12 @@ from ..store.format import STOPPED_WARNING, Json
 from ..store.reader import DamagedRecord
 
 _PEER_DIED = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|collective operation timeout|Timed out waiting"
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exited"
+    r"|collective operation timeout|Timed out waiting"
 )
 _LAUNCHER_SAW_SIGNAL = re.compile(
-    r"failed \(exitcode: -(\d+)\)|return code = -(\d+)|terminated with code -(\d+)|terminated with signal (SIG[A-Z0-9]+)"
+    r"failed \(exitcode: -(\d+)\)|return code = -(\d+)"
+    r"|terminated with code -(\d+)|terminated with signal (SIG[A-Z0-9]+)"
 )
 _STOPPED_BY_SIGNAL = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 

@@ -28,7 +28,7 @@ class Layout:
     def owner_of(self, shape: tuple[int, ...], cells: np.ndarray) -> np.ndarray:
         if self.axis is None:
             return np.full(len(cells), self.owners[0])
-        return self.owners[np.unravel_index(cells, shape)[self.axis]]  # type: ignore[no-any-return,unused-ignore]
+        return self.owners[np.unravel_index(cells, shape)[self.axis]]
 
 
 def _checksum(values: np.ndarray, kind: str) -> int:
@@ -59,7 +59,7 @@ class LoadedBatch:
         indices, start = self.body["indices"], self.body["stream_start"]
         known = indices is not None and len(indices) == self.size and sample < len(indices)
         return {
-            "batch_row": sample,
+            "batch_row": None if self.body["collation"] == "none" else sample,
             "dataset_index": indices[sample] if known else None,
             "stream_position": None if start is None else start + sample,
         }
@@ -74,6 +74,10 @@ class LoadedBatch:
 
     def row_owners(self) -> np.ndarray | None:
         """The sample behind each row of what a model makes of this batch."""
+        tree = self.body["batch"]
+        listed = isinstance(tree, dict) and not self.shapes and len(tree.get("items", ())) == self.size
+        if self.size and (self.body["collation"] == "stacked" or listed):
+            return np.arange(self.size)
         layouts = [self.layout(path) for path in self.shapes]
         orders = {tuple(found.owners) for found in layouts if found and found.axis is not None}
         orders = {order for order in orders if sorted(order) == list(range(self.size or 0))}
@@ -95,7 +99,7 @@ class LoadedBatch:
                     table[kind, shape][checksum].add(sample)
         return table
 
-    def _holders(self, values: np.ndarray, padded: bool) -> tuple[set[int], int]:
+    def _holders(self, values: np.ndarray, padded: bool, joins: int = 2) -> tuple[set[int], int]:
         """The samples that hold these values, with or without padding, and their unpadded length."""
         best: tuple[set[int], int] = set(), 0
         for (kind, shape), samples in self._samples_by_checksum.items():
@@ -111,6 +115,10 @@ class LoadedBatch:
                 holders = samples.get(_checksum(part, kind))
                 if holders and size >= best[1]:
                     best = (best[0] | holders if size == best[1] else holders), size
+            starts = samples.get(_checksum(values[:size], kind)) if padded and not parts and values.ndim == 1 else None
+            if starts and 0 < size < len(values) and joins:  # fields of one sample in a row, as prompt and answer
+                continued, more = self._holders(values[size:], padded, joins - 1)
+                best = (starts & continued, size + more) if starts & continued and size + more > best[1] else best
         return best
 
     def _listed(self, path: Path) -> Layout | None:

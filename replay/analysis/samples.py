@@ -42,7 +42,7 @@ def describe_samples(case: Case, show_text: bool) -> list[Json]:
     described = []
     for sample in case.trace.samples:
         entry = {**sample, "length": None, "padded_to": None, "offending": None}
-        values, offending = case.trace.sequences.get(sample["batch_row"], (np.zeros(0), np.zeros(0)))
+        values, offending = case.trace.sequences.get(sample["batch_row"] or 0, (np.zeros(0), np.zeros(0)))
         if len(values) > 1:
             ids, mask = _row_of(case, values)
             entry["length"] = None if mask is None else int(mask.sum())

@@ -44,7 +44,7 @@ class Fault:
 
     @property
     def source(self) -> str | None:
-        return self.finding["source"] or self.record["source"]  # type: ignore[no-any-return,unused-ignore]
+        return self.finding["source"] or self.record["source"]
 
 
 @dataclass
@@ -193,8 +193,8 @@ def place(finding: Json) -> str:
 
 
 def _describe_undecided(op: Json) -> str:
-    subject = f"{op['op']} {place(op)}"
+    text = f"{op['op']} {place(op)} gets values that depend on weights or chance"
     if op["range"] and op["bound"]:
         low, high = op["range"]
-        return f"{subject} gets values that depend on weights or chance: they can be {low}..{high}, and must stay below {op['bound']}"
-    return f"{subject} gets values that depend on weights or chance"
+        return f"{text}: they can be {low}..{high}, and must stay below {op['bound']}"
+    return text

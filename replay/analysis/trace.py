@@ -14,7 +14,7 @@ from ..shadow.outcome import Outcome
 from ..store.format import Json
 from ..store.reader import DamagedRecord, Record
 from ..store.tree import leaves, path_name
-from .align import ALTERED, EXACT, Match, align
+from .align import ALTERED, EXACT, SLICE, Match, align
 from .layout import LoadedBatch, Path
 from .survey import Fault, Result, Surveyor
 
@@ -61,7 +61,7 @@ class Trace:
 def offenders_in(values: np.ndarray, finding: Json) -> np.ndarray:
     values = values if values.dtype.kind == "f" else values.astype(np.int64)
     inside = (values.astype(np.float64) >= finding["low"]) & (values.astype(np.float64) <= float(finding["high"]))
-    return ~inside & (values != finding["ignore"])  # type: ignore[no-any-return,unused-ignore]
+    return ~inside & (values != finding["ignore"])
 
 
 def call_inputs(call: Record | None) -> dict[str, tuple[str, np.ndarray]]:
@@ -83,6 +83,7 @@ class Tracer:
         self._leaves = {
             (n, path): values for n, batch in enumerate(self._loaded) for path, values in batch.arrays.items()
         }
+        self._twin: np.ndarray | None = None
         self.trace = Trace(inputs=call_inputs(fault.call))
 
     def run(self) -> Trace:
@@ -90,6 +91,9 @@ class Tracer:
         if fault.recorded:
             arrays = fault.recorded.arrays()
             trace.operand, rows = arrays.get("operand"), arrays.get("rows")
+            self._twin = arrays.get("twin")
+            if fault.recorded["where"] == "loader":  # it happened while the next batch was being made
+                return trace
         elif fault.call:
             outcome = self._surveyor.replay(fault.batch, fault.call, trace=True, weights=fault.weights)
             trace.operand = outcome.operand
@@ -121,7 +125,9 @@ class Tracer:
             and wanted.ndim
             and (operand.dtype.kind == "f" or self._depends_on_weights())
         ):
-            self._blame_rows(wanted.reshape(len(wanted), -1).any(1))
+            matches = [] if self._twin is None or self._weights_are_bad else align(self._twin, wanted, self._leaves)
+            if not (matches and matches[0].strength <= SLICE and self._blame_matches(matches)):
+                self._blame_rows(wanted.reshape(len(wanted), -1).any(1))
 
     def _depends_on_weights(self) -> bool:
         result = next(result for result in self._results if result.batch is self._fault.batch)
@@ -188,7 +194,11 @@ class Tracer:
             if layout is None:
                 continue
             owners = layout.owner_of(values.shape, match.cells)
-            joined = layout.axis is None or match.strength == ALTERED and values.size < np.size(self.trace.operand)  # noqa: RUF021
+            joined = (
+                layout.axis is None
+                or match.strength == ALTERED
+                and values.size < getattr(self.trace.operand, "size", 0)
+            )  # noqa: RUF021
             claims.setdefault("parts" if joined else number, set()).update((match.key[0], int(n)) for n in owners)
             self.trace.loader_field = self.trace.loader_field or path_name(match.key[1])
             all_owners = layout.owner_of(values.shape, np.arange(values.size))
@@ -201,7 +211,7 @@ class Tracer:
         self.trace.samples = [self._loaded[n].identify(sample) for n, sample in sorted(claims.popitem()[1])]
         return True
 
-    def _blame_rows(self, rows: np.ndarray, by_convention: bool = False) -> None:
+    def _blame_rows(self, rows: Any, by_convention: bool = False) -> None:
         """For an operand that the model computed: its first dimension must be shown to be the batch's."""
         if self._weights_are_bad:
             return  # an earlier batch did that, and these samples are innocent
@@ -307,10 +317,10 @@ class Tracer:
             return
         wanted = mask.reshape(len(mask), -1).sum(1) * (self._finding["value"] / mask.sum())
         share = self._finding["bound"] / len(mask)
-        slots = mask.reshape(*mask.shape[:2], -1).any(2)
+        slots: Any = mask.reshape(*mask.shape[:2], -1).any(2)
         greedy = wanted > share
         for name, (key, values) in trace.inputs.items():
-            marker = np.unique(values[slots]) if values.shape == slots.shape else ()
+            marker: Any = np.unique(values[slots]) if values.shape == slots.shape else ()
             if len(marker) == 1 and np.array_equal(values == marker[0], slots):
                 trace.source = Source(name, values, np.flatnonzero(slots & greedy[:, None]), key, copied=False)
                 if (wanted[~greedy] == share).all():

@@ -193,7 +193,7 @@ def _warnings(investigation: Investigation) -> list[str]:
     findings += [w for result in investigation.results for outcome in result.outcomes for w in outcome.warnings]
     distinct = {(finding["op"], finding["module"]): finding for finding in findings}
     return [
-        f"{f['op']} {place(f)} gets {describe_value(f)}. CUDA does not check this: it reads out of bounds without an assert."
+        f"{f['op']} {place(f)} gets {describe_value(f)}. CUDA reads out of bounds here, without an assert."
         for f in distinct.values()
     ]
 

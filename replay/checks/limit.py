@@ -26,10 +26,12 @@ class Limit:
     derive: Callable[[Tensor], Tensor] | None = None
     unchecked: bool = False  # CUDA reads out of bounds here without asserting
 
-    def values(self) -> Tensor:
+    def values(self, repeats: bool = True) -> Tensor:
         values = self.operand.detach()
         if self.derive:
             values = self.derive(values)
+        elif not repeats:
+            values = without_repeats(values)
         return values if values.is_floating_point() else values.long()  # a narrow dtype would wrap the bounds
 
     def offenders(self) -> Tensor:
@@ -42,11 +44,17 @@ class Limit:
         return self.low <= lowest and highest <= self.high
 
 
+def without_repeats(tensor: Tensor) -> Tensor:
+    """Undo ``expand``. Reducing an expanded tensor can allocate all of it, which could cost the job its memory."""
+    strides = tensor.stride()
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
+
+
 def measure(limits: Sequence[Limit]) -> list[tuple[float, float]]:
     """Each limit's lowest and highest value, in one copy from the device. NaN spreads to both."""
     extremes: list[Tensor] = []
     for limit in limits:
-        values = limit.values()
+        values = limit.values(repeats=False)
         if limit.ignore is not None:
             # An ignored cell borrows a value that changes neither extreme.
             ignored = values == limit.ignore

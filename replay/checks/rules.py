@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import torchapi
-from .limit import Limit
+from .limit import Limit, without_repeats
 
 Arguments = dict[str, Any]
 Limits = Iterator[Limit]
@@ -90,8 +90,13 @@ def _masked_scatter(a: Arguments) -> Limits:
     mask, available = a["mask"], a["source"].numel()
     sizes = zip([1] * mask.dim() + list(a["self"].shape), [1] * a["self"].dim() + list(mask.shape))
     copies = math.prod(ours for ours, masks in sizes if masks == 1)
+
+    def selected(mask: Tensor) -> Tensor:
+        distinct = without_repeats(mask)
+        return distinct.count_nonzero() * (copies * mask.numel() // distinct.numel())
+
     if mask.numel() * copies > available:
-        yield Limit("count", "mask", mask, 0, available, available, derive=lambda m: m.sum() * copies)
+        yield Limit("count", "mask", mask, 0, available, available, derive=selected)
 
 
 def _class_target(a: Arguments) -> Limits:

@@ -121,12 +121,12 @@ def _is_worth_keeping(folder: RunFolder, ending: Ending, keep: bool, command: tu
 
 
 def _close_log(directory: Path, folder: RunFolder, ending: Ending, diagnose: bool) -> None:
-    if diagnose and ending.status and (_asserted(ending) or folder.has_faults()):
+    if diagnose and ending.status and (_asserted(ending) or folder.has_faults() or folder.has_assert_exception()):
         from ..analysis.investigation import Investigation
         from ..report.terminal import print_diagnosis
         from ..store.capture import open_capture
 
-        _say("replay: the job hit a device-side assert. Replaying its last batches on the CPU.")
+        _say("replay: replaying the job's last batches on the CPU. --no-diagnose turns this off.")
         with Investigation(open_capture([directory], run=folder.final)) as investigation:
             print_diagnosis(investigation.report(), stderr=True)
     else:

@@ -78,9 +78,7 @@ def scan(
             sys.stdout.write("\n  ]\n}\n")
             return
     click.echo(
-        printable(
-            f"{found} of {counted(rows, 'sample')} would hit this fault: {column or 'the column'} {criterion.describe()}."
-        )
+        printable(f"{found} of {counted(rows, 'sample')} would hit this fault: {column} {criterion.describe()}.")
     )
     for hit in shown:
         split = f" of {hit['split']}" if hit["split"] else ""

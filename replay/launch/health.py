@@ -64,7 +64,8 @@ class GpuWatch:
     def report(self) -> list[Json]:
         if not self._gpus:
             return []
-        nvml, events = self._nvml, []
+        nvml = self._nvml
+        events: list[tuple[str, int]] = []
         while self._events and len(events) < 256 and (event := self._ask(nvml.nvmlEventSetWait_v2, self._events, 1)):
             events.append((self._ask(nvml.nvmlDeviceGetUUID, event.device), int(event.eventData)))
         found = []

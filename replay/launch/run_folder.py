@@ -28,6 +28,10 @@ class RunFolder:
     def has_faults(self) -> bool:
         return any(self.live.glob(f"rank-*/fault-*{SUFFIX}"))
 
+    def has_assert_exception(self) -> bool:
+        """For launchers that send the ranks' stderr to files."""
+        return any(b"device-side assert" in path.read_bytes() for path in self.live.glob(f"rank-*/end{SUFFIX}"))
+
     def was_restarted(self) -> bool:
         """Whether a rank died and was started again, so that a job that succeeded still holds a crash."""
         restarted = (again.with_name(again.name[:-1] + "0") for again in self.live.glob("rank-*-1"))

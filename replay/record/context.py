@@ -23,7 +23,6 @@ from .encode import is_cache
 from .hostcopy import host_bytes
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
-_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 _TRAINER_MODULES = ("transformers.trainer", "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _TRAINER_METHODS = frozenset(("train", "evaluate", "predict", "fit", "validate", "test"))
@@ -40,7 +39,7 @@ def group_rank() -> tuple[int, int] | None:
 
 
 def rank_and_size() -> tuple[int, int]:
-    return group_rank() or (_from_environment(_RANK_VARIABLES, 0), _from_environment(_SIZE_VARIABLES, 1))
+    return group_rank() or (_from_environment(_RANK_VARIABLES, 0), _from_environment(("WORLD_SIZE",), 1) or 1)
 
 
 def describe_process() -> Json:
@@ -49,7 +48,6 @@ def describe_process() -> Json:
         "host": socket.gethostname(),
         "python": sys.version.split()[0],
         "libraries": {module.__name__: str(getattr(module, "__version__", "")) for module in loaded},
-        "gpu": _describe_gpu(),
         # The same on every node of one attempt.
         "job": format(Blob.raw(repr([os.environ.get(name) for name in _JOB_VARIABLES]).encode()).digest, "08x"),
         "restart": _from_environment(("TORCHELASTIC_RESTART_COUNT",), 0),
@@ -57,10 +55,7 @@ def describe_process() -> Json:
     }
 
 
-def _describe_gpu() -> Json | None:
-    if not torch.cuda.is_initialized():  # asking would create a context
-        return None
-    index = torch.cuda.current_device()
+def describe_gpu(index: int) -> Json:
     properties = torch.cuda.get_device_properties(index)
     uuid, driver = getattr(properties, "uuid", None), None
     with contextlib.suppress(OSError), open("/sys/module/nvidia/version") as file:
@@ -77,23 +72,25 @@ def is_capturing_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def random_state() -> dict[str, Blob]:
+def random_state(gpu: int | None) -> dict[str, Blob]:
     """All of it is on the host, CUDA's seed and offset included."""
     states = {
         "rng.torch": host_bytes(torch.get_rng_state()),
         "rng.python": array.array("I", random.getstate()[1]).tobytes(),
     }
-    if torch.cuda.is_initialized():
-        states["rng.cuda"] = host_bytes(torch.cuda.get_rng_state())
+    if gpu is not None:
+        states["rng.cuda"] = host_bytes(torch.cuda.get_rng_state(gpu))
     numpy = sys.modules.get("numpy.random")
     if numpy and isinstance(state := numpy.get_state(legacy=False), dict) and state["bit_generator"] == "MT19937":
         states["rng.numpy"] = state["state"]["key"].tobytes() + int(state["state"]["pos"]).to_bytes(4, "little")
     return {name: Blob.raw(data) for name, data in states.items()}
 
 
-def in_generate(frame: FrameType | None) -> bool:
+def in_generate(frame: FrameType | None, training: bool) -> bool:
+    """A name such as ``generate_text`` counts only outside training, where it cannot be making batches."""
     while frame is not None:
-        if frame.f_code.co_name == "generate":
+        name = frame.f_code.co_name
+        if name == "generate" or (not training and name.startswith("generate_")):
             return True
         frame = frame.f_back
     return False

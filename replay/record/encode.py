@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
 
 from .. import torchapi
 from ..store.format import DTYPES, MAX_DIMS, MAX_NESTING, Json
 from ..store.writer import Blob
 from .hostcopy import byte_size, dtype_name, first_elements, read_all
 
-_MAX_NODES = 20_000
+_MAX_NODES, _MAX_STATE_NODES = 20_000, 512
 _MAX_TEXT = 512
 _FLOAT_SHARE = 16  # floats rarely decide an assert and images are large, so they get 1/16 of the budget
 _NOT_DATA = (torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType, torch.utils.data.Dataset)
@@ -48,6 +47,7 @@ class Encoder:
         self._wanted: list[tuple[Json, Tensor]] = []
         self._seen: dict[int, Json] = {}
         self._enclosing: set[int] = set()
+        self._repeating = False
 
     def encode(self, value: Any, shapes_only: bool = False, depth: int = 0) -> Any:
         kind = type(value)
@@ -68,6 +68,11 @@ class Encoder:
         finally:
             self._enclosing.discard(id(value))
 
+    def encode_state(self, value: Any) -> Any:
+        """A model's attribute. It may be a log that grows at every step, so it gets few nodes."""
+        self._nodes_left = _MAX_STATE_NODES
+        return self.encode(value, shapes_only=True)
+
     def _compound(self, value: Any, shapes_only: bool, depth: int) -> Any:
         kind = type(value)
         if isinstance(value, (list, tuple, dict)):
@@ -76,6 +81,13 @@ class Encoder:
                 self._nodes_left += len(value)
                 return _opaque(value)
         if isinstance(value, (list, tuple)):
+            if (
+                shapes_only and kind is list and len(value) > 2 and not self._repeating and _are_alike(value)
+            ):  # a cache's layers
+                self._repeating = True
+                items = [self.encode(value[0], True, depth)]
+                self._repeating = False
+                return {"t": "list", "items": items, "times": len(value)}
             items = [self.encode(item, shapes_only, depth) for item in value]
             return self._typed({"t": "list" if isinstance(value, list) else "tuple", "items": items}, kind)
         if isinstance(value, dict):
@@ -121,7 +133,7 @@ class Encoder:
     def _tensor(self, tensor: Tensor, shapes_only: bool) -> Json:
         if id(tensor) in self._seen:
             return self._seen[id(tensor)]
-        if isinstance(tensor, UninitializedTensorMixin) or tensor.is_nested or tensor.dim() > MAX_DIMS:
+        if isinstance(tensor, torchapi.LazyTensor) or tensor.is_nested or tensor.dim() > MAX_DIMS:
             return _opaque(tensor)
         node: Json = {"t": "tensor", "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
         if not (shapes_only and tensor.is_floating_point()) and node["dtype"] in DTYPES:
@@ -144,7 +156,7 @@ class Encoder:
                 self.left_out += size
             plan.append((node, tensor if fits else first_elements(tensor, 64), fits))
         data = read_all([*(tensor for _, tensor, _ in plan), *extra])
-        blobs = {}
+        blobs: dict[str, Blob] = {}
         for (node, _, fits), chunk in zip(plan, data):
             shape, digest = tuple(node["shape"]), zlib.crc32(chunk)
             self.digests.add((shape, digest))
@@ -152,6 +164,21 @@ class Encoder:
                 node["key"] = f"t{len(blobs)}"
                 blobs[node["key"]] = Blob(node["dtype"], shape, chunk, digest)
         return blobs, data[len(plan) :]
+
+
+def _outline(value: Any) -> Any:
+    """Equal for two objects whose shapes-only records would be equal. An integer tensor is equal only to itself."""
+    if isinstance(value, Tensor):
+        return (value.shape, value.dtype) if value.is_floating_point() and not value.is_nested else id(value)
+    return value if isinstance(value, (int, str, torch.device)) else id(value)
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    if isinstance(items[0], Tensor) or not hasattr(items[0], "__dict__"):
+        outlines: list[Any] = list(map(_outline, items))
+    else:
+        outlines = [[type(item), *map(_outline, getattr(item, "__dict__", {}).values())] for item in items]
+    return outlines.count(outlines[0]) == len(outlines)
 
 
 def _opaque(value: object) -> Json:

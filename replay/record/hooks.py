@@ -65,7 +65,7 @@ def _module_call(session: Session, original: Callable[..., Any]) -> Callable[...
         if vars(module).get("_is_replica"):
             return True  # DataParallel's thread: the whole batch was recorded before it was scattered
         if is_transparent(module):
-            if wrapper_kind(type(module)) == "DeepSpeedEngine":
+            if wrapper_kind(module) == "DeepSpeedEngine":
                 session.recorder.trainers.engine = weakref.ref(module)
             return False
         return bool(session.safely(Recorder.call, module, args, kwargs, sys._getframe(2), torch.is_grad_enabled()))

@@ -32,7 +32,7 @@ class Journal:
         self._kept: deque[Step] = deque()
         self._held: dict[Fetch, weakref.ref[object]] = {}
         self._models: set[str] = set()
-        self._facts: Json = {"tokenizers": [], "blind_spots": []}
+        self._facts: Json = {"gpu": None, "tokenizers": [], "blind_spots": []}
         self.note()
 
     def note(self, **facts: object) -> None:

@@ -16,7 +16,7 @@ from ..store.format import Json
 from .encode import qualified_name
 from .witness import Witness
 
-_MAX_INDICES = 1 << 16
+_MAX_INDICES, _MAX_REQUESTS = 1 << 16, 4096
 
 
 @dataclass(eq=False)
@@ -41,9 +41,11 @@ class Trail:
         """Where the batch that ``iterator`` just yielded came from."""
         tasks = torchapi.open_tasks(iterator)
         done = [self.requested.pop(task) for task in list(self.requested) if task not in tasks]
-        indices = _plain_indices(done[0], self.batched) if len(done) == 1 and not self.streaming else None
+        request = done[0] if len(done) == 1 and not self.streaming else None
+        sliced = not self.batched and isinstance(request, list)  # the dataset got a list of indices, and made the batch
+        indices = _plain_indices(request, self.batched or sliced)
         evidence = self.witness.evidence_for(batch) if self.witness else None
-        stacked = self.batched and self.collate is default_collate
+        stacked = sliced or (self.batched and self.collate is default_collate)
         size = len(indices or evidence or ()) or (_stacked_size(batch) if stacked else None if self.batched else 1)
         start = self.yielded_samples if self.streaming else None
         self.yielded_samples = None if size is None or self.yielded_samples is None else self.yielded_samples + size
@@ -65,12 +67,12 @@ def _plain_indices(request: Any, batched: bool) -> list[int] | None:
     items = request if batched else [request]
     if not isinstance(items, (list, tuple, range)) or len(items) > _MAX_INDICES:
         return None
-    plain = [item.tolist() if isinstance(item, torch.Tensor) and item.is_cpu else item for item in items]
+    plain: list[Any] = [item.tolist() if isinstance(item, torch.Tensor) and item.is_cpu else item for item in items]
     return [int(item) for item in plain] if all(isinstance(item, numbers.Integral) for item in plain) else None
 
 
 def _stacked_size(batch: Any) -> int | None:
-    if isinstance(batch, torch.Tensor):
+    if isinstance(batch, torch.Tensor) or (isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], str)):
         return len(batch)
     items = batch.values() if hasattr(batch, "values") else batch if isinstance(batch, (list, tuple)) else ()
     return next(filter(None, map(_stacked_size, items)), None)
@@ -101,5 +103,7 @@ class LoaderTrails:
     def requested(self, iterator: Any, indices: Any) -> None:
         trail = self.of(iterator)
         if trail is not None:
+            if len(trail.requested) > _MAX_REQUESTS:  # a loader inside another one, whose batches we never see
+                trail.requested.clear()
             # A batch sampler may reuse one list.
             trail.requested[torchapi.next_task(iterator)] = list(indices) if type(indices) is list else indices

@@ -52,7 +52,7 @@ class Member:
     def learn_forward(self, module: Module) -> None:
         forward, self.autocast = own_forward(module)
         try:
-            parameters = inspect.signature(getattr(forward, "__func__", forward) or class_forward(module)).parameters  # type: ignore[attr-defined]
+            parameters = inspect.signature(getattr(forward, "__func__", forward) or class_forward(module)).parameters
         except (TypeError, ValueError):
             self.arguments = []
         else:

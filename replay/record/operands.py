@@ -41,7 +41,10 @@ def check_op(
         op, limits[0].operand = "one_hot", limits[0].operand.squeeze(-1)
     for limit, extremes in zip(limits, measure(limits)):
         if not limit.allows(*extremes):
-            finding = _record_breach(recorder, op, limit, extremes, caller_of_op(frame), where)
+            twins = [
+                o.operand for o in limits if o.operand is not limit.operand and o.operand.shape == limit.operand.shape
+            ]
+            finding = _record_breach(recorder, op, limit, twins, extremes, caller_of_op(frame), where)
             return _guard_error(finding) if recorder.settings.guard and not limit.unchecked else None
         if where != "loader" and (recorder.opened is not None or where == "model"):
             _tally(recorder, op, limit, extremes, frame, where)
@@ -74,7 +77,13 @@ def _tally(recorder: Recorder, op: str, limit: Limit, seen: tuple[float, float],
 
 
 def _record_breach(
-    recorder: Recorder, op: str, limit: Limit, extremes: tuple[float, float], frame: FrameType, where: str
+    recorder: Recorder,
+    op: str,
+    limit: Limit,
+    twins: list[Tensor],
+    extremes: tuple[float, float],
+    frame: FrameType,
+    where: str,
 ) -> Json:
     journal = recorder.journal
     step = (journal.steps.current if where != "loop" else None) or recorder.step_for_op(frame)
@@ -87,8 +96,7 @@ def _record_breach(
         "source": user_source(frame, recorder.root),
     }
     body = {**recorder.situation(frame), "finding": finding, "where": where, "bad_weights": None}
-    if context.in_generate(frame):
-        body["phase"] = "generate"
+    body["phase"] = recorder.phase_of_op(step, frame)
     if limit.unchecked:
         journal.put_warning(step, body)
         return finding
@@ -96,12 +104,14 @@ def _record_breach(
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
             parameters = [entry for model in recorder.models.all() for entry in model.parameters()]
             body["bad_weights"] = non_finite_weights(parameters)[:1000]
-    journal.put_fault(step, body, _operand_blobs(limit, recorder.settings.record_bytes))
+    journal.put_fault(step, body, _operand_blobs(limit, twins, recorder.settings.record_bytes))
     return {**finding, "rank": journal.rank, "step": step.number, "phase": body["phase"]}
 
 
-def _operand_blobs(limit: Limit, budget: int) -> dict[str, Blob]:
+def _operand_blobs(limit: Limit, twins: list[Tensor], budget: int) -> dict[str, Blob]:
     tensors = {"operand": limit.operand.detach()}
+    if twins:  # a loss's target lies as its input does, and can be found in the batch
+        tensors["twin"] = twins[0].detach()
     offenders = limit.offenders()
     if offenders.dim():
         tensors["rows"] = offenders.reshape(len(offenders), -1).any(1)

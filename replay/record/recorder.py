@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import traceback
+import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -22,9 +25,10 @@ from .encode import Encoder
 from .hostcopy import dtype_name
 from .journal import Journal
 from .loaders import LoaderTrails, Trail
-from .models import Member, Model, Models
+from .models import Model, Models
 from .steps import Fetch, Step
-from .tokenizers import find_tokenizers, save_tokenizer
+from .tokenizers import Tokenizers
+from .watch import State
 from .weights import sample_weights
 from .wrappers import unwrap, wrapper_kind
 
@@ -41,8 +45,12 @@ class Recorder:
         self.model_on_host = False
         self.opened: Journal | None = None
         self.announce = ""  # said at the first record, so that launchers stay quiet
-        self._collate: Any = None
+        self._tokenizers = Tokenizers(settings)
+        self._collate = weakly(None)
+        self._new_loader = False
         self._last_ids: Blob | None = None
+        self._gpu: int | None = None
+        self._in_generate = False
         self._last_exception = 0
         self._graphs_explained = torchapi.compiled_graphs()
 
@@ -61,6 +69,7 @@ class Recorder:
         return self.opened
 
     def loader_restarted(self, trail: Trail) -> None:
+        self._new_loader = True
         if self.opened is not None:
             steps = self.opened.steps
             steps.forget([fetch for fetch in steps.waiting if fetch.loader == trail.loader])
@@ -76,7 +85,7 @@ class Recorder:
         body = {"batch": tree, "left_out": encoder.left_out, **trail.provenance(iterator, batch)}
         number, slot = journal.put_fetch(body, blobs)
         fetch = Fetch(number, slot, trail.loader, encoder.digests, self.trails.is_loading(iterator))
-        self._collate = trail.collate
+        self._collate = weakly(trail.collate)
         if reads_ahead:
             fetch, trail.held = trail.held, fetch
             journal.hold(trail.held, trail)
@@ -113,19 +122,19 @@ class Recorder:
         tree = encoder.encode(inputs)
         trainer = self.trainers.running(frame)
 
-        states = self._current_states(member, encoder.classes, decoding, trainer)
-        member = self.models.member(module) or member
         model = member.model
-        changes = model.watch.changes(states) if model.watch and states else []
-        state_tree = [[*place, encoder.encode(value, shapes_only=True)] for place, value in changes]
+        state = self._model_state(model, encoder.classes, trainer) or State([], module.training)
+        member = self.models.member(module) or member
+        state_tree = [[*place, encoder.encode_state(value)] for place, value in state.changes]
         samples = [] if decoding else sample_weights(model.probes())
         blobs, sampled = encoder.finish([sample.values for sample in samples])
 
-        generating = context.in_generate(frame)
+        generating = context.in_generate(frame, module.training)
         decoding = self._extends_last_call(tree, blobs, generating, grad) or decoding
         step = journal.steps.for_call(id(module), not member.name, module.training, encoder.digests, decoding)
         if samples:
-            self.model_on_host = samples[0].values.is_cpu and not torch.cuda.is_initialized()
+            self._note_device(samples[0].values.device)
+        self._in_generate = generating
         self.phase = "generate" if generating or decoding else "train" if step.training else "eval"
         self.global_step = self.trainers.global_step(trainer, self.phase == "train")
         autocast = member.autocast or torchapi.autocast_dtype("cuda") or torchapi.autocast_dtype("cpu")
@@ -136,7 +145,7 @@ class Recorder:
             "inputs": tree,
             "positional": len(args),
             "state": state_tree,
-            "training": model.watch.training(states) if model.watch and states else module.training,
+            "training": state.training,
             "autocast": autocast and dtype_name(autocast),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "on_host": self.model_on_host,
@@ -145,8 +154,21 @@ class Recorder:
             "weights": [sample.row(data) for sample, data in zip(samples, sampled)],
         }
         step.models.add(model.digest or "")
-        journal.put_call(step, body, blobs | context.random_state())
+        journal.put_call(step, body, blobs | context.random_state(self._gpu))
         return True
+
+    def _note_device(self, device: torch.device) -> None:
+        """The GPU is the one that holds the model, which need not be torch's current one."""
+        on_gpu = torch.cuda.is_initialized()
+        self.model_on_host = device.type == "cpu" and not on_gpu
+        if self._gpu is None and on_gpu:
+            self._gpu = device.index if device.type == "cuda" else torch.cuda.current_device()  # offloaded weights
+            self.journal.note(gpu=context.describe_gpu(self._gpu))
+
+    def phase_of_op(self, step: Step, frame: FrameType) -> str | None:
+        if context.in_generate(frame, step.training or not step.called):
+            return "generate"
+        return ("train" if step.training else "eval") if self._in_generate else self.phase
 
     def call_returned(self) -> None:
         graphs = torchapi.compiled_graphs()
@@ -175,28 +197,24 @@ class Recorder:
             self._graphs_explained = torchapi.compiled_graphs()
             journal.note_blind_spot("compiled-loop")
 
-    def _current_states(
-        self, member: Member, classes: set[type], decoding: bool, trainer: Any
-    ) -> list[dict[str, Any]] | None:
-        model = member.model
-        states = model.watch.states() if model.watch else None
+    def _model_state(self, model: Model, classes: set[type], trainer: Any) -> State | None:
+        """Describes the model anew where it has changed. None where it cannot be described."""
         new_classes = {cls for cls in classes - model.input_classes if not cls.__module__.startswith("transformers.")}
-        if model.watch and states and not new_classes and (decoding or not model.watch.is_outdated(states)):
-            return states
-        model.input_classes |= new_classes
-        self._describe(model, trainer)
-        return model.watch.states() if model.watch else None
-
-    def _describe(self, model: Model, trainer: Any) -> None:
-        description = self.models.redescribe(model)
-        if description is None:
-            return
-        journal = self.journal
-        in_use = {other.digest for other in self.models.all()}
-        journal.put_model(description.digest, description.body, description.blobs, in_use)
-        users = [self._collate, vars(trainer).get("processing_class") if trainer else None]
-        tokenizers = (save_tokenizer(t, self.settings.run_dir, self.settings.share) for t in find_tokenizers(users))
-        journal.note(tokenizers=sorted(set(filter(None, tokenizers))))
+        state = model.watch.look() if model.watch and not new_classes else None
+        description = None
+        if state is None:
+            model.input_classes |= new_classes
+            description = self.models.redescribe(model)
+        if description:
+            in_use = {other.digest for other in self.models.all()}
+            self.journal.put_model(description.digest, description.body, description.blobs, in_use)
+            state = description.watch.look()
+        if description or self._new_loader:
+            self._new_loader = False
+            users = [self._collate(), vars(trainer).get("processing_class") if trainer else None]
+            if saved := self._tokenizers.save_changed(users, search=bool(description)):
+                self.journal.note(tokenizers=saved)
+        return state
 
     def _extends_last_call(self, tree: Json, blobs: dict[str, Blob], generating: bool, grad: bool) -> bool:
         previous, self._last_ids = self._last_ids, None
@@ -227,5 +245,13 @@ class Recorder:
             self._last_exception = self.opened.ring.written
 
 
+def weakly(value: Any) -> Callable[[], Any]:
+    """A collator may be a method of the model, which must be free to go."""
+    try:
+        return weakref.WeakMethod(value) if inspect.ismethod(value) else weakref.ref(value)
+    except TypeError:
+        return lambda: None
+
+
 def _is_compiled(module: Module) -> bool:
-    return wrapper_kind(type(module)) == "OptimizedModule" or vars(module).get("_compiled_call_impl") is not None
+    return wrapper_kind(module) == "OptimizedModule" or vars(module).get("_compiled_call_impl") is not None

@@ -34,6 +34,12 @@ _ENTRY_POINTS = ("forward", "__call__", "__getattr__", "__getitem__", "__iter__"
 _NEVER_MODEL_STATE = frozenset(
     ("Dataset", "DatasetDict", "DataLoader", "DataFrame", "Optimizer", "PreTrainedTokenizerBase", "_Environ", "IOBase")
 )
+_TOKENIZER_NUMBERS = (
+    "vocab_size",
+    *(f"{role}_token_id" for role in ("pad", "eos", "bos", "unk", "sep", "cls", "mask")),
+)
+# Compilers and caches keep the plain function under one of these names.
+_ORIGINALS = ("_torchdynamo_orig_callable", "_torchdynamo_inline", "__wrapped__")
 _MODULE_STATE = frozenset(vars(Module()))
 _SCALARS = (type(None), bool, int, float)
 
@@ -96,7 +102,7 @@ def dump_skeleton(
             close_over(names, classes)
             if not (pickler.trimmed | siblings.keys() - imported.keys() - {"__main__", "__mp_main__"}) & names:
                 pickler.skeleton.code, pickler.skeleton.names = file.getvalue(), names
-                return pickler.skeleton  # type: ignore[no-any-return,unused-ignore]
+                return pickler.skeleton
 
 
 def patched_methods(classes: Iterable[type]) -> list[tuple[type, str, Any]]:
@@ -166,14 +172,23 @@ class _Reducer:
         if issubclass(kind, (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, Module)):
             return None
         if any(base.__name__ in _NEVER_MODEL_STATE for base in kind.__mro__) or getattr(value, "nbytes", 0) > 1 << 20:
-            return "left-out", f"a {kind.__name__}"
+            return "left-out", f"a {kind.__name__}", self._numbers_of(value)
         return None
+
+    def _numbers_of(self, value: Any) -> dict[str, Any]:
+        """What a forward pass commonly reads of a tokenizer or dataset, as in ``ids != tokenizer.pad_token_id``."""
+        numbers = {name: item for name, item in getattr(value, "__dict__", {}).items() if type(item) in _SCALARS}
+        if hasattr(type(value), "get_vocab"):
+            numbers |= {name: getattr(value, name, None) for name in _TOKENIZER_NUMBERS} | {"__len__": len(value)}
+        return numbers
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(self._relocated(value), 2),)  # cloudpickle would blank the filename
         if isinstance(value, Module):
             return self._module(value)
+        if (original := _plain_function(value)) is not None:
+            return _identity(original)
         if isinstance(value, types.ModuleType):
             if not is_user_module(value.__name__):
                 importable = sys.modules.get(value.__name__) is value and not value.__name__.startswith("deepspeed")
@@ -238,7 +253,7 @@ class _Reducer:
         if cls.__reduce__ is not object.__reduce__ or isinstance(module, torch.jit.ScriptModule):
             return self._instance(module)
         self.classes.add(cls)
-        state = {}
+        state: dict[str, Any] = {}
         for name, item in vars(module).items():
             if name in ("_forward_hooks", "_forward_pre_hooks"):
                 state[name] = own_hooks(item)
@@ -273,6 +288,14 @@ class _Reducer:
             self.classes.add(kind)
             return (*reduced[:2], self._trim(reduced[2], lambda name, item: False), *reduced[3:])
         return reduced
+
+
+def _plain_function(value: Any) -> Any:
+    """The user's function behind torch.jit.script, torch.compile or functools.cache."""
+    compiled = isinstance(value, types.FunctionType) and is_plumbing(value)
+    if compiled or type(value).__name__ in ("ScriptFunction", "_lru_cache_wrapper"):
+        return next((found for name in _ORIGINALS if is_user_function(found := vars(value).get(name))), None)
+    return None
 
 
 def _identity(value: Any) -> Any:

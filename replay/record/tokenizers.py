@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import hashlib
 import json
 import os
 import sys
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from ..store.format import Json
+from ..store.settings import Settings
 from ..store.writer import Blob, record_path, write_record
 from .reach import functions_in, names_in
 from .wrappers import cell_value
@@ -21,7 +22,7 @@ _MAX_TOKENIZERS = 4
 _ROLES = ("pad", "eos", "bos", "unk", "sep", "cls", "mask")
 
 
-def _subclasses(cls: type) -> set[type]:
+def _subclasses(cls: Any) -> set[type]:
     return {cls, *(deeper for sub in cls.__subclasses__() for deeper in _subclasses(sub))}
 
 
@@ -38,17 +39,33 @@ def _reachable(value: Any, depth: int) -> Iterator[Any]:
                 yield from _reachable(item, depth - 1)
 
 
-def find_tokenizers(users: list[Any]) -> list[Any]:
-    """Those that a collator or trainer in ``users`` refers to, or else all that are alive."""
-    base = getattr(sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None)
-    if base is None:
-        return []
-    classes = _subclasses(base)
-    found: dict[int, Any] = {}
-    with contextlib.suppress(Exception):  # users' objects may object to being looked at
-        found = {id(item): item for user in users for item in _reachable(user, 2) if type(item) in classes}
-    alive = list(found.values()) or [item for item in gc.get_referrers(*classes) if type(item) in classes]
-    return alive if len(alive) <= _MAX_TOKENIZERS else []
+class Tokenizers:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._known: list[weakref.ref[Any]] = []
+        self._saved: list[tuple[int, Any]] = []
+
+    def save_changed(self, users: list[Any], search: bool) -> list[str] | None:
+        """Save those that a collator or trainer in ``users`` refers to, or else all that are alive.
+
+        Looking for the live ones is slow, and happens only with ``search``. None if nothing has changed.
+        """
+        base = getattr(sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None)
+        if base is None:
+            return None
+        classes = _subclasses(base)
+        try:
+            used = {id(item): item for user in users for item in _reachable(user, 2) if type(item) in classes}
+            others = gc.get_referrers(*classes) if search and not used else [ref() for ref in self._known]
+            found = list(used.values()) or [item for item in others if type(item) in classes]
+            state = [(id(item), (len(item.get_added_vocab()), item.special_tokens_map)) for item in found]
+        except Exception:  # users' objects may object to being looked at
+            return None
+        if state == self._saved or len(found) > _MAX_TOKENIZERS:
+            return None
+        self._known, self._saved = list(map(weakref.ref, found)), state
+        names = (_save(tokenizer, self._settings.run_dir, self._settings.share) for tokenizer in found)
+        return sorted(set(filter(None, names)))
 
 
 def _describe(tokenizer: Any) -> tuple[Json, bytes]:
@@ -66,7 +83,7 @@ def _describe(tokenizer: Any) -> tuple[Json, bytes]:
     return body, json.dumps(sorted((index, token) for token, index in vocabulary.items())).encode()
 
 
-def save_tokenizer(tokenizer: Any, run_dir: str, share: bool) -> str | None:
+def _save(tokenizer: Any, run_dir: str, share: bool) -> str | None:
     """Ranks share one file, named after its content."""
     try:
         body, text = _describe(tokenizer)

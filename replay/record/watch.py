@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import itertools
 import operator
+import time
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.jit import ScriptModule
 from torch.nn import Module
-from torch.nn.parameter import UninitializedTensorMixin
 
 from .. import torchapi
 from .reach import is_user_module
@@ -25,6 +25,8 @@ SCALARS = (type(None), bool, int, float)
 # Where a value lives: "attribute", "buffer" or "config" of a module by name, or a "global" of a function by number.
 Place = tuple[str, Any, str]
 
+_ALWAYS_WHOLE = 128  # modules
+_SHARE_OF_TIME, _MAX_SECONDS_UNSEEN = 0.002, 0.5
 _TORCH_STATE = frozenset(vars(Module()))
 _children = operator.itemgetter("_modules")
 _parameters = operator.itemgetter("_parameters")
@@ -34,7 +36,7 @@ _shape = operator.attrgetter("shape")
 
 def _token(value: Any) -> Any:
     """Changes when the value does, and holds no reference to it."""
-    if isinstance(value, UninitializedTensorMixin):
+    if isinstance(value, torchapi.LazyTensor):
         return None
     if isinstance(value, Tensor):
         return id(value), value.dim() if value.is_nested else value.shape, torchapi.write_count(value)
@@ -78,18 +80,66 @@ def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Pl
             yield from ((("config", name, key), value) for key, value in public if type(value) in SCALARS)
 
 
+class State(NamedTuple):
+    changes: list[tuple[Place, Any]]
+    training: bool | str  # one flag for all modules, or a 0 or 1 for each
+
+
 class Watch:
+    """Looks at every module, unless the model is large and its calls follow each other within milliseconds.
+
+    Then most looks cover only the modules that size or steer an index, and the rest are seen a moment later.
+    """
+
+    def __init__(
+        self, modules: dict[str, Module], watched: list[tuple[Place, Any]], functions: list[types.FunctionType]
+    ) -> None:
+        self._all = self._key = _Group(modules, watched, functions)
+        if len(modules) > _ALWAYS_WHOLE:
+            weighted = [name for name, module in modules.items() if getattr(module, "_parameters", None)]
+            owners = {"", *weighted[-2:], *(p[1] for p, v in watched if p[0] != "attribute" or type(v) not in SCALARS)}
+            key = {name: module for name, module in modules.items() if name in owners or _steers(module)}
+            self._key = _Group(key, [(p, v) for p, v in watched if p[0] == "global" or p[1] in key], functions)
+            self._key_names = set(key)
+        self._due = 0.0
+        self._others = State([], True)  # what the last whole look saw beyond the key modules
+        self._key_training: bool | str | None = None
+
+    def look(self) -> State | None:
+        """None if the description no longer holds."""
+        key = self._key.look()
+        if key is None or self._key is self._all:
+            return key
+        started = time.monotonic()
+        if started >= self._due or key.training != self._key_training:
+            whole = self._all.look()
+            if whole is None:
+                return None
+            others = [(p, v) for p, v in whole.changes if p[0] != "global" and p[1] not in self._key_names]
+            if any(type(value) not in SCALARS for _, value in others):
+                return None  # keeping it until the next whole look would keep it alive
+            self._others, self._key_training = State(others, whole.training), key.training
+            self._due = started + min(_MAX_SECONDS_UNSEEN, (time.monotonic() - started) / _SHARE_OF_TIME)
+        return State(key.changes + self._others.changes, self._others.training)
+
+
+def _steers(module: Module) -> bool:
+    cls = own_class(module)
+    return is_user_module(cls.__module__) or "Embedding" in cls.__name__
+
+
+class _Group:
     def __init__(
         self, modules: dict[str, Module], watched: list[tuple[Place, Any]], functions: list[types.FunctionType]
     ) -> None:
         self._modules = [weakref.ref(module) for module in modules.values()]
         self._number = {name: number for number, name in enumerate(modules)}
         self._globals = [function.__globals__ for function in functions]
-        states = self.states() or []
-        self._has_children = [bool(state["_modules"]) for state in states]
-        self._has_parameters = [bool(state["_parameters"]) for state in states]
+        states = self._states() or []
+        self._has_children = [bool(state.get("_modules")) for state in states]
+        self._has_parameters = [bool(state.get("_parameters")) for state in states]
         self._sharded = any("ds_shape" in vars(p) for p in self._parameters(states))
-        self._flat = any("_flat_param" in state or "_flat_param" in state["_parameters"] for state in states)
+        self._flat = any("_flat_param" in state or "_flat_param" in state.get("_parameters", ()) for state in states)
         self._structure = self._read_structure(states)
         # Plain attributes are the many, and are compared without a Python-level loop.
         many = [(place, value) for place, value in watched if place[0] == "attribute" and type(value) in SCALARS]
@@ -100,7 +150,7 @@ class Watch:
         simple = set(self._places)
         self._others = [(p, v if type(v) in SCALARS else [_token(v)]) for p, v in watched if p not in simple]
 
-    def states(self) -> list[dict[str, Any]] | None:
+    def _states(self) -> list[dict[str, Any]] | None:
         """Each module's ``__dict__``, or None once a module is gone."""
         try:
             return [ref().__dict__ for ref in self._modules]
@@ -128,15 +178,14 @@ class Watch:
         except RuntimeError:  # a lazy module that has not run yet
             return None
 
-    def is_outdated(self, states: list[dict[str, Any]]) -> bool:
-        return bool(self._read_structure(states) != self._structure)
-
-    def training(self, states: list[dict[str, Any]]) -> bool | str:
-        """One flag for all modules, or a 0 or 1 for each."""
+    def look(self) -> State | None:
+        states = self._states()
+        if states is None or self._read_structure(states) != self._structure:
+            return None
         flags = list(map(dict.get, states, itertools.repeat("training")))
-        return all(flags) or (any(flags) and "".join("01"[bool(flag)] for flag in flags))
+        return State(self._changes(states), all(flags) or (any(flags) and "".join("01"[bool(flag)] for flag in flags)))
 
-    def changes(self, states: list[dict[str, Any]]) -> list[tuple[Place, Any]]:
+    def _changes(self, states: list[dict[str, Any]]) -> list[tuple[Place, Any]]:
         now = list(map(dict.get, map(states.__getitem__, self._owners), self._keys))
         changed = list(itertools.compress(zip(self._places, now), map(operator.is_not, now, self._values)))
         for place, before in self._others:
@@ -152,4 +201,4 @@ class Watch:
         state = states[self._number[owner]]
         if kind == "config":
             return getattr(state.get("config"), "__dict__", {})
-        return state["_buffers"] if kind == "buffer" else state  # type: ignore[no-any-return,unused-ignore]
+        return state["_buffers"] if kind == "buffer" else state

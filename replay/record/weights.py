@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
 
 from .. import torchapi
 from ..store.format import DTYPES
@@ -27,7 +26,7 @@ class Sample(NamedTuple):
 
 
 def _readable(parameter: Tensor | None) -> tuple[Tensor, int | None] | None:
-    if parameter is None or isinstance(parameter, UninitializedTensorMixin) or not parameter.is_floating_point():
+    if parameter is None or isinstance(parameter, torchapi.LazyTensor) or not parameter.is_floating_point():
         return None
     local, start = local_values(parameter)
     if not (local.numel() and dtype_name(local.dtype) in DTYPES and torchapi.has_plain_data(local)):

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import UninitializedTensorMixin
 
 from .. import torchapi
 
@@ -30,13 +29,12 @@ _TRANSPARENT = ("DistributedDataParallel", "DeepSpeedEngine", "_FabricModule")
 _PLUMBING = ("accelerate", "deepspeed", "lightning", "pytorch_lightning", "torch.distributed", "torch._dynamo")
 
 
-@functools.lru_cache(maxsize=4096)
-def wrapper_kind(cls: type) -> str | None:
-    return next((base.__name__ for base in cls.__mro__ if base.__name__ in _WRAPPERS), None)
+def wrapper_kind(module: Module) -> str | None:
+    return next((base.__name__ for base in type(module).__mro__ if base.__name__ in _WRAPPERS), None)
 
 
 def unwrap(module: Module) -> Module:
-    while (kind := wrapper_kind(type(module))) and (inner := module._modules.get(_WRAPPERS[kind])) is not None:
+    while (kind := wrapper_kind(module)) and (inner := module._modules.get(_WRAPPERS[kind])) is not None:
         module = inner
     return module
 
@@ -44,7 +42,7 @@ def unwrap(module: Module) -> Module:
 def is_transparent(module: Module) -> bool:
     # Lightning sends training_step through the model's own forward to get DDP's hooks. That is loop code.
     redirected = getattr(vars(module).get("forward"), "__qualname__", "")
-    return wrapper_kind(type(module)) in _TRANSPARENT or "ForwardRedirection" in redirected
+    return wrapper_kind(module) in _TRANSPARENT or "ForwardRedirection" in redirected
 
 
 def named_modules(root: Module) -> dict[str, Module]:
@@ -88,16 +86,16 @@ def own_forward(module: Module) -> tuple[Any, torch.dtype | None]:
     bound = False
     while forward is not None and is_plumbing(forward):
         bound |= isinstance(forward, types.MethodType)
-        function = getattr(forward, "__func__", forward)
-        for cell in getattr(function, "__closure__", None) or ():
+        wrapper = getattr(forward, "__func__", forward)
+        for cell in getattr(wrapper, "__closure__", None) or ():
             autocast = cell_value(cell)
             if isinstance(autocast, torch.autocast) and getattr(autocast, "_enabled", True):
                 dtype = autocast.fast_dtype
-        forward = getattr(function, "model_forward", None) or getattr(function, "__wrapped__", None)
+        forward = getattr(wrapper, "model_forward", None) or getattr(wrapper, "__wrapped__", None)
     function = getattr(forward, "__func__", forward)
-    if function is None or function is class_forward(module):
+    if function is None or forward is None or function is class_forward(module):
         return None, dtype
-    return (types.MethodType(function, module) if bound and function is forward else forward), dtype
+    return (types.MethodType(forward, module) if bound and function is forward else forward), dtype
 
 
 def class_forward(module: Module) -> Any:
@@ -113,7 +111,7 @@ def cell_value(cell: Any) -> Any:
 
 def logical_shape(tensor: Tensor) -> tuple[int, ...]:
     """The whole parameter's shape, with no gather. A DTensor reports it by itself."""
-    if isinstance(tensor, UninitializedTensorMixin):
+    if isinstance(tensor, torchapi.LazyTensor):
         return (0,)
     return tuple(vars(tensor).get("ds_shape") or tensor.shape)
 
@@ -123,7 +121,7 @@ def flattened_parameters(modules: dict[str, Module]) -> dict[int, dict[str, tupl
     found: dict[int, dict[str, tuple[tuple[int, ...], torch.dtype]]] = {}
     for module in modules.values():
         for holder in (module, *module._modules.values()):
-            flat = getattr(getattr(holder, "__dict__", {}).get("_handle"), "flat_param", None)
+            flat: Any = getattr(getattr(holder, "__dict__", {}).get("_handle"), "flat_param", None)
             for info, shape in zip(getattr(flat, "_param_infos", ()), getattr(flat, "_shapes", ())):
                 found.setdefault(id(info.module), {})[info.param_name] = (tuple(shape), flat.dtype)
             for shared in getattr(flat, "_shared_param_infos", ()):

@@ -33,8 +33,10 @@ def _rows(batches: list[Json]) -> list[tuple[list[int], dict[int, str]]]:
     rows.sort(key=lambda row: min((-_SEVERITY.index(status), step) for step, status in row[1].items()))
     if len(rows) > _MAX_ROWS:
         rest = rows[_MAX_ROWS - 1 :]
-        cells = sorted((cell for _, row in rest for cell in row.items()), key=lambda cell: _SEVERITY.index(cell[1]))
-        rows[_MAX_ROWS - 1 :] = [([rank for ranks, _ in rest for rank in ranks], dict(cells))]
+        worst_last = sorted(
+            (cell for _, row in rest for cell in row.items()), key=lambda cell: _SEVERITY.index(cell[1])
+        )
+        rows[_MAX_ROWS - 1 :] = [([rank for ranks, _ in rest for rank in ranks], dict(worst_last))]
     return rows
 
 
@@ -63,9 +65,8 @@ def rank_map(batches: list[Json]) -> str:
                 f'<rect class="{cells[step]}" x="{x}" y="{y}" width="{size - 2}" height="20" rx="3">{tip}</rect>'
             )
             if cells[step] in _MARKS:
-                parts.append(
-                    f'<text class="mark" x="{x + size // 2 - 1}" y="{y + 15}" text-anchor="middle">{_MARKS[cells[step]]}</text>'
-                )
+                middle = f'x="{x + size // 2 - 1}" y="{y + 15}" text-anchor="middle"'
+                parts.append(f'<text class="mark" {middle}>{_MARKS[cells[step]]}</text>')
     return _svg(left + len(steps) * size + 16, top + len(rows) * 22, "Batches by rank and step", parts)
 
 

@@ -94,7 +94,8 @@ def capture_view(capture: Capture) -> str:
     ]
     cells = [{"rank": b.rank, "step": b.step, "status": "fails" if b.faults else "recorded"} for b in capture.batches]
     title = f"{counted(len(cells), 'batch', 'batches')} on {counted(len(capture.ranks), 'rank')}"
-    return f'{_style()}<div class="replay"><h2>A capture of {title}</h2>{_facts(facts)}{_figure("Batches", rank_map(cells))}</div>'
+    body = _facts(facts) + _figure("Batches", rank_map(cells))
+    return f'{_style()}<div class="replay"><h2>A capture of {title}</h2>{body}</div>'
 
 
 def whole_page(report: Json) -> str:

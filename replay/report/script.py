@@ -9,6 +9,7 @@ _ONES = "torch.ones({}, device=device)"
 _TABLE, _VECTOR = _ONES.format("bound, 8"), _ONES.format("bound")
 _FLAT, _SOURCE = "operand.flatten()", _ONES.format("operand.numel()")
 _SCORES = _ONES.format("1, bound") + ".expand(operand.numel(), bound)"
+_FALLING = "torch.tensor([0, 3, 1, 4], device=device)"
 _CALLS = {
     "embedding": f"F.embedding(operand, {_TABLE})",
     "embedding_bag": f"F.embedding_bag(operand.reshape(1, -1), {_TABLE})",
@@ -29,7 +30,7 @@ _CALLS = {
     "nll_loss": f"F.nll_loss({_SCORES}, {_FLAT}, ignore_index={{ignore}})",
     "multi_margin_loss": f"F.multi_margin_loss({_SCORES}, {_FLAT})",
     "max_unpool2d": f"F.max_unpool2d({_ONES.format('1, 1, 1, 1')}, operand[position].view(1, 1, 1, 1), (1, bound))",
-    "max_unpool3d": f"F.max_unpool3d({_ONES.format('1, 1, 1, 1, 1')}, operand[position].view(1, 1, 1, 1, 1), (1, 1, bound))",
+    "max_unpool3d": f"F.max_unpool3d({_ONES.format('1, 1, 1, 1')}, operand[position].view(1, 1, 1, 1), (1, 1, bound))",
     "binary_cross_entropy input": "F.binary_cross_entropy(operand, torch.zeros_like(operand))",
     "binary_cross_entropy target": "F.binary_cross_entropy(torch.full_like(operand, 0.5), operand)",
     "multinomial": "torch.multinomial(operand, 1)",
@@ -40,10 +41,11 @@ _CALLS = {
 _RELATIONS = {
     "masked_scatter": f"{_ONES.format('value')}.masked_scatter({_ONES.format('value')}.bool(), {_VECTOR})",
     "multinomial": "torch.multinomial(torch.zeros(4, device=device), 1)",
-    "embedding_bag": f"F.embedding_bag(torch.zeros(4, device=device).long(), {_ONES.format('1, 8')}, torch.tensor([0, 3, 1], device=device))",
+    "embedding_bag": f"F.embedding_bag({_ONES.format(4)}.long(), {_ONES.format('2, 8')}, {_FALLING})",
     "repeat_interleave": "torch.repeat_interleave(torch.tensor([1, 2], device=device), output_size=4)",
-    "segment_reduce": f"torch.segment_reduce({_ONES.format(4)}, 'sum', offsets=torch.tensor([0, 3, 1, 4], device=device))",
-    "sparse_compressed_tensor": "torch.sparse_csr_tensor([0, 1], [1], [1.0], (1, 1), device=device, check_invariants=True)",
+    "segment_reduce": f"torch.segment_reduce({_ONES.format(4)}, 'sum', offsets={_FALLING})",
+    "sparse_compressed_tensor": "torch.sparse_csr_tensor([0, 1], [1], [1.0], (1, 1), device=device, "
+    "check_invariants=True)",
     "_assert_async": "torch._assert_async(torch.tensor(False, device=device))",
 }
 

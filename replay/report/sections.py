@@ -90,7 +90,7 @@ def _fault(report: Json) -> Iterator[Section]:
 
 
 def sample_name(sample: Json) -> str:
-    row = f"batch row {sample['batch_row']}"
+    row = "the whole batch" if sample["batch_row"] is None else f"batch row {sample['batch_row']}"
     if sample["dataset_index"] is not None:
         return f"dataset row {sample['dataset_index']} ({row})"
     return row if sample["stream_position"] is None else f"position {sample['stream_position']} of the stream ({row})"
@@ -152,12 +152,11 @@ def _no_fault(report: Json) -> Iterator[Section]:
         f"{c['op']} x{c['count']} ({'replayed' if c['evidence'] == 'replay' else 'recorded'})"
         for c in report["checked"]
     )
+    total = counted(len(report["batches"]), "batch", "batches")
     clean = sum(batch["status"] == "clean" for batch in report["batches"])
     yield Section(
         "Checked",
-        [
-            f"{clean} of {counted(len(report['batches']), 'batch', 'batches')} clean. {ops or 'No asserting op was seen.'}"
-        ],
+        [f"{clean} of {total} clean. {ops or 'No asserting op was seen.'}"],
     )
     if report["verdict"] == "not-reproduced" and report["ended"] == "assert":
         yield from _hardware(report)
@@ -222,9 +221,8 @@ def _ranks(report: Json) -> list[str]:
         if b["status"] == "fails" and (b["rank"], b["step"]) != (first, report["fault"]["step"])
     ]
     if failing:
-        lines.append(
-            f"{counted(len(failing), 'other batch fails', 'other batches fail')} too, on rank {number_ranges(list({b['rank'] for b in failing}))}."
-        )
+        where = number_ranges(list({batch["rank"] for batch in failing}))
+        lines.append(f"{counted(len(failing), 'other batch fails', 'other batches fail')} too, on rank {where}.")
     if bystanders := [rank for rank in report["ranks"] if rank["role"] == "bystander"]:
         who = f"Rank{'s' * (len(bystanders) > 1)} {number_ranges([rank['rank'] for rank in bystanders])}"
         waiting = "died waiting for" if any(rank["lost_a_peer"] for rank in bystanders) else "only went down with"

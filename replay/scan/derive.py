@@ -45,7 +45,7 @@ def criterion_for(case: Case | None) -> Criterion:
         )
     note = None
     if case.tokenizer and case.tokenizer.role(case.value) == "pad":
-        note = "The pad token is the offender: any sample that gets padded hits the fault, and stored data does not show that."
+        note = "The pad token is the offender: any sample that gets padded fails, which stored data does not show."
     language = case.model.setting("vocab_size") == case.bound
     usual = _TOKENS if case.op == "embedding" else (*_LABELS, *(_TOKENS if language else ()))
     usual = () if case.named("token_type|segment") else usual

@@ -103,7 +103,7 @@ class ShadowClient:
 
     def replay(self, call: Record, model: Path, **how: Any) -> Outcome:
         try:
-            return self._ask("replay", call=call, model=model, **how)  # type: ignore[no-any-return,unused-ignore]
+            return self._ask("replay", call=call, model=model, **how)
         except WorkerDied as death:
             remedy = (
                 "raise --timeout" if "finish" in str(death) else "capture the job with --guard, which needs no replay"
@@ -112,6 +112,6 @@ class ShadowClient:
 
     def compare_weights(self, weights: Path, model: Path, call: Record) -> Json:
         try:
-            return self._ask("compare_weights", weights=weights, model=model, call=call)  # type: ignore[no-any-return,unused-ignore]
+            return self._ask("compare_weights", weights=weights, model=model, call=call)
         except WorkerDied as death:
             raise ReplayError(f"cannot read the weights in {weights}: {death}. Check the checkpoint.") from None

@@ -61,7 +61,8 @@ def implications_of(name: str, named: dict[str, Any], range_of: Callable[[Any], 
 def narrowed(known: Range | None, value: Any, mask: Tensor, when: bool) -> Range | None:
     """The range of ``value`` at the places where ``mask`` equals ``when``."""
     for fact in _held(mask) if mask.dtype is torch.bool else ():
-        if known and fact.when is when and fact.subject() is value and fact.writes == value.contents.writes:
+        unchanged = id(fact.subject()) == id(value) and fact.writes == value.contents.writes
+        if known and fact.when is when and unchanged:
             low, high = max(known[0], fact.range[0]), min(known[1], fact.range[1])
             known = (low, high) if low <= high else known
     return known

@@ -67,7 +67,7 @@ def _grow(shadow: Shadow, table: str | None, head: bool, old: int, new: int) -> 
                 if isinstance(tensor, Unknown) and (tensor.shape[:1] == (old,) or tensor.shape == (1, old)):
                     shape = list(tensor.shape)
                     shape[shape.index(old)] = new
-                    holder[key] = make(shape, tensor.dtype)  # type: ignore[assignment]
+                    holder[key] = make(shape, tensor.dtype)
     owners: list[Any] = [*shadow.modules.values(), *shadow.configs]
     for owner in owners if head else ():
         for name in _SIZE_NAMES:

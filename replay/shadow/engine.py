@@ -184,7 +184,7 @@ class Engine(torchapi.TorchDispatchMode):
         full = torch.ops.aten.full.default
         return self._dispatch(
             full, facts_of(full), (list(layout.shape), args[-1] if value is None else value), {"dtype": layout.dtype}
-        )  # type: ignore[no-any-return,unused-ignore]
+        )
 
     def _run_on_shapes(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         if facts.name == "_local_scalar_dense":
@@ -316,7 +316,7 @@ def _keeps_stand_in(tensor: Tensor) -> bool:
 
 
 def _zeroed(op: torchapi.Op, *args: Any, **kwargs: Any) -> Tensor:
-    return op(*args, **kwargs).zero_()  # type: ignore[no-any-return,unused-ignore]
+    return op(*args, **kwargs).zero_()
 
 
 def _count_true(mask: Tensor) -> int:
@@ -353,7 +353,7 @@ def _masked_layout(facts: OpFacts, named: dict[str, Any], stand_in: Callable[[Te
             indices += [torch.empty(_count_true(stand_in(index)), dtype=torch.long, device="meta")] * index.dim()
         else:
             indices.append(index)
-    return predict(torch.ops.aten.index.Tensor, (table, indices), {})  # type: ignore[no-any-return,unused-ignore]
+    return predict(torch.ops.aten.index.Tensor, (table, indices), {})
 
 
 def _follow_columns(facts: OpFacts, named: dict[str, Any], outputs: list[Any]) -> None:

@@ -7,7 +7,7 @@ import enum
 import importlib
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -88,7 +88,7 @@ class Decoder:
         if kind == "tensor":
             return self._tensor(node)
         if kind in ("list", "tuple", "slice"):
-            return _sequence(kind, cls, [self.decode(item) for item in node["items"]])
+            return _sequence(kind, cls, [self.decode(item) for item in node["items"] * node.get("times", 1)])
         if kind == "dict":
             return _mapping(cls, {key: self.decode(value) for key, value in node["pairs"]})
         if kind == "object":
@@ -126,7 +126,7 @@ def _sequence(kind: str, cls: type | None, items: list[Any]) -> Any:
 def _mapping(cls: type | None, items: dict[Any, Any]) -> Any:
     if cls is None or not issubclass(cls, (dict, collections.UserDict)):
         return items
-    made: Any = cls.__new__(cls)
+    made = cast(Any, cls).__new__(cls)
     if isinstance(made, collections.UserDict):
         vars(made).update(data=items, _encodings=None)
     else:
@@ -136,7 +136,7 @@ def _mapping(cls: type | None, items: dict[Any, Any]) -> Any:
 
 
 def _instance(cls: type | None, state: dict[Any, Any]) -> Any:
-    made: Any = types.SimpleNamespace() if cls in (None, types.SimpleNamespace) else object.__new__(cls)  # type: ignore[arg-type]
+    made: Any = types.SimpleNamespace() if cls in (None, types.SimpleNamespace) else object.__new__(cls)
     if hasattr(made, "__dict__"):
         vars(made).update(state)
     else:

@@ -38,7 +38,7 @@ class Ledger:
         """Whether the op's CPU kernel may run."""
         frame = sys._getframe()
         module = next((self.module_names[id(m)] for m in running_modules(frame) if id(m) in self.module_names), None)
-        site = {
+        site: Json = {
             "op": self.renamed or rule.op,
             "module": module,
             "source": user_source(frame, ""),

@@ -14,12 +14,12 @@ from .tape import Tape
 _STEPS = (7, 11)  # two, so that a chance agreement does not pass for a trace
 
 
-def trace_origin(tape: Tape, inputs: dict[str, Tensor], limit: Limit) -> Json | None:
+def trace_origin(tape: Tape, inputs: dict[str, Tensor], keys: list[str], limit: Limit) -> Json | None:
     """``cells`` holds, for each offender in order, its flat position in the input called ``key``."""
     offenders = limit.offenders() if limit.derive is None else None
     if offenders is None:
         return None
-    for key in tape.last_operand_inputs():
+    for key in keys:
         values = inputs[key]
         same_value = torch.isin(values.double(), limit.operand[offenders].double())
         for chosen in (same_value, torch.ones_like(same_value)):
@@ -48,10 +48,10 @@ def _follow_marks(
     return places[numbers - 1] if agree and 1 <= numbers.min() <= numbers.max() <= len(places) else None
 
 
-def trace_by_repair(tape: Tape, inputs: dict[str, Tensor], limit: Limit) -> Json | None:
+def trace_by_repair(tape: Tape, inputs: dict[str, Tensor], keys: list[str], limit: Limit) -> Json | None:
     """For an operand computed cell by cell, as by a lookup: the fault goes when just those cells are replaced."""
     offenders = limit.offenders().reshape(-1)
-    for key in tape.last_operand_inputs() if limit.derive is None and not offenders.all() else ():
+    for key in keys if limit.derive is None and not offenders.all() else ():
         values = inputs[key].reshape(-1)
         if len(values) == len(offenders):
             repaired = torch.where(offenders, values[~offenders][0], values).view(inputs[key].shape)

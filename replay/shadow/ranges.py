@@ -17,6 +17,7 @@ from .conditions import narrowed
 from .unknown import Range
 
 Known = Range | None
+_FLAGS = ((0, 0), (0, 1), (1, 1))
 
 
 class Call:
@@ -24,7 +25,7 @@ class Call:
 
     def __init__(self, arguments: dict[str, Any], of: Callable[[Any], Known]) -> None:
         self.arguments, self.of = arguments, of
-        self.first = next(iter(arguments.values()), None)
+        self.first: Any = next(iter(arguments.values()), None)
 
     def __getitem__(self, name: str) -> Known:
         return self.of(self.arguments.get(name))
@@ -259,5 +260,4 @@ _ENTRIES: dict[str, Callable[[Call], Any]] = {
     "randint randint_like random randperm": _random_integers,
     "bernoulli": lambda c: (0, 1),
 }
-_FLAGS = ((0, 0), (0, 1), (1, 1))
 RANGES = {name: function for names, function in _ENTRIES.items() for name in names.split()}

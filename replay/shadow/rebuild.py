@@ -103,7 +103,7 @@ def _from_pickle(
 
     class Loader(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Any:
-            return tensors[reference[1]] if reference[0] == "tensor" else LeftOut(reference[1])
+            return tensors[reference[1]] if reference[0] == "tensor" else LeftOut(*reference[1:])
 
     try:
         loader = Loader(io.BytesIO(code))
@@ -174,7 +174,7 @@ def _fill(root: Module, model: Record, tensors: list[Tensor]) -> None:
                 ours = recorded.pop(name, None)
                 if holder is module._parameters and getattr(ours, "shape", None) != getattr(tensor, "shape", None):
                     raise ValueError(f"{name} has another shape")
-                holder[key] = tensor if ours is None else ours  # type: ignore[assignment]
+                holder[key] = tensor if ours is None else ours
     if missing := [name for name, tensor in recorded.items() if isinstance(tensor, torch.nn.Parameter)]:
         raise ValueError(f"{missing[0]} is missing")
     for _, owner, key, value in model["attributes"]:

@@ -10,6 +10,7 @@ from typing import Any
 from ..checks.limit import Limit, describe_breach, measure
 from ..store.format import Json, number
 from ..store.reader import DamagedRecord, Record, read_record
+from ..store.tree import leaves
 from .checkpoint import Checkpoint
 from .guesses import Guesses
 from .inputs import tensors_of
@@ -204,5 +205,6 @@ def _trace(task: Task, run: Run, limit: Limit, outcome: Outcome) -> None:
     outcome.operand = (operand.float() if operand.is_floating_point() else operand).contiguous().numpy()
     if run.tape.usable:
         inputs = tensors_of(task.blobs)
-        outcome.depends_on = run.tape.last_operand_inputs()
-        outcome.origin = trace_origin(run.tape, inputs, limit) or trace_by_repair(run.tape, inputs, limit)
+        batch = {node.get("key") for _, node in leaves(task.call["inputs"])}  # the other keys are the model's state
+        keys = outcome.depends_on = [key for key in run.tape.last_operand_inputs() if key in batch]
+        outcome.origin = trace_origin(run.tape, inputs, keys, limit) or trace_by_repair(run.tape, inputs, keys, limit)

@@ -42,7 +42,7 @@ def restored(shadow: Shadow) -> Iterator[None]:
             holder.clear()
             holder.extend(before) if isinstance(holder, list) else holder.update(before)
         for tensor, before in constants:
-            tensor.set_(before)
+            tensor.data = before
 
 
 def apply_state(shadow: Shadow, call: Record, decoder: Decoder) -> None:
@@ -90,7 +90,7 @@ def _set_random_state(blobs: dict[str, Blob]) -> None:
         random.setstate((3, tuple(array.array("I", bytes(blobs["rng.python"].data))), None))
     if "rng.numpy" in blobs:
         words = np.frombuffer(blobs["rng.numpy"].data, np.uint32)
-        np.random.set_state(("MT19937", words[:-1], int(words[-1])))
+        np.random.set_state(("MT19937", words[:-1], int(words[-1]), 0, 0.0))
 
 
 def host_random_state() -> tuple[Any, ...]:

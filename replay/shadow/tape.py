@@ -84,10 +84,10 @@ class Tape:
         live = bool(reads & self._live)
         if not outputs and result is not None:  # item(), equal() and the like
             if live:
-                self._entries.append(_Entry(op, *referred, [], reads, set(), result, "guard"))
+                self._entries.append(_Entry(op, referred[0], referred[1], [], reads, set(), result, "guard"))
             return
         self._live |= writes if live else set()
-        self._entries.append(_Entry(op, *referred, [self._new_slot(t) for t in outputs], reads, writes))
+        self._entries.append(_Entry(op, referred[0], referred[1], [self._new_slot(t) for t in outputs], reads, writes))
         for output in outputs if sized_by_data else ():
             self.add_guard(output, torch.Tensor.size)
 
@@ -156,7 +156,8 @@ class Tape:
 
 
 def _slice(entries: list[_Entry], wanted: list[bool]) -> tuple[list[_Entry], set[int]]:
-    kept, needed = [], set()
+    kept: list[_Entry] = []
+    needed: set[int] = set()
     for entry, want in zip(reversed(entries), reversed(wanted)):
         if want or entry.writes & needed:
             kept.append(entry)

@@ -70,13 +70,13 @@ class Unknown(Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only outside a replay: while a model is unpickled, or in the debugger."""
         from .shapes import map_leaves, predict
 
         return map_leaves(Unknown, predict(op, args, kwargs or {}), Layout)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         known = f", within {self.contents.range[0]}..{self.contents.range[1]}" if self.contents.range else ""
         return f"Unknown(shape={list(self.shape)}, dtype={self.dtype}{known})"
 
@@ -91,15 +91,18 @@ def unknown(shape: Any, dtype: str | torch.dtype) -> Unknown:
 
 def unknown_parameter(shape: Any, dtype: str | torch.dtype) -> Unknown:
     tensor = unknown(shape, dtype)
-    tensor._is_param = True  # type: ignore[attr-defined]  # how a tensor subclass counts as a Parameter
+    tensor._is_param = True  # how a tensor subclass counts as a Parameter
     return tensor
 
 
 class LeftOut:
     """Stands for something that the capture does not hold. Any use of it ends the replay as undecided."""
 
-    def __init__(self, what: str) -> None:
-        self.__dict__["_what"] = what
+    def __init__(self, what: str, numbers: dict[str, Any] | None = None) -> None:
+        vars(self).update(numbers or {}, _what=what)
+
+    def __len__(self) -> int:
+        return vars(self)["__len__"] if "__len__" in vars(self) else self._refuse()
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise Unreplayable(f"it uses {self._what}, which the capture does not hold")
@@ -112,6 +115,6 @@ class LeftOut:
     def __repr__(self) -> str:
         return f"<left out: {self._what}>"
 
-    __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __contains__ = __index__ = __add__ = _refuse
+    __call__ = __getitem__ = __iter__ = __bool__ = __contains__ = __index__ = __add__ = _refuse
     __eq__ = __ne__ = __lt__ = __gt__ = __enter__ = __exit__ = _refuse
     __hash__ = object.__hash__

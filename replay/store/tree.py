@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .format import MAX_DIMS, MAX_ELEMENTS, MAX_NESTING, Json
+from .format import MAX_DIMS, MAX_ELEMENTS, MAX_NESTING, MAX_REPEATS, Json
 
 
 def children(node: Any) -> list[tuple[Any, Any]]:
@@ -36,7 +36,7 @@ def check_shape(shape: Any) -> None:
         raise ValueError("a tensor declares more than 2**40 elements")
 
 
-def check_tree(node: Any, tensors: dict[str, tuple[str, list[int]]], depth: int = 0) -> None:
+def check_tree(node: Any, tensors: dict[str, tuple[str, list[int]]], depth: int = 0, copies: int = 1) -> None:
     """Raise ValueError unless the tree is well formed and agrees with the record's tensors."""
     if depth > MAX_NESTING:
         raise ValueError(f"a value is nested more than {MAX_NESTING} deep")
@@ -52,7 +52,10 @@ def check_tree(node: Any, tensors: dict[str, tuple[str, list[int]]], depth: int 
             raise ValueError("a tensor has no dtype")
         if "key" in node and tensors[node["key"]] != (node["dtype"], node["shape"]):
             raise ValueError("a tensor disagrees with its data")
+    copies *= int(node.get("times", 1))
+    if not 0 < copies <= MAX_REPEATS:
+        raise ValueError(f"a value is repeated more than {MAX_REPEATS} times")
     for key, child in children(node):
         if isinstance(key, (list, dict)):
             raise ValueError("a key is not a scalar")
-        check_tree(child, tensors, depth + 1)
+        check_tree(child, tensors, depth + 1, copies)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.models import Custom, Lookup, token_rows
+from tests.models import Custom, Lookup, llama, token_rows
 from tests.support import rows
 
 RAGGED = [row[: 3 + n * 7 % 4] for n, row in enumerate(token_rows(bad=[13]))]
@@ -37,8 +37,12 @@ def left_padded(items):
             [(SQUARE[0] * 0 + n, item) for n, item in enumerate(SQUARE)],
             lambda p: torch.stack([*(a for a, _ in p), *(b for _, b in p)]),
         ),
+        (
+            [{"prompt": torch.tensor([n, 1]), "answer": item} for n, item in enumerate(RAGGED)],
+            lambda pairs: pad_sequence([torch.cat(list(pair.values())) for pair in pairs[::-1]], True),
+        ),
     ],
-    ids=["time-major", "square", "sorted", "left-padded", "joined", "packed", "lists", "pairs"],
+    ids=["time-major", "square", "sorted", "left-padded", "joined", "packed", "lists", "pairs", "prompt and answer"],
 )
 def test_layouts(report_of, data, collate, workers):
     model = Lookup()
@@ -116,6 +120,29 @@ def test_one_long_sample_pads_its_batch_and_is_blamed_alone(report_of, batch_fir
     report = report_of(lambda: [model(ids) for ids in loader])
     assert (report["cause"]["id"], rows(report)) == ("sequence-too-long", [13])
     assert report["cause"]["remedies"][0]["proof"] == "passed"
+
+
+def test_text_that_the_loop_tokenises(report_of):
+    texts, model = [" ".join(map(str, row.tolist())) for row in SQUARE], llama()
+    loader = DataLoader(texts, 4, shuffle=True)
+    report = report_of(lambda: [model(torch.tensor([list(map(int, t.split())) for t in batch])) for batch in loader])
+    assert rows(report) == [13]
+
+
+def test_a_dataset_that_makes_whole_batches(report_of):
+    sampler, model = torch.utils.data.BatchSampler(range(23, -1, -1), 4, False), Lookup()
+    loader = DataLoader(token_rows(bad=[13]), batch_size=None, sampler=sampler)
+    assert rows(report_of(lambda: [model(ids) for ids in loader])) == [13]
+
+
+def test_a_flattened_probability_is_placed_by_its_target(report_of):
+    features, targets = torch.rand(24, 6), torch.rand(24, 4)
+    features[13, 2] = 1.5
+    model = Custom(lambda self, x: (self.router(x) * 0 + x[:, :4]).t())
+    loader = DataLoader(TensorDataset(features, targets), 4)
+    assert rows(
+        report_of(lambda: [F.binary_cross_entropy(model(x).flatten(), y.t().flatten()) for x, y in loader])
+    ) == [13]
 
 
 def test_a_value_that_merely_occurs_in_the_batch_blames_no_sample(report_of):

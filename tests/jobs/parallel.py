@@ -33,6 +33,11 @@ def wrap(model, strategy):
 
         mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
         fully_shard(model.embed, mesh=mesh), fully_shard(model, mesh=mesh)
+    elif strategy == "fsdp1":
+        from torch.distributed.fsdp import FullyShardedDataParallel, wrap
+
+        policy = wrap.ModuleWrapPolicy([nn.Embedding])
+        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
     else:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -25,6 +25,7 @@ def losses(done):
 
 LAUNCHES = {
     "fsdp2": lambda port: [*TORCHRUN, *JOB, "fsdp2"],
+    "fsdp1": lambda port: [*TORCHRUN, *JOB, "fsdp1"],
     "zero1": lambda port: [
         "deepspeed",
         "--num_gpus=2",
@@ -46,7 +47,8 @@ LAUNCHES = {
     "shell": lambda port: [
         "sh",
         "-c",
-        f"python -c 'import torch; torch.nn.Linear(1, 1)(torch.ones(1))' && cd / && {shlex.join(map(str, [*TORCHRUN, *JOB, 'ddp']))}",
+        f"python -c 'import torch; torch.nn.Linear(1, 1)(torch.ones(1))' && cd / && "
+        f"{shlex.join(map(str, [*TORCHRUN, *JOB, 'ddp']))}",
     ],
 }
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import gc
 import threading
 import weakref
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import replay
-from tests.models import Custom, Lookup, llama, token_loader, token_rows, train
+from tests.models import Custom, Lookup, llama, token_loader, token_rows, train, word_tokenizer
 from tests.support import picked, rows
 
 BAD = token_rows(bad=[1])[:4]
@@ -103,6 +104,28 @@ def test_state_that_changes_between_calls_is_replayed_as_it_was(report_of, monke
     assert picked(report_of(job)["fault"], "step value") == (5, 50)
 
 
+def test_a_resize_of_a_deep_model_is_noticed_at_once(report_of):
+    model = llama(num_hidden_layers=12)
+
+    def job():
+        model(token_rows()[:2]), model(token_rows()[:2])
+        model.model.embed_tokens.weight.data = torch.zeros(40, 16)
+        model(torch.tensor([[40]]))
+
+    assert picked(report_of(job)["fault"], "step bound") == (2, 40)
+
+
+def test_a_token_added_between_epochs_is_named(report_of):
+    tokenizer, model = word_tokenizer(), llama()
+
+    def epoch(text):
+        for batch in torch.utils.data.DataLoader([text], collate_fn=lambda rows: tokenizer(rows, return_tensors="pt")):
+            model(batch["input_ids"])
+
+    report = report_of(lambda: (epoch("w1 w2"), tokenizer.add_tokens(["<late>"]), epoch("w1 <late>")))
+    assert report["fault"]["token"] == "<late>"
+
+
 def test_forward_called_directly(report_of):
     model = llama()
     assert picked(report_of(lambda: model.forward(input_ids=BAD))["fault"], "module value") == (
@@ -170,7 +193,7 @@ def test_a_flash_attention_config_replays_offline(report_of):
     model.config._attn_implementation_internal = "flash_attention_2"
 
     def job():
-        with pytest.raises(Exception, match="(?i)flash|device"):
+        with pytest.raises(Exception, match=r"(?i)flash|device"):
             model(input_ids=token_rows()[:4], labels=BAD)
 
     assert report_of(job)["fault"]["op"] == "nll_loss"
@@ -194,6 +217,32 @@ def test_the_users_hooks_and_patches_are_part_of_the_model(report_of, monkeypatc
     assert report_of(lambda: hooked(BAD))["verdict"] == "not-reproduced"
     monkeypatch.setattr(nn.Embedding, "forward", lambda self, ids: F.embedding(ids % 50, self.weight))
     assert report_of(lambda: Lookup()(BAD))["verdict"] == "not-reproduced"
+
+
+def test_helpers_that_a_forward_pass_leans_on(report_of):
+    tokenizer = word_tokenizer()
+
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+    @functools.cache
+    def offset():
+        return 1
+
+    scripted, compiled = torch.jit.script(halved), torch.compile(halved, backend="eager")
+
+    def body(self, x):
+        ids = compiled(scripted(Doubling.apply(Doubling.apply(x))))
+        return self.table(ids.masked_fill(ids == len(tokenizer) - 48, tokenizer.eos_token_id) + offset())
+
+    report = report_of(lambda: Custom(body)(torch.tensor([2, 3])))
+    assert picked(report["fault"], "value position") == (4, [1]), report["summary"]
+
+
+def halved(x):
+    return torch.div(x, 2, rounding_mode="floor")
 
 
 def test_recurrent_lazy_and_reparametrised_layers(report_of):

@@ -96,6 +96,12 @@ def test_a_decoding_loop_written_by_hand_is_generation(record, folder):
     assert replay.load(folder).batches[["phase", "calls"]].values.tolist() == [["generate", 5]]
 
 
+def test_code_after_generate_is_no_longer_generation(report_of):
+    model = llama().eval()
+    report = report_of(lambda: torch.ones(2)[model.generate(token_rows()[:1], max_new_tokens=2)])
+    assert picked(report["fault"], "phase module op") == ("eval", None, "index")
+
+
 def test_a_stream_gives_positions_and_no_dataset_index(report_of):
     class Stream(IterableDataset):
         def __iter__(self):
@@ -106,7 +112,7 @@ def test_a_stream_gives_positions_and_no_dataset_index(report_of):
 
 
 def test_two_loaders_in_one_loop(report_of):
-    labels = torch.zeros(24, dtype=torch.long).index_fill(0, torch.tensor([9]), 3) + torch.arange(24) % 2 * 0
+    labels = torch.zeros(24, dtype=torch.long).index_fill(0, torch.tensor([9]), 3)
 
     def job(model=Lookup()):  # noqa: B008
         for (ids,), (target,) in zip(token_loader(), DataLoader(TensorDataset(labels), batch_size=4)):

@@ -154,7 +154,7 @@ def test_the_tape_decides_each_batch_as_a_full_replay_does(record, investigate):
 def test_a_decoding_step_replays_with_its_cache_as_shapes(report_of):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_positions=10, n_embd=8, n_layer=1, n_head=1)).eval()
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_positions=10, n_embd=8, n_layer=3, n_head=1)).eval()
     for cache in (None, "static"):
         options = {"max_new_tokens": 9, "pad_token_id": 0, "cache_implementation": cache}
         report = report_of(lambda options=options: model.generate(token_rows()[:2], **options))
