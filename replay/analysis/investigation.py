@@ -15,7 +15,7 @@ from .ending import Ending, read_ending
 from .fingerprint import Fingerprint
 from .survey import USE_GUARD, Fault, Result, Surveyor
 from .tokens import tokenizer_for
-from .trace import Tracer
+from .tracer import trace_fault
 from .weights import weight_health
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Investigation:
     def study(self, fault: Fault) -> Case:
         rank = self.capture.rank(fault.batch.rank)
         weights = weight_health(rank, fault.batch)
-        trace = Tracer(self.surveyor, fault, self.results, weights["finite"] is False).run()
+        trace = trace_fault(self.surveyor, fault, self.results, weights["finite"] is False)
         any_call = next((call for batch in reversed(rank.batches) for call in batch.calls), None)
         model = Fingerprint(rank, fault.call or any_call)
         return Case(fault, trace, model, tokenizer_for(rank, fault.finding["value"]), weights, self.results)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import time
+import types
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,12 +53,12 @@ class Member:
     def learn_forward(self, module: Module) -> None:
         forward, self.autocast = own_forward(module)
         try:
-            parameters = inspect.signature(getattr(forward, "__func__", forward) or class_forward(module)).parameters
+            parameters = inspect.signature(forward or types.MethodType(class_forward(module), module)).parameters
         except (TypeError, ValueError):
             self.arguments = []
         else:
-            named = (p.name for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-            self.arguments = [name for name in named if name != "self"]
+            positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            self.arguments = [p.name for p in parameters.values() if p.kind in positional]
         self.has_parameters = has_parameters(module)
 
 

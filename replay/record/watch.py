@@ -28,8 +28,6 @@ Place = tuple[str, Any, str]
 _ALWAYS_WHOLE = 128  # modules
 _SHARE_OF_TIME, _MAX_SECONDS_UNSEEN = 0.002, 0.5
 _TORCH_STATE = frozenset(vars(Module()))
-_children = operator.itemgetter("_modules")
-_parameters = operator.itemgetter("_parameters")
 _dtype = operator.attrgetter("dtype")
 _shape = operator.attrgetter("shape")
 
@@ -44,6 +42,14 @@ def _token(value: Any) -> Any:
         items = itertools.islice(value.values() if isinstance(value, dict) else value, 64)
         return len(value), [item if type(item) in SCALARS else id(item) for item in items]
     return value if isinstance(value, str) else id(value)
+
+
+def _each(states: list[dict[str, Any]], name: str) -> Iterator[Any]:
+    return filter(None, map(dict.get, states, itertools.repeat(name)))
+
+
+def _parameters(states: list[dict[str, Any]]) -> list[Tensor]:
+    return [p for group in _each(states, "_parameters") for p in group.values() if p is not None]
 
 
 def config_state(module: Module) -> dict[str, Any]:
@@ -136,9 +142,7 @@ class _Group:
         self._number = {name: number for number, name in enumerate(modules)}
         self._globals = [function.__globals__ for function in functions]
         states = self._states() or []
-        self._has_children = [bool(state.get("_modules")) for state in states]
-        self._has_parameters = [bool(state.get("_parameters")) for state in states]
-        self._sharded = any("ds_shape" in vars(p) for p in self._parameters(states))
+        self._sharded = any("ds_shape" in vars(p) for p in _parameters(states))
         self._flat = any("_flat_param" in state or "_flat_param" in state.get("_parameters", ()) for state in states)
         self._structure = self._read_structure(states)
         # Plain attributes are the many, and are compared without a Python-level loop.
@@ -157,24 +161,20 @@ class _Group:
         except AttributeError:
             return None
 
-    def _parameters(self, states: list[dict[str, Any]]) -> list[Tensor]:
-        groups = map(_parameters, itertools.compress(states, self._has_parameters))
-        return [p for group in groups for p in group.values() if p is not None]
-
     def _read_structure(self, states: list[dict[str, Any]]) -> Any:
-        children = [
-            id(c) for group in map(_children, itertools.compress(states, self._has_children)) for c in group.values()
-        ]
+        children = [id(child) for group in _each(states, "_modules") for child in group.values()]
+        hooks = [sum(map(len, _each(states, kind))) for kind in ("_forward_pre_hooks", "_forward_hooks")]
+        outline = children, hooks, sum(map(len, states))
         if self._flat:
-            return children
-        parameters = self._parameters(states)
+            return outline
+        parameters = _parameters(states)
         try:
             shapes = (
                 [p.__dict__.get("ds_shape") or p.shape for p in parameters]
                 if self._sharded
                 else map(_shape, parameters)
             )
-            return children, list(shapes), list(map(_dtype, parameters))
+            return outline, list(shapes), list(map(_dtype, parameters))
         except RuntimeError:  # a lazy module that has not run yet
             return None
 

@@ -14,7 +14,7 @@ from ..store.tree import leaves
 from .checkpoint import Checkpoint
 from .guesses import Guesses
 from .inputs import tensors_of
-from .origin import trace_by_repair, trace_origin
+from .origin import trace_by_repair, trace_by_rows, trace_origin
 from .outcome import Outcome
 from .rebuild import CannotRebuild, Shadow, rebuild
 from .run import Run, Task, run_call
@@ -207,4 +207,5 @@ def _trace(task: Task, run: Run, limit: Limit, outcome: Outcome) -> None:
         inputs = tensors_of(task.blobs)
         batch = {node.get("key") for _, node in leaves(task.call["inputs"])}  # the other keys are the model's state
         keys = outcome.depends_on = [key for key in run.tape.last_operand_inputs() if key in batch]
-        outcome.origin = trace_origin(run.tape, inputs, keys, limit) or trace_by_repair(run.tape, inputs, keys, limit)
+        ways = (trace_origin, trace_by_repair, trace_by_rows) if limit.derive is None else ()
+        outcome.origin = next(filter(None, (way(run.tape, inputs, keys, limit) for way in ways)), None)

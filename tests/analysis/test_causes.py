@@ -37,6 +37,20 @@ def test_a_decoder_start_id_outside_the_vocabulary(report_of):
     assert "decoder_start_token_id is 77" in report["cause"]["summary"]
 
 
+def test_a_pad_id_that_generation_puts_in(report_of):
+    model = llama().eval()
+    first = int(model.generate(IDS, max_new_tokens=1)[0, -1])
+    report = report_of(lambda: model.generate(IDS, eos_token_id=first, pad_token_id=50, max_new_tokens=4))
+    assert cause_and_first_fix(report) == ("token-outside-vocab", "model.generate(..., pad_token_id=...)", "passed")
+    assert report["samples"] == []
+
+
+def test_labels_lowered_once_too_often_are_no_ignore_label(report_of):
+    model, loader = Lookup(), DataLoader(TensorDataset(token_rows()[:4], torch.tensor([1, 2, 0, 3])), batch_size=4)
+    cause = report_of(lambda: [F.cross_entropy(model(x)[:, 0], y - 1) for x, y in loader])["cause"]
+    assert cause["id"] == "label-outside-classes" and "holds 0, and the code adds -1" in cause["summary"]
+
+
 def test_the_position_limit_with_barts_offset(report_of):
     report = report_of(lambda: bart(max_position_embeddings=5)(IDS))
     assert cause_and_first_fix(report)[::2] == ("sequence-too-long", "passed")

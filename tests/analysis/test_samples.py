@@ -145,6 +145,26 @@ def test_a_flattened_probability_is_placed_by_its_target(report_of):
     ) == [13]
 
 
+@pytest.mark.parametrize(("arrange", "blamed"), [(torch.stack, [13]), (lambda items: torch.stack(items, 1), [])])
+def test_an_index_computed_from_a_whole_row(report_of, arrange, blamed):
+    ids = token_rows(length=4).index_fill(1, torch.tensor([3]), 0)
+    ids[13, 3] = 7
+    model = Custom(lambda self, x: self.table((x != 0).sum(int(arrange is torch.stack))))
+    assert rows(report_of(lambda: [model(x) for x in DataLoader(list(ids), 4, collate_fn=arrange)])) == blamed
+
+
+def test_a_discriminators_fakes_are_no_samples(report_of):
+    model = Custom(lambda self, x: self.router(x) * 0 + x[:, :4])
+
+    def job():
+        for real in DataLoader(torch.rand(8, 6), 4):
+            for x in (real, torch.eye(4, 6) * 2):
+                F.binary_cross_entropy(model(x), torch.ones(4, 4))
+
+    report = report_of(job)
+    assert (report["verdict"], rows(report)) == ("reproduced", [])
+
+
 def test_a_value_that_merely_occurs_in_the_batch_blames_no_sample(report_of):
     def job(model=Lookup()):  # noqa: B008
         for step, ids in enumerate(DataLoader(token_rows(), 4)):

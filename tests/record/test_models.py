@@ -213,8 +213,13 @@ def test_hard_coded_cuda(report_of):
 
 def test_the_users_hooks_and_patches_are_part_of_the_model(report_of, monkeypatch):
     hooked = Lookup()
-    hooked.embed.register_forward_pre_hook(lambda module, args: (args[0] % 50,))
-    assert report_of(lambda: hooked(BAD))["verdict"] == "not-reproduced"
+
+    def job():
+        hooked(BAD % 50)
+        hooked.embed.register_forward_pre_hook(lambda module, args: (args[0] % 50,))
+        hooked(BAD)
+
+    assert report_of(job)["verdict"] == "not-reproduced"
     monkeypatch.setattr(nn.Embedding, "forward", lambda self, ids: F.embedding(ids % 50, self.weight))
     assert report_of(lambda: Lookup()(BAD))["verdict"] == "not-reproduced"
 
