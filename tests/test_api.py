@@ -122,6 +122,13 @@ def test_the_debugger_stops_at_the_op_with_the_models_frames(tmp_path):
     assert "(49152, 49152)" in done.stdout and "modeling_llama.py" in done.stdout, done.stderr
 
 
+def test_the_debugger_shows_a_recorded_operand(record, tmp_path):
+    record(lambda: F.cross_entropy(Lookup()(torch.tensor([1, 2])), torch.tensor([0, 7])))
+    assert (
+        "([0, 7], 3)" in run(["replay", "diagnose", "--pdb"], tmp_path, text="p operand.tolist(), bound\nquit\n").stdout
+    )
+
+
 def test_the_public_names():
     assert dir(replay) == ["Check", "Crash", "Diagnosis", "GuardError", "ReplayError", "capture", "load"]
     assert all(getattr(replay, name).__doc__ for name in dir(replay))

@@ -52,6 +52,6 @@ def as_sentence(remedy: Json) -> str:
         "failed": "Tried: the batch still fails.",
         "untested": "Untested.",
     }
-    code = f": {remedy['code']}" if remedy["code"] else ""
+    code = f": `{remedy['code']}`" if remedy["code"] else ""
     price = f" Price: {remedy['price']}." if remedy["price"] else ""
     return f"{remedy['text']}{code}.{price} {proofs[remedy['proof']]}"

@@ -17,7 +17,6 @@ from .steps import Fetch, Step, Steps
 
 # Of a batch with many calls, as in generation, the first and the latest are kept.
 FIRST_CALLS, LATEST_CALLS = 4, 12
-_MAX_WAITING = 256  # Trainer fetches a whole accumulation window before it uses any of it
 _MAX_FAULTS = 8
 
 
@@ -73,8 +72,7 @@ class Journal:
 
     def hand_over(self, fetch: Fetch) -> None:
         self._held.pop(fetch, None)
-        self.steps.waiting.append(fetch)
-        self.steps.forget(self.steps.waiting[:-_MAX_WAITING])
+        self.steps.add(fetch)
 
     def put_call(self, step: Step, body: Json, blobs: Mapping[str, Blob]) -> None:
         self._open(step)

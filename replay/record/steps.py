@@ -8,6 +8,8 @@ from typing import Any
 
 from .encode import Digest
 
+_MAX_WAITING = 256  # Trainer fetches a whole accumulation window before it uses any of it
+
 
 @dataclass(eq=False)
 class Fetch:
@@ -52,6 +54,13 @@ class Steps:
         for fetch in fetches:
             self.waiting.remove(fetch)
             self._discard(fetch)
+
+    def add(self, fetch: Fetch) -> None:
+        """A loader that was read to its end without any model, as for statistics, makes way for the next one."""
+        unused = [other for other in self.waiting if other.loader != fetch.loader and not other.is_loading()]
+        self.forget(unused if len(unused) > 1 else [])
+        self.waiting.append(fetch)
+        self.forget(self.waiting[:-_MAX_WAITING])
 
     def for_op(self) -> Step:
         step = self.current

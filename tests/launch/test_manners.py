@@ -122,6 +122,23 @@ def test_another_interpreter_and_a_rerun_that_keeps_the_first_crash(tmp_path):
     assert latest["ended"] == "exception" and "IndexError" in latest["ended_detail"]
 
 
+def test_inductor_compiles_the_same_graphs_to_the_same_numbers(tmp_path):
+    """Here the recorder is in place before Dynamo is imported, as it is in every real job."""
+    train = """
+        import torch
+        torch.manual_seed(0)
+        model = torch.compile(torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)), fullgraph=True)
+        for ids in torch.utils.data.DataLoader(torch.randint(9, (12,)), 4):
+            loss = torch.nn.functional.cross_entropy(model(ids), ids)
+            loss.backward()
+            print(loss.item().hex(), dict(torch._dynamo.utils.counters["stats"]))
+    """
+    command = ["python", script(tmp_path, train)]
+    bare, wrapped = run(command, tmp_path), capture(command, tmp_path, "--keep")
+    assert bare.stdout == wrapped.stdout and bare.stdout.count("'unique_graphs': 1") == 3
+    assert diagnose(tmp_path)["verdict"] == "not-reproduced"
+
+
 def test_the_kept_log_is_bounded_and_holds_the_first_assert():
     tail = Tail()
     tail.add(b"kernel: Assertion `first` failed.\n")

@@ -46,6 +46,19 @@ def test_a_window_fetched_ahead_with_batches_skipped(record, folder):
     assert_paired(folder, 3)
 
 
+def test_a_pass_over_the_data_without_a_model_starts_no_step(record, folder):
+    model, statistics, loader = Lookup(), token_loader(), token_loader(shuffle=True)
+
+    def job():
+        mean = sum(ids.float().mean() for (ids,) in statistics)
+        for (ids,) in loader:
+            model(ids).sum().backward()
+            mean.expand(50)[ids]
+
+    record(job)
+    assert_paired(folder, 6)
+
+
 def test_a_window_whose_inputs_are_changed_on_the_way(report_of):
     model = Lookup()
     report = report_of(lambda: [model(ids[:, 1:] + 0).sum().backward() for (ids,) in list(token_loader(bad=[13]))])
