@@ -16,6 +16,7 @@ from torch.utils.data import dataloader
 _C: Any = torch._C
 Op = Any  # an OpOverload
 
+MODULE_STATE = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
 LazyTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
 # The module and name of the one function that every backward pass goes through. Absent before torch 2.3.

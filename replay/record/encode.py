@@ -186,6 +186,8 @@ def _opaque(value: object) -> Json:
 
 
 def _state(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, torch.nn.Module) and is_cache(None, value):  # as in some transformers 4 releases
+        return {name: item for name, item in vars(value).items() if name not in torchapi.MODULE_STATE}
     if isinstance(value, _NOT_DATA):
         return None
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):

@@ -15,14 +15,14 @@ from torch.nn import Module
 
 from .. import torchapi
 from ..store import trust
-from ..store.format import DTYPES, Json
+from ..store.format import DTYPES, SCALARS, Json
 from ..store.secrets import REDACTED, is_secret_setting, redact
 from ..store.writer import Blob
 from .encode import qualified_name
 from .hostcopy import byte_size, dtype_name, read_all
 from .reach import is_user_function, names_in
 from .skeleton import Skeleton, dump_skeleton, own_hooks, patched_methods
-from .watch import SCALARS, Place, Watch, places
+from .watch import Place, Watch, places
 from .weights import sample_weights
 from .wrappers import flattened_parameters, join, logical_shape, own_class, own_forward
 

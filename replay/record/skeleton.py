@@ -24,7 +24,9 @@ import torch
 from torch.nn import Module
 
 from ..checks.callsite import short_path
+from ..store.format import SCALARS
 from ..store.secrets import is_secret_setting, looks_secret, secrets_in_environment
+from ..torchapi import MODULE_STATE
 from .reach import close_over, functions_in, is_user_function, is_user_module, names_in
 from .wrappers import is_plumbing, own_class, own_forward, unwrap
 
@@ -40,8 +42,6 @@ _TOKENIZER_NUMBERS = (
 )
 # Compilers and caches keep the plain function under one of these names.
 _ORIGINALS = ("_torchdynamo_orig_callable", "_torchdynamo_inline", "__wrapped__")
-_MODULE_STATE = frozenset(vars(Module()))
-_SCALARS = (type(None), bool, int, float)
 
 
 def _import_cloudpickle() -> Any:
@@ -150,7 +150,7 @@ class _Reducer:
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
-        if kind in _SCALARS or kind is bytes:
+        if kind in SCALARS or kind is bytes:
             return None
         if kind is str:
             secret = len(value) >= 8 and (value in self._secrets or (len(value) >= 16 and looks_secret(value)))
@@ -177,7 +177,7 @@ class _Reducer:
 
     def _numbers_of(self, value: Any) -> dict[str, Any]:
         """What a forward pass commonly reads of a tokenizer or dataset, as in ``ids != tokenizer.pad_token_id``."""
-        numbers = {name: item for name, item in getattr(value, "__dict__", {}).items() if type(item) in _SCALARS}
+        numbers = {name: item for name, item in getattr(value, "__dict__", {}).items() if type(item) in SCALARS}
         if hasattr(type(value), "get_vocab"):
             numbers |= {name: getattr(value, name, None) for name in _TOKENIZER_NUMBERS} | {"__len__": len(value)}
         return numbers
@@ -214,7 +214,7 @@ class _Reducer:
     def _trim(self, state: Any, keep: Callable[[str, Any], bool]) -> dict[str, Any]:
         kept = {}
         for name, item in list(state.items()):
-            if name in self._names or type(item) in _SCALARS or keep(name, item):
+            if name in self._names or type(item) in SCALARS or keep(name, item):
                 kept[name] = item
             elif not name.startswith("__"):
                 self.trimmed.add(name)
@@ -257,7 +257,7 @@ class _Reducer:
         for name, item in vars(module).items():
             if name in ("_forward_hooks", "_forward_pre_hooks"):
                 state[name] = own_hooks(item)
-            elif name in _MODULE_STATE and "hooks" in name and "forward" not in name:
+            elif name in MODULE_STATE and "hooks" in name and "forward" not in name:
                 state[name] = OrderedDict()
             elif name in ("_compiled_call_impl", "_trainer", "_fabric"):
                 state[name] = None
@@ -267,7 +267,7 @@ class _Reducer:
         if (forward := own_forward(module)[0]) is not None:
             state["forward"] = forward
         if is_user_module(cls.__module__):
-            state = self._trim(state, lambda name, item: name in _MODULE_STATE or name == "config")
+            state = self._trim(state, lambda name, item: name in MODULE_STATE or name == "config")
         return copyreg._reconstructor, (cls, object, None), state  # type: ignore[attr-defined]
 
     def _instance(self, value: Any) -> Any:
@@ -304,4 +304,4 @@ def _identity(value: Any) -> Any:
 
 
 def _is_framework_state(value: Any) -> bool:
-    return not isinstance(value, (dict, torch.Tensor, Module, *_SCALARS)) and is_plumbing(value)
+    return not isinstance(value, (dict, torch.Tensor, Module, *SCALARS)) and is_plumbing(value)

@@ -18,16 +18,15 @@ from torch.jit import ScriptModule
 from torch.nn import Module
 
 from .. import torchapi
+from ..store.format import SCALARS
 from .reach import is_user_module
 from .wrappers import own_class
 
-SCALARS = (type(None), bool, int, float)
 # Where a value lives: "attribute", "buffer" or "config" of a module by name, or a "global" of a function by number.
 Place = tuple[str, Any, str]
 
 _ALWAYS_WHOLE = 128  # modules
 _SHARE_OF_TIME, _MAX_SECONDS_UNSEEN = 0.002, 0.5
-_TORCH_STATE = frozenset(vars(Module()))
 _dtype = operator.attrgetter("dtype")
 _shape = operator.attrgetter("shape")
 
@@ -74,7 +73,7 @@ def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Pl
             continue
         users = is_user_module(home)
         for key, value in vars(module).items():
-            if key in _TORCH_STATE or key.startswith(("ds_", "_fsdp", "_is_fsdp")):
+            if key in torchapi.MODULE_STATE or key.startswith(("ds_", "_fsdp", "_is_fsdp")):
                 continue
             plain = type(value) in SCALARS or isinstance(value, Tensor)
             if (key in mentioned and (plain or isinstance(value, (str, list, tuple, dict)))) if users else plain:

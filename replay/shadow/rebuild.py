@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from ..store import trust
-from ..store.format import Json
+from ..store.format import SCALARS, Json
 from ..store.reader import Record
 from .inputs import tensors_of, transformers_class
 from .unknown import LeftOut, unknown, unknown_parameter
@@ -178,7 +178,7 @@ def _fill(root: Module, model: Record, tensors: list[Tensor]) -> None:
     if missing := [name for name, tensor in recorded.items() if isinstance(tensor, torch.nn.Parameter)]:
         raise ValueError(f"{missing[0]} is missing")
     for _, owner, key, value in model["attributes"]:
-        if type(vars(modules[owner]).get(key, "")) in _SCALARS and type(value) in _SCALARS:
+        if type(vars(modules[owner]).get(key, "")) in SCALARS and type(value) in SCALARS:
             vars(modules[owner])[key] = value
 
 
@@ -186,7 +186,6 @@ def _renamed_attention(class_name: str | None) -> bool:
     return "Flash" in (class_name or "")  # older transformers had a class for each attention kernel
 
 
-_SCALARS = (type(None), bool, int, float)
 _CPU_EXPERTS = ("eager", "batched_mm", "grouped_mm")
 _FETCHES_CODE = (
     "auto_map",

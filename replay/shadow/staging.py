@@ -19,7 +19,7 @@ from ..store.writer import Blob
 from .inputs import Decoder, to_tensor
 from .rebuild import Shadow
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
 @contextlib.contextmanager
@@ -31,7 +31,7 @@ def restored(shadow: Shadow) -> Iterator[None]:
         v
         for state in holders
         for k, v in state.items()
-        if k in _HOOKS or (type(v) in (list, dict) and k != "__builtins__")
+        if k in _MODULE_TABLES or (type(v) in (list, dict) and k != "__builtins__")
     ]
     saved = [holder.copy() for holder in holders]
     constants = [(tensor, tensor.clone()) for tensor in shadow.constants]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 Json = dict[str, Any]
+SCALARS = (type(None), bool, int, float)
 
 VERSION = 1
 SUFFIX = ".safetensors"

@@ -193,7 +193,7 @@ def test_a_flash_attention_config_replays_offline(report_of):
     model.config._attn_implementation_internal = "flash_attention_2"
 
     def job():
-        with pytest.raises(Exception, match=r"(?i)flash|device"):
+        with pytest.raises(Exception, match=r"(?i)flash|device|Target 50"):  # which of them depends on the release
             model(input_ids=token_rows()[:4], labels=BAD)
 
     assert report_of(job)["fault"]["op"] == "nll_loss"

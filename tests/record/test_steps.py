@@ -1,5 +1,7 @@
 """Each model call is paired with the batch, the dataset indices and the step that it really belongs to."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +25,8 @@ def assert_paired(folder, steps):
     [{}, {"num_workers": 2}, {"num_workers": 2, "in_order": False}, {"num_workers": 1, "persistent_workers": True}],
 )
 def test_indices_survive_shuffling_workers_and_an_abandoned_epoch(record, folder, options):
+    if not options.keys() <= inspect.signature(DataLoader).parameters.keys():
+        pytest.skip("this torch has no such option")
     model, loader = Lookup(), token_loader(shuffle=True, **options)
 
     def job():
