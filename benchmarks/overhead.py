@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,6 +90,19 @@ def _timed(step: Step, device: str) -> float:
     return time.perf_counter() - started
 
 
+class TimedSession(Session):
+    """Clocks the recorder itself, which resolves a cost that is smaller than the steps' noise."""
+
+    seconds = 0.0
+
+    def safely(self, action: Callable[..., Any], *args: Any) -> Any:
+        started = time.perf_counter()
+        try:
+            return super().safely(action, *args)
+        finally:
+            self.seconds += time.perf_counter() - started
+
+
 @contextlib.contextmanager
 def _hooked(session: Session) -> Iterator[None]:
     """One recorder lives through all pairs, as in a long job. Only its patches come and go."""
@@ -100,15 +114,19 @@ def _hooked(session: Session) -> Iterator[None]:
         patches.undo()
 
 
-def compare(step: Step, device: str, guard: bool, seconds: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair's bare and wrapped time. The first step after a switch refills caches, and is not counted."""
+def compare(step: Step, device: str, guard: bool, seconds: float) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each pair's bare and wrapped time, and the recorder's own time in a step.
+
+    The first step of a block refills caches after the switch, and is not counted.
+    """
     pairs: list[list[float]] = []
     with tempfile.TemporaryDirectory() as folder:
-        session = Session(Settings(folder, guard=guard))
+        session = TimedSession(Settings(folder, guard=guard))
         session.on = True
         with _hooked(session):
             block = max(1, min(5, round(0.2 / min(_timed(step, device) for _ in range(4)))))
         gc.collect(), gc.freeze()
+        session.seconds = 0.0
         deadline = time.monotonic() + seconds
         while len(pairs) < 10 or time.monotonic() < deadline:
             times = [0.0, 0.0]
@@ -120,10 +138,10 @@ def compare(step: Step, device: str, guard: bool, seconds: float) -> tuple[np.nd
             pairs.append(times)
         if not session.on:
             raise RuntimeError("capture stopped, so the figures would be meaningless")
-    return np.array(pairs)[:, 0], np.array(pairs)[:, 1]
+    return np.array(pairs)[:, 0], np.array(pairs)[:, 1], session.seconds / len(pairs) / (block + (block > 1))
 
 
-def report(name: str, mode: str, bare: np.ndarray, wrapped: np.ndarray) -> None:
+def report(name: str, mode: str, bare: np.ndarray, wrapped: np.ndarray, recording: float = 0) -> None:
     extra = (wrapped / bare - 1) * 100
     resampled = np.median(np.random.default_rng(0).choice(extra, (4000, len(extra))), axis=1)
     low, high = np.percentile(resampled, [2.5, 97.5])
@@ -135,7 +153,8 @@ def report(name: str, mode: str, bare: np.ndarray, wrapped: np.ndarray) -> None:
     )
     print(
         f"{name:24} {mode:8} bare {np.median(bare) * 1e3:7.1f} ms, {np.median(extra):+.2f}% "
-        f"(95% interval {low:+.2f} to {high:+.2f}, {len(extra)} pairs){verdict}",
+        f"(95% interval {low:+.2f} to {high:+.2f}, {len(extra)} pairs), "
+        f"{recording * 1e3:.1f} ms in the recorder{verdict}",
         flush=True,
     )
 
@@ -144,7 +163,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--gpu", action="store_true")
-    parser.add_argument("--seconds", type=float, default=60, help="for each comparison")
+    parser.add_argument("--seconds", type=float, default=50, help="for each comparison; thrice that for a target")
     parser.add_argument("--bare-only", action="store_true", help="print the median step time, and compare nothing")
     options = parser.parse_args()
     if options.gpu and not torch.cuda.is_available():
@@ -159,7 +178,8 @@ def main() -> None:
             continue
         for mode in ("capture", "guard") if options.gpu or name == "narrow-llama" else ("capture",):
             torch.manual_seed(0)
-            report(name, mode, *compare(WORKLOADS[name](device), device, mode == "guard", options.seconds))
+            seconds = options.seconds * (3 if name in TARGETS and mode == "capture" else 1)
+            report(name, mode, *compare(WORKLOADS[name](device), device, mode == "guard", seconds))
         if options.gpu:  # CUDA reads this variable once, so each of these pairs is two processes
             command = [sys.executable, "-m", "benchmarks.overhead", "--gpu", "--bare-only", name]
             environments = [os.environ | {"CUDA_LAUNCH_BLOCKING": flag} for flag in "01"] * 5

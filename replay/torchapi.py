@@ -43,6 +43,14 @@ def is_tracing() -> bool:
     return hasattr(_C, "_get_dispatch_mode") and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
+def only_picks_call_impl(call: Callable[..., Any]) -> bool:
+    """Whether ``Module.__call__`` is torch's own, which just chooses between the compiled and the plain call."""
+    return getattr(getattr(call, "__code__", None), "co_names", ()) == (
+        "_compiled_call_impl",
+        "_call_impl",
+    ) and call.__globals__ is vars(torch.nn.modules.module)
+
+
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 

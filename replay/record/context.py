@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import functools
 import os
 import random
 import socket
+import struct
 import sys
 import weakref
 from types import FrameType
@@ -22,6 +22,7 @@ from ..store.writer import Blob
 from .encode import is_cache
 from .hostcopy import host_bytes
 
+_TWISTER = struct.Struct("<625I")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 _TRAINER_MODULES = ("transformers.trainer", "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
@@ -76,7 +77,7 @@ def random_state(gpu: int | None) -> dict[str, Blob]:
     """All of it is on the host, CUDA's seed and offset included."""
     states = {
         "rng.torch": host_bytes(torch.get_rng_state()),
-        "rng.python": array.array("I", random.getstate()[1]).tobytes(),
+        "rng.python": _TWISTER.pack(*random.getstate()[1]),
     }
     if gpu is not None:
         states["rng.cuda"] = host_bytes(torch.cuda.get_rng_state(gpu))

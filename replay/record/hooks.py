@@ -43,11 +43,15 @@ def install_hooks(session: Session, patches: Patches) -> None:
 
 
 def _module_call(session: Session, original: Callable[..., Any]) -> Callable[..., Any]:
-    thread = session.thread
+    thread, can_stand_in = session.thread, torchapi.only_picks_call_impl(original)
 
     def __call__(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Every module of every step comes through here, so this line is most of capture's cost.
-        if is_dynamo_tracing() or thread.inside or not enters_model(self, args, kwargs):
+        # Every module of every step comes through these lines, so they stand in for torch's frame, and add none.
+        if is_dynamo_tracing():
+            return original(self, *args, **kwargs)
+        if thread.inside and can_stand_in and self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)
+        if thread.inside or not enters_model(self, args, kwargs):
             return original(self, *args, **kwargs)
         thread.inside = "model"
         try:

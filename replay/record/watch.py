@@ -26,7 +26,7 @@ from .wrappers import own_class
 Place = tuple[str, Any, str]
 
 _ALWAYS_WHOLE = 128  # modules
-_SHARE_OF_TIME, _MAX_SECONDS_UNSEEN = 0.002, 0.5
+_SHARE_OF_TIME, _MAX_SECONDS_UNSEEN = 0.001, 0.5
 _dtype = operator.attrgetter("dtype")
 _shape = operator.attrgetter("shape")
 
