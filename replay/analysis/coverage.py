@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from ..store.capture import Capture
+from ..store.reader import DamagedRecord, Record
 from ..text import counted, number_ranges
 from .ending import Ending
 from .survey import Gap, Result
 
+_RANKS_READ_WHOLE = 8
 _BLIND_SPOTS = {
     "compiled-loop": Gap(
         "code outside the model ran under torch.compile, where fused ops cannot be seen",
@@ -20,6 +23,28 @@ _BLIND_SPOTS = {
 
 def missing_ranks(capture: Capture) -> list[int]:
     return sorted(set(range(capture.world_size)) - {rank.number for rank in capture.ranks if rank.batches})
+
+
+def other_damage(capture: Capture) -> list[str]:
+    """Damage that leaves nothing unchecked, but can cost a sample's index or a token's name."""
+    found = []
+    for number, rank in enumerate(capture.ranks):
+        reads: list[Callable[[], Record]] = [partial(_itself, f) for batch in rank.batches for f in batch.fetches]
+        if number < _RANKS_READ_WHOLE:  # these records are large, and alike on all ranks
+            reads += [partial(rank.named, name, "tokenizer", shared=True) for name in rank.info["tokenizers"]]
+            reads += [
+                partial(rank.model, digest) for digest in {c["model"] for b in rank.batches for c in b.calls} - {None}
+            ]
+        for read in reads:
+            try:
+                read().blobs()
+            except DamagedRecord as damage:
+                found.append(f"{damage}.")
+    return list(dict.fromkeys(found))
+
+
+def _itself(record: Record) -> Record:
+    return record
 
 
 def find_gaps(capture: Capture, ending: Ending, results: list[Result]) -> list[Gap]:

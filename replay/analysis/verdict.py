@@ -11,7 +11,7 @@ from ..store.rank import Rank
 from ..text import counted
 from .case import Case
 from .causes import find_cause
-from .coverage import find_gaps, missing_ranks
+from .coverage import find_gaps, missing_ranks, other_damage
 from .ending import headline, lost_a_peer
 from .fingerprint import Fingerprint
 from .proof import as_sentence, prove
@@ -200,7 +200,7 @@ def _warnings(investigation: Investigation) -> list[str]:
 
 def _notes(investigation: Investigation) -> list[str]:
     capture, fault, results = investigation.capture, investigation.fault, investigation.results
-    notes = [*capture.problems, *investigation.ending.problems]
+    notes = [*capture.problems, *investigation.ending.problems, *other_damage(capture)]
     if capture.attempts > 1:
         notes.append(
             f"This is attempt {capture.attempt} of {capture.attempts} in the directory; --attempt chooses another."

@@ -93,6 +93,15 @@ def test_a_damaged_record_is_named_and_costs_only_itself(clean, investigate, har
     assert [batch["status"] for batch in report["batches"]].count("clean") == 2
 
 
+def test_a_damaged_loader_batch_is_named_and_costs_only_the_dataset_index(record, folder, investigate):
+    record(lambda: train(Lookup(), token_loader(bad=[9])))
+    path = open_capture([folder]).batches[-1].fetches[0].path
+    flip_an_id(path)
+    report = investigate().report()
+    assert (report["fault"]["value"], report["samples"]) == (50, [])
+    assert path.name in report["notes"][0]
+
+
 def rewrite_header(path, change):
     data = path.read_bytes()
     length = int.from_bytes(data[:8], "little")
