@@ -97,6 +97,7 @@ def _classify(capture: Capture, log: Explanation, text: str) -> tuple[str, str |
     names += [_signal_name(next(filter(None, match.groups()))) for match in _LAUNCHER_SAW_SIGNAL.finditer(text)]
     names += ["SIGINT" for _, error in raised if error["type"] == "KeyboardInterrupt"]
     names += [_signal_name(status - 128) for status in statuses if status in (130, 134, 137, 139, 143)]  # from a shell
+    names += [_signal_name(256 - status) for status in statuses if status in (241, 245, 247, 250)]  # from deepspeed
     if names:
         return "signal", names[0]
     if log.failure in ("exception", "illegal-access", "hardware", "timeout"):
