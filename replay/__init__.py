@@ -40,6 +40,11 @@ _HOMES = {
     "preflight": "preflight",
 }
 
+# `replay.preflight` is a function, and also the name of a subpackage. Python binds a subpackage to its parent only at
+# its first import, so importing it here and unbinding it leaves the name to the function for good.
+importlib.import_module(".preflight", __name__)
+globals().pop("preflight", None)
+
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:

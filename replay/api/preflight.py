@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ReplayError
 from ..jsonform import Json
-from ..lookahead.findings import PreflightReport
+from ..preflight.findings import PreflightReport
 from .results import Diagnosis, Fields
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ def preflight(
     the place of that, and can hold the loop's loss too. A loader without a length stops at 100,000 batches, unless
     ``max_batches`` says otherwise.
     """
-    from ..lookahead.direct import preflight_directly
-    from ..lookahead.given import model_from
+    from ..preflight.direct import preflight_directly
+    from ..preflight.given import model_from
     from ..scan.progress import progress_bar
     from .recording import unrecorded
 

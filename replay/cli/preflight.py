@@ -15,7 +15,7 @@ from ..store.settings import Settings
 
 if TYPE_CHECKING:
     from ..launch.job import JobExit
-    from ..lookahead.findings import PreflightReport, Unchecked
+    from ..preflight.findings import PreflightReport, Unchecked
 
 _STATUS = {"clean": 0, "will-assert": 1, "inconclusive": 3}
 
@@ -56,9 +56,9 @@ def _run(command: list[str], directory: Path, max_batches: int | None) -> Prefli
     from ..launch.job import CannotStart, run_job
     from ..launch.run_folder import RunFolder
     from ..launch.signals import interruptible
-    from ..lookahead.conclusion import conclude
-    from ..lookahead.findings import read_findings
-    from ..lookahead.watching import wait_for_ranks, watched
+    from ..preflight.conclusion import conclude
+    from ..preflight.findings import read_findings
+    from ..preflight.watching import wait_for_ranks, watched
     from ..scan.progress import progress_bar
     from ..shadow.client import ShadowClient
 
@@ -91,7 +91,7 @@ def _run(command: list[str], directory: Path, max_batches: int | None) -> Prefli
 
 
 def _about_the_ending(ending: JobExit, saw_a_model: bool) -> list[Unchecked]:
-    from ..lookahead.findings import Unchecked
+    from ..preflight.findings import Unchecked
 
     if ending.status != 0:
         return [Unchecked(f"the job failed, with status {ending.status}", "see its own output for the reason")]

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from ..finding import show
-from ..lookahead.findings import FaultCount, LoaderCount, Offender, PreflightReport
+from ..preflight.findings import FaultCount, LoaderCount, Offender, PreflightReport
 from ..text import counted, printable
 from .sections import Code, Section, sections
 from .templating import render

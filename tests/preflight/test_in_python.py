@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import replay
-from replay.lookahead import direct
+from replay.preflight import direct
 from replay.shadow.client import ShadowClient
 
 

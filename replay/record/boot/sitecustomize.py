@@ -24,7 +24,7 @@ def _agent(name: str) -> object:
 
 def _start_recorder() -> None:
     if "PYTHON_REPLAY_PREFLIGHT" in os.environ:  # if this fails, so must the job: it would train, and save
-        _agent(".lookahead.job.session").start_from_environment()  # type: ignore[attr-defined]
+        _agent(".preflight.job.session").start_from_environment()  # type: ignore[attr-defined]
         return
     try:
         _agent(".record.session").start_from_environment()  # type: ignore[attr-defined]
