@@ -64,14 +64,12 @@ def diagnose(
         from ..analysis.diagnose import diagnose as diagnose_capture
         from ..analysis.investigation import Investigation
         from ..api.progress import progress_shown
-        from ..scan.cache import remember_criterion
         from ..store.capture import open_capture
 
         capture = open_capture(captures, attempt)
         investigation = Investigation(capture, trust, weights, timeout, client)
         with progress_shown(investigation):
             report = diagnose_capture(investigation, show_text)
-        remember_criterion(investigation)
     finally:
         client.close()
 
