@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from ..analysis.features import Feature, batch_features
 from ..analysis.investigation import Investigation
 from ..analysis.trace.layout import identify
 from ..diagnosis import SampleRef
@@ -42,6 +43,7 @@ def _first_tree(batch: Batch) -> Tree:
 
 
 def batches_table(capture: Capture) -> pd.DataFrame:
+    """Return a row for each batch: where it stands, and then its features."""
     rows = []
     for batch in capture.batches:
         shapes = [f"{leaf.name} {list(leaf.shape)}" for leaf in leaves(_first_tree(batch))]
@@ -55,7 +57,21 @@ def batches_table(capture: Capture) -> pd.DataFrame:
                 "bytes_left_out": left_out,
             }
         )
-    return table(rows, [*_IDENTITY_COLUMNS, "calls", "samples", "inputs", "bytes_left_out"])
+    summary = table(rows, [*_IDENTITY_COLUMNS, "calls", "samples", "inputs", "bytes_left_out"])
+    return pd.concat([summary, _features_table(capture.batches)], axis="columns")
+
+
+def _features_table(batches: list[Batch]) -> pd.DataFrame:
+    rows = [batch_features(batch) for batch in batches]
+    features = dict.fromkeys(feature for row in rows for feature in row)
+    columns = {feature.name: _column(feature, [row.get(feature) for row in rows]) for feature in features}
+    return pd.DataFrame(columns, index=range(len(rows)))
+
+
+def _column(feature: Feature, values: list[float | None]) -> pd.Series:
+    if feature.measure == "present":
+        return pd.Series([value is not None for value in values])
+    return pd.Series(pd.array(values))  # nullable, so that integers stay integers beside a gap
 
 
 def samples_table(capture: Capture, investigation: Investigation | None) -> pd.DataFrame:
