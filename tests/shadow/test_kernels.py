@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.models import Lookup, token_rows
+from tests.models import Custom, Lookup, token_rows
 from tests.support import picked, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -116,3 +116,17 @@ def test_an_error_in_our_own_code_is_reported_as_ours(record, folder, monkeypatc
     text = plain_text(report)
     assert report.verdict == "inconclusive" and "--guard" not in text
     assert "replay's own code failed" in text and "ledger.py" in report.internal_errors[0]
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "options"),
+    [((1, 3, 8), (4, 6, 8), {}), ((3, 8), (2, 4, 6, 8), {}), ((1, 4, 3, 8), (5, 2, 6, 8), {"enable_gqa": True})],
+)
+@pytest.mark.parametrize("past", [0, 1])
+def test_attention_broadcasts_its_batch(report_of, query, key, options, past):
+    def body(self, index):
+        states = self.router.weight.sum().expand(key)
+        return F.scaled_dot_product_attention(states.new_ones(query), states, states, **options)[index]
+
+    report = report_of(lambda: Custom(body)(torch.tensor([key[0] - 1 + past])))
+    assert report["verdict"] == ("reproduced" if past else "not-reproduced"), report["summary"]

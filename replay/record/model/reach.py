@@ -14,6 +14,7 @@ import torch
 from ...frameworks.callsite import is_user_file
 from ...frameworks.peek import state_of
 from ...frameworks.wrappers import cell_value
+from ...home import PACKAGE_FOLDER
 
 _DEEPEST_REFERENCE = 3
 
@@ -24,6 +25,12 @@ def is_user_module(name: str | None) -> bool:
     filename = state_of(sys.modules.get(name or "")).get("__file__")
     is_source = isinstance(filename, str) and filename.endswith(".py") and os.path.isabs(filename)
     return is_source and is_user_file(str(filename), name or "")
+
+
+def is_own_module(name: str) -> bool:
+    """Whether the module is part of this package, which has another name inside a job."""
+    filename = state_of(sys.modules.get(name)).get("__file__")
+    return isinstance(filename, str) and filename.startswith(PACKAGE_FOLDER + os.sep)
 
 
 def is_user_function(value: Any) -> bool:

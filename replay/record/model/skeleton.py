@@ -24,14 +24,14 @@ from torch.nn import Module
 
 from ... import torchapi
 from ...frameworks.callsite import short_path
-from ...frameworks.libraries import COMPUTING_HOOKS, NEVER_IMPORTED
+from ...frameworks.libraries import COMPUTING_HOOKS, NEVER_IMPORTED, package_of
 from ...frameworks.peek import defines, has_base, peek, state_of
 from ...frameworks.wrappers import is_plumbing, own_class, own_forward, unwrap
 from ...store.format import SCALARS
 from ...store.secrets import is_secret_setting, looks_secret, secrets_in_environment
 from ...torchapi import MODULE_STATE
 from .instances import RawState, plain_base, raw_state, runs_unknown_code
-from .reach import close_over, functions_in, is_user_function, is_user_module, models_in, names_in
+from .reach import close_over, functions_in, is_own_module, is_user_function, is_user_module, models_in, names_in
 
 _MAX_BYTES = 12 << 20
 _MAX_ARRAY_BYTES = 1 << 20
@@ -225,12 +225,14 @@ class _Reducer:
             return _identity(original)
         if isinstance(value, types.ModuleType):
             if not is_user_module(value.__name__):
-                importable = sys.modules.get(value.__name__) is value and not value.__name__.startswith(NEVER_IMPORTED)
+                is_allowed = package_of(value.__name__) not in NEVER_IMPORTED
+                importable = is_allowed and sys.modules.get(value.__name__) is value
                 return (importlib.import_module, (value.__name__,)) if importable else self._left_out(value.__name__)
             return types.ModuleType, (value.__name__,), self._trim(vars(value), lambda _, item: False)
         if isinstance(value, (type, types.FunctionType)):
             home = str(value.__module__)
-            if home.startswith((*NEVER_IMPORTED, "_replay_agent")) and not is_user_function(value):
+            is_unloadable = package_of(home) in NEVER_IMPORTED or is_own_module(home)
+            if is_unloadable and not is_user_function(value):
                 return self._left_out(value.__name__)
             reduced = super().reducer_override(value)  # type: ignore[misc]
             if reduced is NotImplemented or len(reduced) < 3:

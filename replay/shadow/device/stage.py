@@ -205,4 +205,13 @@ class Stage(TorchFunctionMode):
         if exact and (engine.on_host or not drops):
             return F.scaled_dot_product_attention(query, key, value, *args, **kwargs)
         engine.generator_in_step &= not (engine.on_host and drops)
-        return unknown([*query.shape[:-1], value.shape[-1]], query.dtype)
+        return unknown(_attention_shape(query, key, value, kwargs.get("enable_gqa", False)), query.dtype)
+
+
+def _attention_shape(query: Tensor, key: Tensor, value: Tensor, shares_heads: bool) -> list[int]:
+    """The batch dimensions broadcast. With ``shares_heads``, the heads are the query's."""
+    kept = 3 if shares_heads else 2
+    batch = query.shape[:-kept]
+    if not batch == key.shape[:-kept] == value.shape[:-kept]:
+        batch = torch.broadcast_shapes(batch, key.shape[:-kept], value.shape[:-kept])
+    return [*batch, *query.shape[-kept:-1], value.shape[-1]]

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from ...frameworks.libraries import KERNEL_LIBRARIES, LIBRARIES, REPLAYABLE_MODULES, package_of
+from ...frameworks.callsite import is_replay_frame
+from ...frameworks.libraries import KERNEL_LIBRARIES, LIBRARIES, REPLAYABLE_MODULES, is_installed, package_of
 from ...store.records import Outline
 from ..device.gradients import pass_on
 from ..engine.dispatch import Engine
@@ -108,9 +109,10 @@ def has_indices(value: Any) -> bool:
 
 def _came_from_a_foreign_library(error: BaseException) -> bool:
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        package, filename = package_of(frame.f_globals.get("__name__")), frame.f_code.co_filename
-        is_installed = "site-packages" in filename or "dist-packages" in filename
-        if package in KERNEL_LIBRARIES or (is_installed and package not in (*LIBRARIES, "replay")):
+        module = str(frame.f_globals.get("__name__"))
+        if is_replay_frame(frame) or package_of(module) in LIBRARIES:
+            continue
+        if package_of(module) in KERNEL_LIBRARIES or is_installed(frame.f_code.co_filename, module):
             return True
     return False
 
