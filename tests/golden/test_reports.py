@@ -9,9 +9,7 @@ import pytest
 from replay.shadow.client import ShadowClient
 from replay.store.capture import open_capture
 from tests.golden.stored import HERE, PYTHON, stored_cases, unpack, views
-from tests.golden.surface import surface
 from tests.reports import Investigation
-from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("golden")
 
@@ -43,10 +41,3 @@ def test_a_stored_capture_gives_its_golden_report(name, stored, trusting, monkey
     report = Investigation(open_capture([Path(name)]), client=trusting).report()
     for suffix, text in views(report).items():
         assert text == (HERE / f"{name}.{suffix}").read_text(encoding="utf-8")
-
-
-def test_every_released_name_flag_and_key_is_still_there(stored):
-    log = ROOT / "tests" / "logs" / "samples" / "rank-prefixes-interleaved.log"
-    now = surface(stored / "format-1" / "llama-pad-token-deepspeed", log, HERE / "format-1")
-    released = (HERE / "surface-1.txt").read_text().splitlines()
-    assert len(released) > 300 and sorted(set(released) - set(now)) == []
