@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import re
 import sys
 
+from ..cuda.failures import is_device_failure
+
 _PATIENCE = 60.0
-_DEVICE_FAILURE = re.compile("CUDA error|HIP error|CUBLAS_STATUS|CUDNN_STATUS")
-
-
-def is_device_failure(error: BaseException | None) -> bool:
-    text = str(error)
-    return isinstance(error, RuntimeError) and bool(_DEVICE_FAILURE.search(text)) and "out of memory" not in text
 
 
 def device_error(no_sync: bool = False) -> BaseException | None:

@@ -12,10 +12,11 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from ..cuda.failures import is_device_failure
 from ..errors import GuardError, ReplayError
 from ..launch.run_folder import RunFolder
 from ..store.capture import open_capture
-from .device import device_error, is_device_failure
+from .device import device_error
 from .explain import explain
 from .recording import RESTART, Options, Recording, outer_session, say, say_already_dead, say_saved, what_ended_it
 

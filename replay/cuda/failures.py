@@ -52,6 +52,12 @@ _FAILURES = {kind: re.compile(pattern, re.IGNORECASE) for kind, pattern in _PATT
 _SURVIVED = re.compile(r"\b(?:skipping|retrying|recover|reducing|halving|Warning:)", re.IGNORECASE)
 _BLAMES_LIBRARY = re.compile(r"CUBLAS_STATUS|CUDNN_STATUS|cuDNN|cublas|NCCL error")
 _XID = re.compile(r"\bXid(?: \([^)]{0,40}\))?:? (\d{1,3})\b")
+_FAILED_CALL = re.compile(r"(?:CUDA|HIP) (?:driver )?error|CUBLAS_STATUS|CUDNN_STATUS")
+_LACKS_MEMORY = re.compile(r"out of memory|ALLOC_FAILED")
+_COLLECTIVE_TIMEOUT = re.compile(
+    r"collective operation timeout|before timing out|timed out waiting \d|watchdog got stuck|monitoredBarrier in \d",
+    re.IGNORECASE,
+)
 _NAMES_DEVICE = re.compile(r"CUDA|cuDNN|CUDNN|CUBLAS|NCCL|HIP error|unable to find an engine")
 
 # Double-bit ECC, a failed remap, NVLink, off the bus, and memory errors. Not 63, which records a remap that worked.
@@ -76,6 +82,20 @@ def classify(text: str) -> Symptom | None:
             return None
         return Symptom(kind, found.start())
     return None
+
+
+def is_device_failure(error: BaseException | None) -> bool:
+    """Return whether an exception says that the GPU itself has failed, and not only that it is full."""
+    # The text of another class would come from the job's own code, which the recorder must not run.
+    if not isinstance(error, RuntimeError) or type(error).__str__ is not RuntimeError.__str__:
+        return False
+    text = str(error)
+    return _FAILED_CALL.search(text) is not None and _LACKS_MEMORY.search(text) is None
+
+
+def is_collective_timeout(text: str) -> bool:
+    """Return whether a rank gave up waiting for its peers, and not for a socket that it will try again."""
+    return _COLLECTIVE_TIMEOUT.search(text) is not None
 
 
 def names_device(message: str) -> bool:
