@@ -1,8 +1,7 @@
-"""The one way from a live model or batch to a request for a replay."""
+"""Put a live model or batch into a request for a replay."""
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,9 +13,8 @@ import torch
 from .. import torchapi
 from ..errors import ReplayError
 from ..frameworks.wrappers import named_modules
+from ..preflight.live_model import store_model
 from ..record.encode import Encoder
-from ..record.hostcopy import read_all
-from ..record.model.fingerprint import describe
 from ..shadow.protocol import Request
 from ..store.reader import read_record
 from ..store.records import CallRecord
@@ -46,10 +44,8 @@ def with_live_values(request: Request, folder: Path, model: torch.nn.Module | No
                 raise ReplayError(
                     f"the failing call went to {call.target}, which this model lacks. Pass the whole model."
                 )
-            description = describe(modules, _live_classes(call.inputs), os.getcwd())
-            description.complete(read_all(description.tensors))
             model_path = folder / "model"
-            write_record(str(model_path), description.record.to_json(), description.blobs)
+            description = store_model(model, model_path, _live_classes(call.inputs))
             training = call.training if isinstance(call.training, bool) else call.training.startswith("1")
             call = replace(call, model=description.record.digest, state=[], training=training, function=None)
     write_record(str(folder / "call"), call.to_json(), blobs)

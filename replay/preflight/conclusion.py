@@ -91,7 +91,7 @@ def _diagnose(run_dir: Path, rank: RankFindings, faults: list[FaultCount], clien
     for folder in run_dir.glob("rank-*"):
         shutil.rmtree(folder)
     Path(rank.folder, CRASH_FOLDER).rename(run_dir / f"rank-{rank.rank:05d}-0")
-    investigation = Investigation(open_capture([run_dir], run=run_dir), trust=True, client=client)
+    investigation = Investigation(open_capture([run_dir]), trust=True, client=client)
     report = diagnose(investigation, scanned=_needed_by_all(investigation.study, faults))
     return replace(
         report,

@@ -63,8 +63,8 @@ class CrashWriter:
             self._add_call(call, index, when)
         if 0 in rehearsed.loop_faults:
             self._add_loop_fault(rehearsed, calls, when)
-        elif rehearsed.loop_checks and not rehearsed.run.ledger.faults:
-            checks = (rehearsed.run.ledger.checks[number] for number in rehearsed.loop_checks)
+        elif rehearsed.loop_checks and not rehearsed.ledger.faults:
+            checks = (rehearsed.ledger.checks[number] for number in rehearsed.loop_checks)
             ops = [TappedOp(*c.site.operand_at_line, c.bound, 1, *c.extremes) for c in checks if c.exact]
             self._put_in_step(OpsRecord(ops=ops), {}, when)
 
@@ -82,7 +82,7 @@ class CrashWriter:
         self._put_in_step(record, encoder.finish()[0], when)
 
     def _add_loop_fault(self, rehearsed: Rehearsed, calls: list[ModelCall], when: Moment) -> None:
-        finding, limit = outcome_of(rehearsed.run).fault, rehearsed.run.ledger.failed
+        finding, limit = outcome_of(rehearsed).fault, rehearsed.ledger.failed
         assert finding is not None and limit is not None
         operand = limit.operand.squeeze(-1) if finding.op == "one_hot" else limit.operand
         tensors, offenders = {"operand": operand}, limit.offenders()

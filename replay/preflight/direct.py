@@ -24,6 +24,7 @@ from ..record.data.tokenizers import Tokenizers
 from ..record.patches import Patches, follow_loaders
 from ..record.sources import Sources
 from ..shadow.client import ShadowClient
+from ..shadow.run import JobPlace
 from ..store.records import FetchRecord, Gpu
 from ..store.settings import Settings
 from ..store.tree import path_name
@@ -34,7 +35,6 @@ from .findings import LoaderCount, PreflightReport, RankFindings, Unchecked
 from .given import GIVE_A_STEP, GivenModel, Step
 from .inspector import DEFAULT_FOR_ENDLESS, Course, Inspector, plain_torch, stopped_early
 from .program import Layout, layout_of
-from .rehearsal import Surroundings
 
 _MOST_LAYOUTS = 256
 _IGNORED_LABEL = -100
@@ -57,7 +57,7 @@ def preflight_directly(
     users = [getattr(loader, "collate_fn", None), getattr(loader, "dataset", None)]
     info.tokenizers = Tokenizers(Settings(str(folder))).save_changed(users, search=True) or []
     sources = Sources(os.getcwd())
-    inspector, given = Inspector(findings, info, Surroundings(Gpu()), sources), GivenModel(model, step, folder, sources)
+    inspector, given = Inspector(findings, info, JobPlace(Gpu()), sources), GivenModel(model, step, folder, sources)
     phase: Phase = "train" if model.training else "eval"
     course = Course(LoaderCount("the loader", phase), lambda position: Moment(position, None, phase))
     findings.loaders.append(course.count)

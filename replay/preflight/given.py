@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +12,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..errors import ReplayError
-from ..frameworks.peek import has_base
 from ..frameworks.wrappers import named_modules, unwrap
 from ..record.encode import Encoder
-from ..record.hostcopy import read_all
-from ..record.model.fingerprint import describe
 from ..record.sources import Sources
+from ..shadow.model.rebuild import parameters_on_meta
 from ..store.records import CallRecord
-from ..store.writer import write_record
 from .batches import Batch
+from .live_model import store_model
 from .program import Callee, Node, Program, StoredModel, Value, layout_of
 from .structure import Leaves, instances_in, with_leaves
 
@@ -32,21 +28,6 @@ _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_
 GIVE_A_STEP = "pass step=lambda model, batch: ..., which does with a batch what your loop does"
 
 
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Buffers, such as position ids, keep their values. Building under `torch.device("meta")` loses them."""
-
-    def to_meta(_module: Module, _name: str, parameter: Any) -> Any:
-        if type(parameter) is torch.nn.Parameter and not parameter.is_meta:
-            return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-        return None
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.nn.modules.module.register_module_parameter_registration_hook(to_meta).remove)
-        stack.enter_context(torch.device("cpu"))
-        yield
-
-
 def model_from(given: Module | Callable[[], Module]) -> Module:
     if isinstance(given, Module):
         return unwrap(given)
@@ -54,7 +35,7 @@ def model_from(given: Module | Callable[[], Module]) -> Module:
         raise ReplayError(f"model is a {type(given).__name__}. Pass a torch.nn.Module, or its class.")
     name = getattr(given, "__name__", "the function")
     try:
-        with _parameters_on_meta():
+        with parameters_on_meta(), torch.device("cpu"):
             built = given()
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -64,45 +45,15 @@ def model_from(given: Module | Callable[[], Module]) -> Module:
     return unwrap(built)
 
 
-@contextlib.contextmanager
-def _with_real_buffers(model: Module) -> Iterator[None]:
-    """A transformers model on the meta device borrows its index buffers from a twin that its config builds."""
-    with contextlib.ExitStack() as stack:
-        for holder in model.modules():
-            lost = [name for name, b in holder.named_buffers() if b.is_meta and not b.is_floating_point()]
-            if lost and has_base(holder, "PreTrainedModel"):
-                with contextlib.suppress(Exception):  # they then stay unknown, and the report says what that costs
-                    with _parameters_on_meta():
-                        twin = type(holder)(holder.config)
-                    for name in lost:
-                        owner, _, key = name.rpartition(".")
-                        buffers, values = holder.get_submodule(owner)._buffers, twin.get_buffer(name)
-                        if values.shape == holder.get_buffer(name).shape:
-                            stack.callback(buffers.__setitem__, key, buffers[key])
-                            buffers[key] = values
-        yield
-
-
 class GivenModel:
     def __init__(self, model: Module, step: Step | None, folder: Path, sources: Sources) -> None:
         self._model, self._step, self._folder, self._sources = model, step, folder, sources
         self._stored: tuple[StoredModel, str] | None = None
 
     def _store(self, classes: set[type]) -> tuple[StoredModel, str]:
-        with _with_real_buffers(self._model):
-            functions = [self._step] if self._step else []
-            description = describe(named_modules(self._model), classes, os.getcwd(), functions)
-            try:
-                description.complete(read_all(description.tensors))
-            except RuntimeError as error:
-                cause = str(error).splitlines()[0]
-                raise ReplayError(
-                    f"the model cannot be read ({cause}). Pass its class, or a copy on the CPU."
-                ) from None
+        steps = [self._step] if self._step else []
+        description = store_model(self._model, self._folder / "model", classes, steps)
         self._sources.note_functions(description.functions)
-        for row in description.record.tensors:
-            row.on_host = False  # the job will have moved it
-        write_record(str(self._folder / "model"), description.record.to_json(), description.blobs)
         return StoredModel(self._folder / "model"), description.record.digest
 
     def program_for(self, batch: Batch) -> Program:

@@ -14,14 +14,14 @@ import torch
 from ..diagnosis import SampleRef
 from ..finding import Finding
 from ..record.sources import Sources
+from ..shadow.run import JobPlace
 from ..store.records import FetchRecord, RankRecord
 from .batches import Batch
-from .blame import Blame
 from .crash import CrashWriter, Moment
+from .culprits import Culprits
 from .findings import CRASH_FOLDER, FaultCount, FirstFault, LoaderCount, Offender, RankFindings, Unchecked, unnumbered
 from .judge import WATCH_THE_RUN, Breach, Judge, Judgement
 from .program import Program, layout_of
-from .rehearsal import Surroundings
 
 DEFAULT_FOR_ENDLESS = 100_000  # batches
 _MOST_OFFENDERS = 100_000
@@ -47,9 +47,9 @@ class Course:
 
 
 class Inspector:
-    def __init__(self, findings: RankFindings, info: RankRecord, where: Surroundings, sources: Sources) -> None:
+    def __init__(self, findings: RankFindings, info: RankRecord, where: JobPlace, sources: Sources) -> None:
         self.findings, self.judge = findings, Judge(where)
-        self._info, self._sources, self._blame = info, sources, Blame(self.judge)
+        self._info, self._sources, self._blame = info, sources, Culprits(self.judge)
         self._offenders = 0
         self._latest: Judgement | None = None
         self._next_save = 0.0

@@ -11,38 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import torchapi
 from ..finding import Gap, Site
 from ..record.encode import is_cache
 from ..record.operands import Caller
-from ..shadow.device.cluster import pretend_cluster
-from ..shadow.device.cuda_calls import pretend_cuda
-from ..shadow.device.stage import Stage
 from ..shadow.device.wrappers import shares_of
-from ..shadow.engine.dispatch import Engine
 from ..shadow.engine.guesses import Guesses
 from ..shadow.engine.ledger import Ledger
 from ..shadow.engine.tape import Tape
 from ..shadow.engine.unknown import unknown
-from ..shadow.kernels.launches import launches_skipped
 from ..shadow.model.inputs import Decoder
 from ..shadow.model.rebuild import CannotRebuild
-from ..shadow.model.staging import apply_state, host_random_state, surroundings
 from ..shadow.protocol import USE_GUARD, Stop
-from ..shadow.rig import rig_of
-from ..shadow.run import Pass
-from ..shadow.stops import describe_stop
-from ..store.records import Gpu
+from ..shadow.run import JobPlace, Pass, Running, at_call, prepare_pass, shadow_pass
 from .program import Callee, Constant, Node, Program, Value
 from .structure import Leaves, instances_in, leaves_of, mapped, with_leaves
-
-
-class Surroundings(NamedTuple):
-    """Where the job runs."""
-
-    gpu: Gpu | None
-    rank: int = 0
-    world_size: int = 1
 
 
 class ModelCall(NamedTuple):
@@ -51,14 +33,14 @@ class ModelCall(NamedTuple):
     after_faults: int  # how many of the batch's faults came before it
 
 
-@dataclass
-class Rehearsed:
-    run: Pass
+@dataclass(eq=False)
+class Rehearsed(Pass):
+    """A pass of a whole program."""
+
     declined_by: Node | None = None  # where this batch leaves the program's path
     calls: list[ModelCall] = field(default_factory=list)
     loop_faults: dict[int, Caller] = field(default_factory=dict)  # by their number among the ledger's faults
     loop_checks: list[int] = field(default_factory=list)
-    drew_on_host: bool = False  # from Python's or NumPy's generator
 
 
 class _Declined(Exception):
@@ -71,37 +53,33 @@ def tape_inputs(program: Program, leaves: Leaves) -> dict[str, Tensor]:
     return {str(number): leaf for number, leaf in enumerate(used) if isinstance(leaf, Tensor)}
 
 
-def rehearse(program: Program, leaves: Leaves, where: Surroundings, guesses: Guesses, zeroes_empty: bool) -> Rehearsed:
-    copies = {path: copy.deepcopy(leaves[path]) for path in program.inputs}  # the loop may write to its batch
-    run = Pass(Ledger({}, stop_at_fault=False), guesses, Tape(tape_inputs(program, copies)))
-    engine = Engine(run.ledger, guesses, run.tape, where.gpu is None, (where.gpu and where.gpu.index) or 0)
-    engine.generator_in_step, engine.zeroes_empty = False, zeroes_empty  # no later batch's draws are known
-    rehearsal = _Rehearsal(program, engine, Rehearsed(run))
-    torchapi.load_meta_kernels()
-    with contextlib.ExitStack() as stack:
-        try:
-            for callee in program.callees:
-                run.ledger.module_names.update(callee.model.shadow.names)
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(pretend_cuda(where.gpu))
-            stack.enter_context(pretend_cluster(Tape({}), where.rank, where.world_size))  # the rank never changes
-            stack.enter_context(launches_skipped(engine))
-            rehearsal.perform(copies)
-        except _Declined:
-            pass
-        except CannotRebuild as refusal:
-            run.stop = Stop(Gap("unreplayable", f"the model cannot be rebuilt: {refusal}", USE_GUARD))
-        except Exception as error:
-            run.stop = describe_stop(error)
-    run.used_filler = engine.used_filler
-    run.tape.finish()
-    return rehearsal.result
+def rehearse(program: Program, leaves: Leaves, place: JobPlace, guesses: Guesses, zeroes_empty: bool) -> Rehearsed:
+    copies = {path: _copy_of(leaves[path]) for path in program.inputs}  # the loop may write to its batch
+    run = Rehearsed(Ledger({}, stop_at_fault=False), guesses, Tape(tape_inputs(program, copies)))
+    try:
+        for callee in program.callees:
+            run.ledger.module_names.update(callee.model.shadow.names)
+    except CannotRebuild as refusal:
+        run.stop = Stop(Gap("unreplayable", f"the model cannot be rebuilt: {refusal}", USE_GUARD))
+        return run
+    running = prepare_pass(run, place, zeroes_empty)
+    running.engine.generator_in_step = False  # no later batch's draws are known
+    with shadow_pass(running, place), torch.no_grad(), contextlib.suppress(_Declined):
+        _Rehearsal(program, running, run).perform(copies)
+    return run
+
+
+def _copy_of(leaf: Any) -> Any:
+    return leaf.clone() if type(leaf) is Tensor else copy.deepcopy(leaf)
 
 
 class _Rehearsal:
-    def __init__(self, program: Program, engine: Engine, result: Rehearsed) -> None:
+    def __init__(self, program: Program, running: Running, result: Rehearsed) -> None:
         self.result = result
-        self._program, self._engine, self._stage = program, engine, Stage(engine)
+        self._program = program
+        self._running = running
+        self._engine = running.engine
+        self._stage = running.stage
         self._values: dict[Value, Any] = {}
 
     def perform(self, leaves: Leaves) -> None:
@@ -166,24 +144,15 @@ class _Rehearsal:
         arguments = mapped([*args, *kwargs.values()], Tensor, self._snapshot)
         self.result.calls.append(ModelCall(callee, arguments, len(engine.ledger.faults)))
         kwargs = {name: copy.deepcopy(item) if _is_empty_cache(name, item) else item for name, item in kwargs.items()}
-        with rig_of(shadow).serving(engine, record, None):
-            state = {key: tensor.clone() for key, tensor in callee.state.items()}
-            decoder = Decoder(state, shadow.find_class, modules=shadow.modules)
-            apply_state(shadow, record, decoder)
-            engine.placement.put((t for t in shadow.constants if id(t) not in shadow.on_host), on_device=True)
-            for tensor, on_device in decoder.placed:
-                engine.placement.put([tensor], on_device)
-            target = shadow.modules[record.target]
-            if record.function is not None:
-                target, args = shadow.steps[record.function], (shadow.root, *args)
-            with surroundings(shadow, record, {}):
-                generators = host_random_state()
-                with engine, self._stage:
-                    shares = shares_of((args, kwargs), record.split, engine.placement)
-                    outputs = [target(*share, **keywords) for share, keywords in shares]
-                    output = outputs[0] if len(outputs) == 1 else _gathered(outputs)
-                self.result.drew_on_host |= generators != host_random_state()
-        self.result.run.output_shapes = [tuple(tensor.shape) for tensor in instances_in(output, Tensor)[:8]]
+        state = {key: tensor.clone() for key, tensor in callee.state.items()}
+        decoder = Decoder(state, shadow.find_class, modules=shadow.modules)
+        if record.function is not None:
+            args = (shadow.root, *args)
+        with at_call(self._running, shadow, record, decoder, {}) as target, engine, self._stage:
+            shares = shares_of((args, kwargs), record.split, engine.placement)
+            outputs = [target(*share, **keywords) for share, keywords in shares]
+            output = outputs[0] if len(outputs) == 1 else _gathered(outputs)
+        self.result.output_shapes = [tuple(tensor.shape) for tensor in instances_in(output, Tensor)[:8]]
         return output
 
     def _snapshot(self, tensor: Tensor) -> Tensor:

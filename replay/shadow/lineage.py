@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Container
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..cuda.limit import Limit
 from ..store.tree import leaves
-from .engine.tape import Tape
+from .engine.tape import OtherPath, Tape
 from .protocol import Lineage, Origin
 from .run import Pass, Task
 
@@ -21,22 +23,38 @@ _HALF_PRECISION = (torch.bfloat16, torch.float16)
 
 
 def trace_lineage(task: Task, run: Pass) -> Lineage | None:
+    """Of the fault at which a recorded call stopped."""
     limit = run.ledger.failed
     if limit is None:
         return None
-    operand = limit.operand.squeeze(-1) if run.ledger.faults[0].op == "one_hot" else limit.operand
-    values = (operand.float() if operand.dtype in _HALF_PRECISION else operand).contiguous().numpy()
-    if not run.tape.usable:
-        return Lineage(values)
     in_batch = {leaf.key for leaf in leaves(task.request.call.inputs)}  # the other keys are the model's state
-    keys = [key for key in run.tape.last_operand_inputs() if key in in_batch]
+    return lineage_of(run.ledger.faults[0].op, limit, run.tape, task.inputs(), in_batch)
+
+
+def lineage_of(
+    op: str, limit: Limit, tape: Tape, inputs: dict[str, Tensor], in_batch: Container[str | None]
+) -> Lineage:
+    """Of the operand of the last check on ``tape``. Only the inputs with keys ``in_batch`` are followed."""
+    operand = limit.operand.squeeze(-1) if op == "one_hot" else limit.operand
+    values = as_array(operand)
+    if not tape.usable:
+        return Lineage(values)
+    keys = [key for key in tape.last_operand_inputs() if key in in_batch]
     origins: list[Origin] = []
     if limit.derive is None:
-        probe = _Probe(run.tape, task.inputs(), keys, limit)
+        probe = _Probe(tape, inputs, keys, limit)
         origins = probe.by_marks() or probe.by_repair() or probe.by_rows()
-    history = run.tape.last_operand_history()
+    history = tape.last_operand_history()
     rounded_to = next((str(dtype).removeprefix("torch.") for dtype in _HALF_PRECISION if dtype in history.dtypes), None)
     return Lineage(values, tuple(origins), tuple(keys), history.counted, rounded_to)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """Half precision is widened. Unlike `Tensor.numpy`, this works where torch was imported without NumPy."""
+    tensor = tensor.detach().float() if tensor.dtype in _HALF_PRECISION else tensor.detach()
+    if tensor.dtype is torch.bool:
+        return as_array(tensor.to(torch.uint8)).astype(bool)
+    return np.from_dlpack(tensor.contiguous())
 
 
 @dataclasses.dataclass
@@ -63,7 +81,7 @@ class _Probe:
                 cells = self._follow_marks(key, torch.ones_like(same_value))
             if cells is None or (explained & (cells >= 0)).any():
                 continue
-            origins.append(Origin(key, cells[cells >= 0].numpy(), "copied"))
+            origins.append(Origin(key, as_array(cells[cells >= 0]), "copied"))
             explained |= cells >= 0
             if explained.all():
                 return origins
@@ -77,7 +95,7 @@ class _Probe:
             rising = self._arrivals(key, places, numbers)
             # A sum or a difference of cells also brings whole numbers, but others once the cells are renumbered.
             falling = self._arrivals(key, places, numbers.flip(0))
-        except (RuntimeError, IndexError):  # a marked value may itself be used as an index
+        except (OtherPath, RuntimeError, IndexError):  # a marked value may itself be used as an index
             return None
         if rising is None or falling is None or not rising.any():
             return None
@@ -113,9 +131,9 @@ class _Probe:
             if len(values) != len(offenders):
                 continue
             repaired = torch.where(offenders, values[~offenders][0], values).view(self.inputs[key].shape)
-            with contextlib.suppress(RuntimeError, IndexError):
+            with contextlib.suppress(OtherPath, RuntimeError, IndexError):
                 if not self._fails_with({key: repaired}):
-                    return [Origin(key, offenders.nonzero().squeeze(1).numpy(), "computed")]
+                    return [Origin(key, as_array(offenders.nonzero().squeeze(1)), "computed")]
         return []
 
     def by_rows(self) -> list[Origin]:
@@ -126,12 +144,12 @@ class _Probe:
         count = min(first_sizes)[0]
         try:
             guilty = torch.tensor([self._fails_with(self._filled_with(row)) for row in range(count)], dtype=torch.bool)
-        except (RuntimeError, IndexError):
+        except (OtherPath, RuntimeError, IndexError):
             return []
         if not guilty.any() or guilty.all():
             return []
         cells = torch.arange(self.inputs[self.keys[0]].numel()).view(count, -1)[guilty].flatten()
-        return [Origin(self.keys[0], cells.numpy(), "rows")]
+        return [Origin(self.keys[0], as_array(cells), "rows")]
 
     def _filled_with(self, row: int) -> dict[str, Tensor]:
         return {key: self.inputs[key][row].expand(self.inputs[key].shape).contiguous() for key in self.keys}

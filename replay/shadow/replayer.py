@@ -9,33 +9,35 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..cuda.limit import Limit, describe_breach, measure
+from ..cuda.limit import describe_breach, measure
 from ..cuda.summary import total_of
-from ..finding import Finding, Gap
+from ..finding import Gap
 from ..frameworks.transformers_models import input_tables
 from ..store.files import DamagedRecord
 from ..store.reader import read_record
 from ..store.records import CallRecord, ModelRecord
 from .checkpoint import Checkpoint
 from .comparison import first_difference
-from .engine.guesses import Guesses
+from .engine.tape import OtherPath
+from .full_replay import UNWRITTEN, replay_fully
 from .lineage import trace_lineage
 from .model.rebuild import CannotRebuild, Shadow, rebuild
 from .model.staging import had_gradients
-from .outcomes import outcome_of_all, passes_under_all_guesses
+from .outcomes import outcome_of
 from .protocol import CheckpointMatch, CompareWeights, Outcome, Request, Stop
 from .run import Pass, Task, run_call
+from .tape_cache import TapeCache
 
-_TAPES_A_SHAPE, _MODELS_KEPT = 4, 8
-_TAPE_BYTES_KEPT, _BYTES_AN_ENTRY = 300 << 20, 600
+_MODELS_KEPT = 8
+_TAPE_BYTES_KEPT = 300 << 20
+_BYTES_A_CHECK = 600
 
 
 class Replayer:
     def __init__(self, trusted: bool) -> None:
         self._trusted = trusted
         self._shadows: dict[str, Shadow | CannotRebuild] = {}
-        self._taped: dict[str, list[Pass]] = {}
-        self._taped_bytes = 0
+        self._taped: TapeCache[Pass] = TapeCache(_TAPE_BYTES_KEPT)
         self._checkpoints: dict[tuple[Path, Path], Checkpoint] = {}
 
     def answer(self, request: Request | CompareWeights) -> Outcome | CheckpointMatch:
@@ -57,18 +59,14 @@ class Replayer:
         plain = request.stop_at_fault and not (request.trace or request.weights or request.edits)
         shape = _shape_of(request.call)
         if plain and (taped := self._by_tape(shape, task)):
-            return _judge([taped], request)
-        runs = _passes(shadow, task)
-        outcome = _judge(runs, request)
-        if any(run.used_filler for run in runs) and not outcome.passed:
-            task.zeroes_empty = True
-            runs = _passes(shadow, task)
-            outcome = _unless_unwritten(outcome, _judge(runs, request))
+            return _compared(outcome_of(taped), [taped], request)
+        runs, outcome = replay_fully(functools.partial(run_call, shadow, task))
         run = runs[0]
+        outcome = _compared(outcome, runs, request)
         if request.trace:
             outcome.lineage = trace_lineage(task, run)
             outcome.input_tables = input_tables(shadow.modules)
-        if plain and run.tape.reusable and not task.zeroes_empty:
+        if plain and run.tape.reusable:
             self._keep(shape, run)
         return outcome
 
@@ -97,44 +95,22 @@ class Replayer:
 
     def _keep(self, shape: str, run: Pass) -> None:
         run.stopped_by = run.ledger.failed = None  # they hold the pass's frames and tensors
-        runs = [run, *self._taped.pop(shape, [])]
-        self._taped[shape], dropped = runs[:_TAPES_A_SHAPE], runs[_TAPES_A_SHAPE:]
-        self._taped_bytes += _size_of(run) - sum(map(_size_of, dropped))
-        while self._taped_bytes > _TAPE_BYTES_KEPT:
-            self._taped_bytes -= sum(map(_size_of, self._taped.pop(next(iter(self._taped)))))
+        checks = len(run.ledger.checks) + len(run.ledger.trail)
+        self._taped.add(shape, run, run.tape.size + _BYTES_A_CHECK * (checks + 20))
 
     def _by_tape(self, shape: str, task: Task) -> Pass | None:
-        runs = self._taped.get(shape, ())
+        runs = list(self._taped.entries_for(shape))
         inputs = task.inputs() if runs else {}
         return next(filter(None, (_rerun_tape(run, inputs) for run in runs)), None)
 
 
-def _size_of(run: Pass) -> int:
-    """Roughly, in bytes."""
-    entries = len(run.ledger.checks) + len(run.ledger.trail) + run.tape.count_entries()
-    return run.tape.constant_bytes() + _BYTES_AN_ENTRY * (entries + 20)
-
-
-def _passes(shadow: Shadow, task: Task) -> list[Pass]:
-    return passes_under_all_guesses(run_call(shadow, task, Guesses()), functools.partial(run_call, shadow, task))
-
-
-def _judge(runs: list[Pass], request: Request) -> Outcome:
-    outcome, audit = outcome_of_all(runs), request.audit
-    if audit is not None and not outcome.stop:
+def _compared(outcome: Outcome, runs: list[Pass], request: Request) -> Outcome:
+    """``outcome``, with how it differs from what the job recorded of the call."""
+    audit = request.audit
+    if audit is not None and not outcome.stop and outcome.doubt is not UNWRITTEN:
         outcome.compared = "values" if audit.has_values else "sizes"
         outcome.difference = first_difference(audit, runs)
     return outcome
-
-
-def _unless_unwritten(with_filler: Outcome, with_zeros: Outcome) -> Outcome:
-    """A fault that changes with what `torch.empty` holds is a read of memory that nothing wrote."""
-    fault = with_filler.fault
-    if fault is None or (with_zeros.fault and with_zeros.fault.is_same_fault(fault)):
-        return with_zeros
-    why = "its index is uninitialised memory from a torch.empty, which may hold anything on a GPU"
-    remedy = "write every element before it is read, or start from torch.zeros or torch.full"
-    return replace(with_filler, doubt=Gap("unwritten", why, remedy), compared=None, difference=None)
 
 
 def _check_fit(call: CallRecord, shadow: Shadow) -> None:
@@ -154,24 +130,23 @@ def _shape_of(call: CallRecord) -> str:
 
 
 def _rerun_tape(run: Pass, inputs: dict[str, Tensor]) -> Pass | None:
+    """The pass that these inputs would give, or None if only a full replay can tell."""
     checks = list(run.ledger.checks)
-    faults: list[Finding] = []
-
-    def visit(index: int, limit: Limit) -> bool:
-        extremes = measure([limit])[0]
-        total = total_of(limit)
-        for number in (index, *run.ledger.copies.get(index, ())):
-            checks[number] = replace(checks[number], extremes=extremes, total=total)
-        if not limit.allowed.covers(*extremes):
-            faults.append(describe_breach(limit, extremes, checks[index].site))
-            del checks[index + 1 :]
-        return not faults
-
+    faults = []
     try:
-        if not run.tape.checks(inputs, visit) or (run.ledger.faults and not faults):
-            return None  # this batch takes another path, or goes on past where the tape ends
-    except (RuntimeError, IndexError):
+        for index, limit in run.tape.checks(inputs):
+            extremes = measure([limit])[0]
+            total = total_of(limit)
+            for number in (index, *run.ledger.copies.get(index, ())):
+                checks[number] = replace(checks[number], extremes=extremes, total=total)
+            if not limit.allowed.covers(*extremes):
+                faults.append(describe_breach(limit, extremes, checks[index].site))
+                del checks[index + 1 :]
+                break
+    except (OtherPath, RuntimeError, IndexError):
         return None
+    if run.ledger.faults and not faults:
+        return None  # this batch goes on past where the tape ends
     if faults and run.used_filler:
         return None  # only a full replay can tell whether the filler is to blame
     return replace(run, ledger=replace(run.ledger, checks=checks, faults=faults))

@@ -1,23 +1,24 @@
-"""One pass of one recorded call through a shadow model."""
+"""One pass through a shadow model: its setup, which a preflight shares, and a recorded call."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import torchapi
-from ..store.records import Gpu
-from ..store.tree import Tree, leaves
+from ..store.records import CallRecord, Gpu
+from ..store.tree import leaves
 from ..store.writer import Blob
 from .checkpoint import Checkpoint
 from .device.cluster import pretend_cluster
 from .device.cuda_calls import pretend_cuda
 from .device.stage import Stage
-from .device.wrappers import Arguments, shares_of
+from .device.wrappers import shares_of
 from .engine.dispatch import Engine
 from .engine.guesses import Guesses
 from .engine.ledger import Ledger, WouldAssert
@@ -29,7 +30,7 @@ from .model.edits import edit_inputs, edit_model
 from .model.inputs import Decoder, input_tensors
 from .model.rebuild import Shadow
 from .model.staging import apply_state, host_random_state, surroundings
-from .protocol import Request, Stop
+from .protocol import Edit, Request, Stop
 from .rig import rig_of
 from .stops import describe_stop
 
@@ -41,7 +42,6 @@ class Task:
     request: Request
     blobs: dict[str, Blob]
     checkpoint: Checkpoint | None = None
-    zeroes_empty: bool = False  # `torch.empty` holds zeros, and not a filler that no rule allows
 
     def inputs(self) -> dict[str, Tensor]:
         return input_tensors(self.request.call.inputs, self.blobs)
@@ -55,77 +55,126 @@ class Pass:
     stopped_by: BaseException | None = None
     stop: Stop | None = None  # why it did not reach its end, if that was not the fault
     skipped_dropout: bool = False
+    drew_on_host: bool = False  # from Python's or NumPy's generator
     used_filler: bool = False
     repeated_layers: int = 0
     first_non_finite: str | None = None
     output_shapes: list[tuple[int, ...]] = field(default_factory=list)
 
 
-def run_call(shadow: Shadow, task: Task, guesses: Guesses) -> Pass:
+class JobPlace(NamedTuple):
+    """Where the job runs. Without a GPU, it runs on the host."""
+
+    gpu: Gpu | None
+    rank: int = 0
+    world_size: int = 1
+    is_only_rank: bool = False  # no other rank's batches will meet this pass's tape
+
+
+class Running(NamedTuple):
+    """A pass that is under way. An op is part of it only while both modes are entered."""
+
+    run: Pass
+    engine: Engine
+    stage: Stage
+
+
+def prepare_pass(run: Pass, place: JobPlace, zeroes_empty: bool) -> Running:
+    """With ``zeroes_empty``, `torch.empty` holds zeros, and not a filler that no rule allows."""
+    gpu_index = (place.gpu and place.gpu.index) or 0
+    engine = Engine(run.ledger, run.guesses, run.tape, place.gpu is None, gpu_index)
+    engine.zeroes_empty = zeroes_empty
+    torchapi.load_meta_kernels()
+    return Running(run, engine, Stage(engine))
+
+
+@contextlib.contextmanager
+def shadow_pass(running: Running, place: JobPlace) -> Iterator[None]:
+    """Pretend the job's device and cluster. Whatever ends the block early is kept in the pass."""
+    run = running.run
+    asker_of_rank = Tape({}) if place.is_only_rank else run.tape
+    try:
+        with (
+            pretend_cuda(place.gpu),
+            pretend_cluster(asker_of_rank, place.rank, place.world_size),
+            launches_skipped(running.engine),
+        ):
+            yield
+    except WouldAssert as fault:
+        run.stopped_by = fault
+    except (Exception, SystemExit) as error:
+        run.stopped_by = error
+        run.stop = describe_stop(error)
+    run.skipped_dropout = running.stage.skipped_dropout
+    run.used_filler = running.engine.used_filler
+    run.tape.finish()
+
+
+@contextlib.contextmanager
+def at_call(
+    running: Running,
+    shadow: Shadow,
+    call: CallRecord,
+    decoder: Decoder,
+    blobs: dict[str, Blob],
+    edits: tuple[Edit, ...] = (),
+    job_error: str | None = None,
+) -> Iterator[Callable[..., Any]]:
+    """Put the model into its state at a call, and yield what was called. Afterwards it is as it was.
+
+    ``blobs`` has the call's random states. What ``decoder`` has decoded is placed as it was in the job.
+    """
+    run, engine, _ = running
+    with rig_of(shadow).serving(engine, call, job_error) as skipper:
+        apply_state(shadow, call, decoder)
+        edit_model(shadow, edits)
+        engine.placement.put((t for t in shadow.constants if id(t) not in shadow.on_host), on_device=True)
+        for tensor, on_device in decoder.placed:
+            engine.placement.put([tensor], on_device or not call.placed)
+        with surroundings(shadow, call, blobs), _watch_outputs(shadow, engine, run):
+            generators = host_random_state()
+            try:
+                yield shadow.modules[call.target] if call.function is None else shadow.steps[call.function]
+            finally:
+                run.drew_on_host |= generators != host_random_state()
+                run.repeated_layers += skipper.skipped
+
+
+def run_call(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool = False) -> Pass:
     rig = rig_of(shadow)
     if rig.may_spare and not task.checkpoint:
         with contextlib.suppress(ValuesNeeded):
-            return _run_once(shadow, task, guesses, may_spare=True)
+            return _run_once(shadow, task, guesses, zeroes_empty, may_spare=True)
         rig.may_spare = False
         guesses = Guesses(guesses.forced, guesses.lean, guesses.seed)
-    return _run_once(shadow, task, guesses, may_spare=False)
+    return _run_once(shadow, task, guesses, zeroes_empty, may_spare=False)
 
 
-def _run_once(shadow: Shadow, task: Task, guesses: Guesses, may_spare: bool) -> Pass:
+def _run_once(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool, may_spare: bool) -> Pass:
     request, call = task.request, task.request.call
     tree, tensors = edit_inputs(call.inputs, task.inputs(), request.edits)
     run = Pass(Ledger(shadow.names, request.stop_at_fault), guesses, Tape(tensors))
-    gpu = None if call.on_host else request.gpu or Gpu()
-    engine = Engine(run.ledger, guesses, run.tape, call.on_host, (gpu and gpu.index) or 0)
-    engine.zeroes_empty, engine.may_spare = task.zeroes_empty, may_spare
+    place = JobPlace(None if call.on_host else request.gpu or Gpu(), request.rank, request.world_size)
+    running = prepare_pass(run, place, zeroes_empty)
+    engine = running.engine
+    engine.may_spare = may_spare
     if task.checkpoint:
         engine.load_weight = task.checkpoint.load_for
         run.tape.abandon()
-    stage = Stage(engine)
-    torchapi.load_meta_kernels()
-    with rig_of(shadow).serving(engine, call, request.job_error) as skipper, contextlib.ExitStack() as stack:
-        try:
-            arguments = _prepare(
-                shadow, request, engine, Decoder(tensors, shadow.find_class, modules=shadow.modules), tree
-            )
-            stack.enter_context(pretend_cuda(gpu))
-            stack.enter_context(pretend_cluster(run.tape, request.rank, request.world_size))
-            stack.enter_context(launches_skipped(engine))
-            stack.enter_context(surroundings(shadow, call, task.blobs))
-            stack.enter_context(_watch_outputs(shadow, engine, run))
-            stack.callback(_note_host_draws, run.tape, host_random_state())
-            target = shadow.modules[call.target] if call.function is None else shadow.steps[call.function]
-            with engine, stage:
-                for args, kwargs in shares_of(arguments, call.split, engine.placement):
-                    run.output_shapes = [tuple(tensor.shape) for tensor in tensors_in(target(*args, **kwargs))[:8]]
-        except WouldAssert as fault:
-            run.stopped_by = fault
-        except (Exception, SystemExit) as error:
-            run.stopped_by, run.stop = error, describe_stop(error)
+    with shadow_pass(running, place):
+        decoder = Decoder(tensors, shadow.find_class, modules=shadow.modules)
+        inputs = list(decoder.decode(tree).items())
+        arguments = tuple(value for _, value in inputs[: call.positional]), dict(inputs[call.positional :])
+        model = at_call(running, shadow, call, decoder, task.blobs, request.edits, request.job_error)
+        with model as target, engine, running.stage:
+            for args, kwargs in shares_of(arguments, call.split, engine.placement):
+                outputs = tensors_in(target(*args, **kwargs))
+                run.output_shapes = [tuple(tensor.shape) for tensor in outputs[:8]]
     if run.stop and engine.has_spared:
         raise ValuesNeeded
-    run.repeated_layers = skipper.skipped
-    if guesses or run.stop or any(leaf.is_numpy for leaf in leaves(tree)):
+    if guesses or run.stop or run.drew_on_host or any(leaf.is_numpy for leaf in leaves(tree)):
         run.tape.reusable = False
-    run.skipped_dropout, run.used_filler = stage.skipped_dropout, engine.used_filler
-    run.tape.finish()
     return run
-
-
-def _prepare(shadow: Shadow, request: Request, engine: Engine, decoder: Decoder, tree: Tree) -> Arguments:
-    """Put the model into its state at the call, and return the call's arguments."""
-    call = request.call
-    apply_state(shadow, call, decoder)
-    edit_model(shadow, request.edits)
-    inputs = list(decoder.decode(tree).items())
-    engine.placement.put((tensor for tensor in shadow.constants if id(tensor) not in shadow.on_host), on_device=True)
-    for tensor, on_device in decoder.placed:
-        engine.placement.put([tensor], on_device or not call.placed)
-    return tuple(value for _, value in inputs[: call.positional]), dict(inputs[call.positional :])
-
-
-def _note_host_draws(tape: Tape, state_before: object) -> None:
-    tape.reusable &= state_before == host_random_state()
 
 
 @contextlib.contextmanager

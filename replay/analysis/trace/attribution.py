@@ -28,43 +28,24 @@ LeafKey = tuple[int, TreePath]  # which of the step's loader batches, and where 
 _REPEATS_FOR_A_MAPPING = 4
 
 
-class Attributor:
-    """Each ``by_`` method returns the samples that its kind of evidence shows, or None."""
+class SampleFinder:
+    """Finds the samples behind a fault, from one step's tensors alone.
 
-    def __init__(self, surveyor: Surveyor, fault: Fault, tokenizer: Tokenizer | None, weights_are_bad: bool) -> None:
-        self.surveyor, self.fault, self.finding = surveyor, fault, fault.finding
-        self.tokenizer, self.weights_are_bad = tokenizer, weights_are_bad
-        self.inputs = call_inputs(fault.call)
-        self.loaded: list[LoadedBatch] = []
-        for fetch in fault.batch.fetches:
-            with contextlib.suppress(DamagedRecord):  # it costs the dataset index, and nothing else
-                self.loaded.append(LoadedBatch(fetch, fetch.arrays(), tokenizer))
+    Each ``by_`` method returns the samples that its kind of evidence shows, or None.
+    """
+
+    tokenizer: Tokenizer | None = None
+    weights_are_bad = False
+    is_generation = False
+    may_be_another_batch = False  # the loader's batch is only assumed to be the step's
+
+    def __init__(self, finding: Finding, inputs: list[Input], loaded: list[LoadedBatch]) -> None:
+        self.finding = finding
+        self.inputs = inputs
+        self.loaded = loaded
         self.leaves: dict[LeafKey, np.ndarray] = {
-            (number, path): values for number, batch in enumerate(self.loaded) for path, values in batch.arrays.items()
+            (number, path): values for number, batch in enumerate(loaded) for path, values in batch.arrays.items()
         }
-
-    @classmethod
-    def for_call(cls, surveyor: Surveyor, batch: Batch, call: CallRecord, op: Undecided, value: int) -> Attributor:
-        """For a value that an undecided op may get."""
-        bound = op.bound or 0
-        finding = Finding(
-            **vars(op.site),
-            kind="index",
-            shape=op.shape or (),
-            dtype="int64",
-            derived=False,
-            value=value,
-            position=(),
-            bound=bound,
-            low=0,
-            high=bound - 1,
-            ignore=None,
-            count=1,
-            min=value,
-            max=value,
-            unchecked=False,
-        )
-        return cls(surveyor, Fault(finding, batch, call), None, weights_are_bad=False)
 
     def batch_size(self) -> int | None:
         """The first dimension of the call's inputs: of those that transformers names, or else of all."""
@@ -136,16 +117,8 @@ class Attributor:
 
     def _is_function_of(self, source: Source, key: LeafKey) -> bool:
         """Whether each value of that field always became the same value of the input, in all recorded batches."""
-        pairs = []
-        for batch in self.surveyor.capture.rank(self.fault.batch.rank).batches:
-            if len(batch.fetches) <= key[0] or not batch.calls or batch.assumed_fetch:
-                continue
-            with contextlib.suppress(DamagedRecord):
-                fetch = batch.fetches[key[0]]
-                before = LoadedBatch(fetch, fetch.arrays()).arrays.get(key[1])
-                after = next((i.values for i in call_inputs(batch.calls[0]) if i.path == source.tensor.path), None)
-                if before is not None and after is not None and before.shape == after.shape:
-                    pairs.append(np.stack([before.reshape(-1), after.reshape(-1)], 1))
+        batches = self._in_all_batches(source, key)
+        pairs = [np.stack([before.reshape(-1), after.reshape(-1)], 1) for before, after in batches]
         if not pairs:
             return False
         seen = np.concatenate(pairs)
@@ -193,12 +166,12 @@ class Attributor:
             return None  # an earlier batch did that, and these samples are innocent
         if not self.loaded and (by_convention or self.finding.op == "multinomial"):
             return Attribution([SampleRef(batch_row=int(row)) for row in np.flatnonzero(rows)])
-        if len(self.loaded) != 1 or self.fault.batch.assumed_fetch or self._ran_on_other_data():
+        if len(self.loaded) != 1 or self.may_be_another_batch or self._ran_on_other_data():
             return None
         owners = self.loaded[0].row_owners()
         if owners is None:
             return None
-        if self.fault.record.phase == "generate" and len(rows) % len(owners) == 0:
+        if self.is_generation and len(rows) % len(owners) == 0:
             owners = np.repeat(owners, len(rows) // len(owners))  # each prompt's beams lie together
         if len(rows) != len(owners) or not (by_convention or self._first_axis_is_the_batch(len(rows))):
             return None
@@ -206,9 +179,67 @@ class Attributor:
 
     def the_only_sample(self) -> Attribution | None:
         """For a fault that is known to follow from the batch."""
-        if len(self.loaded) != 1 or self.loaded[0].size != 1 or self.fault.batch.assumed_fetch:
+        if len(self.loaded) != 1 or self.loaded[0].size != 1 or self.may_be_another_batch:
             return None
         return Attribution([self.loaded[0].identify(0)])
+
+    def _first_axis_is_the_batch(self, count: int) -> bool:
+        finding = self.finding
+        if count not in finding.shape[1:] or count == 1 or finding.op == "multinomial":
+            return True
+        # Another axis has the same size. Replay with one sample fewer, and see which one shrinks.
+        return (count - 1, *finding.shape[1:]) in self._shapes_with_fewer_samples(count)
+
+    def _ran_on_other_data(self) -> bool:
+        return False
+
+    def _in_all_batches(self, source: Source, key: LeafKey) -> list[tuple[np.ndarray, np.ndarray]]:
+        """That field of the loader's, and that input of the model's, in each batch that has both."""
+        return []
+
+    def _shapes_with_fewer_samples(self, count: int) -> list[tuple[int, ...] | None]:
+        """Of the faulty op's operand and the model's outputs, when one of ``count`` samples is left out."""
+        return []
+
+
+class Attributor(SampleFinder):
+    """A finder for a fault in a capture, where other batches and further replays are evidence too."""
+
+    def __init__(self, surveyor: Surveyor, fault: Fault, tokenizer: Tokenizer | None, weights_are_bad: bool) -> None:
+        loaded = []
+        for fetch in fault.batch.fetches:
+            with contextlib.suppress(DamagedRecord):  # it costs the dataset index, and nothing else
+                loaded.append(LoadedBatch(fetch, fetch.arrays(), tokenizer))
+        super().__init__(fault.finding, call_inputs(fault.call), loaded)
+        self.surveyor = surveyor
+        self.fault = fault
+        self.tokenizer = tokenizer
+        self.weights_are_bad = weights_are_bad
+        self.is_generation = fault.record.phase == "generate"
+        self.may_be_another_batch = fault.batch.assumed_fetch
+
+    @classmethod
+    def for_call(cls, surveyor: Surveyor, batch: Batch, call: CallRecord, op: Undecided, value: int) -> Attributor:
+        """For a value that an undecided op may get."""
+        bound = op.bound or 0
+        finding = Finding(
+            **vars(op.site),
+            kind="index",
+            shape=op.shape or (),
+            dtype="int64",
+            derived=False,
+            value=value,
+            position=(),
+            bound=bound,
+            low=0,
+            high=bound - 1,
+            ignore=None,
+            count=1,
+            min=value,
+            max=value,
+            unchecked=False,
+        )
+        return cls(surveyor, Fault(finding, batch, call), None, weights_are_bad=False)
 
     def _ran_on_other_data(self) -> bool:
         """The model got this batch earlier, and something else now, as a discriminator gets fakes."""
@@ -220,13 +251,23 @@ class Attributor:
         repeated = any((other.model, other.target) == (call.model, call.target) for other in earlier)
         return repeated and not fetched & set(call.file.digests.values())
 
-    def _first_axis_is_the_batch(self, count: int) -> bool:
-        finding, fault = self.finding, self.fault
-        if count not in finding.shape[1:] or count == 1 or finding.op == "multinomial":
-            return True
+    def _in_all_batches(self, source: Source, key: LeafKey) -> list[tuple[np.ndarray, np.ndarray]]:
+        pairs = []
+        for batch in self.surveyor.capture.rank(self.fault.batch.rank).batches:
+            if len(batch.fetches) <= key[0] or not batch.calls or batch.assumed_fetch:
+                continue
+            with contextlib.suppress(DamagedRecord):
+                fetch = batch.fetches[key[0]]
+                before = LoadedBatch(fetch, fetch.arrays()).arrays.get(key[1])
+                after = next((i.values for i in call_inputs(batch.calls[0]) if i.path == source.tensor.path), None)
+                if before is not None and after is not None and before.shape == after.shape:
+                    pairs.append((before, after))
+        return pairs
+
+    def _shapes_with_fewer_samples(self, count: int) -> list[tuple[int, ...] | None]:
+        fault = self.fault
         if fault.call is None:
-            return False
-        # Another axis has the same size. Replay with one sample fewer, and see which one shrinks.
+            return []
         outcome = self.surveyor.replay(fault.batch, fault.call, edits=(Cut(count, count - 1, samples=True),))
-        shapes = [op.shape for op in outcome.undecided if op.site.op_in_module == finding.site.op_in_module]
-        return (count - 1, *finding.shape[1:]) in (*shapes, *outcome.output_shapes)
+        site = fault.finding.site.op_in_module
+        return [*(op.shape for op in outcome.undecided if op.site.op_in_module == site), *outcome.output_shapes]

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from .attribution import Attributor
+from .attribution import SampleFinder
 from .trace import Placeholders, Source, Trace
 
 
-def trace_count(attributor: Attributor, trace: Trace) -> Trace:
+def trace_count(finder: SampleFinder, trace: Trace) -> Trace:
     """Rows are blamed only if all the others ask for exactly their share."""
-    mask, finding = trace.operand, attributor.finding
+    mask, finding = trace.operand, finder.finding
     if mask is None or mask.ndim < 2:
         return trace
     asked = mask.reshape(len(mask), -1).sum(1) * (finding.value / mask.sum())
@@ -29,5 +29,5 @@ def trace_count(attributor: Attributor, trace: Trace) -> Trace:
             if not others_are_fair:
                 return replace(trace, source=source)
             placeholders = Placeholders(int(markers[0]), int(share * slots.sum() / finding.value))
-            return replace(trace, source=source, placeholders=placeholders, attribution=attributor.by_source(source))
-    return replace(trace, attribution=attributor.by_rows(greedy)) if others_are_fair else trace
+            return replace(trace, source=source, placeholders=placeholders, attribution=finder.by_source(source))
+    return replace(trace, attribution=finder.by_rows(greedy)) if others_are_fair else trace

@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from ...cuda.table import takes_class_labels
-from ...shadow.protocol import Lineage, Origin
+from ...shadow.protocol import Lineage
 from ..facts.fingerprint import Fingerprint
 from ..facts.inputs import call_inputs
 from ..survey.verdicts import BatchVerdict, bounds_at
 from .align import EXACT, SLICE, Match, align
 from .attribution import Attributor
+from .blame import counts_positions, rows_are_samples, samples_of, sources_of
 from .counts import trace_count
 from .length import is_longest_batch, measure_length, too_long_samples
 from .role import Clues, names_positions, role_of
@@ -53,7 +54,7 @@ class Tracer:
             return trace
         matches: list[Match] = []
         if self.lineage and not self.fault.weights:  # a replay with weights keeps no tape to follow
-            sources = [self._source_of(origin, operand, wanted) for origin in self.lineage.origins]
+            sources = sources_of(attributor, self.lineage, wanted)
         elif operand.dtype.kind == "f" and attributor.weights_are_bad:
             sources = []
         else:
@@ -76,28 +77,15 @@ class Tracer:
             return replace(trace, attribution=found)
         return self._with_samples_of(trace, sources)
 
-    def _source_of(self, origin: Origin, operand: np.ndarray, wanted: np.ndarray) -> Source:
-        given = next(given for given in self.attributor.inputs if given.key == origin.key)
-        source = Source(given, origin.cells, copied=origin.how == "copied")
-        if not source.copied or np.isin(source.held[0], operand[wanted]) or not np.isfinite(source.held[0]):
-            return source
-        if self.lineage and len(self.lineage.depends_on) > len(self.lineage.origins):
-            return replace(source, copied=False)  # what was added is another input, and no constant
-        return replace(source, offset=float(operand[wanted][0]) - float(source.held[0]))
-
     def _among_inputs(self, operand: np.ndarray, wanted: np.ndarray) -> list[Source]:
         inputs = self.attributor.inputs
         matches = align(operand, wanted, {n: given.values for n, given in enumerate(inputs)}, self.finding.ignore)
         return [Source(inputs[match.key], match.cells, match.offset) for match in matches[:1]]
 
     def _with_samples_of(self, trace: Trace, sources: list[Source]) -> Trace:
-        parts = [found for found in map(self.attributor.by_source, sources) if found]
-        samples = sorted({sample for part in parts for sample in part.samples}, key=lambda s: s.batch_row or 0)
-        attribution = replace(parts[0], samples=samples) if len(parts) > 1 else next(iter(parts), None)
-        if self.lineage and self.lineage.origins and self.lineage.origins[0].how == "rows":
-            mask = sources[0].mask
-            if len(samples) != rows_with_any(mask).sum():
-                return replace(trace, source=None)  # the rows of that tensor were not samples
+        attribution = samples_of(self.attributor, sources)
+        if not rows_are_samples(self.lineage, sources, attribution):
+            return replace(trace, source=None)
         return replace(trace, attribution=attribution, rounded_to=self._rounded_to(sources[0], attribution))
 
     def _rounded_to(self, source: Source, attribution: Attribution | None) -> str | None:
@@ -112,9 +100,7 @@ class Tracer:
         source, lineage, attributor = trace.source, self.lineage, self.attributor
         depends_on = lineage.depends_on if lineage else ()
         role = names_positions(source) if source else None
-        counted = not depends_on or (lineage is not None and lineage.counted)
-        is_start = source is not None and source.tensor.values.size == 1 and lineage is not None  # as a cache's length
-        if role is None and counted and (is_start or not (source and source.copied)):
+        if role is None and counts_positions(source, lineage):
             role = Role("position")
         if role is None or self.finding.kind != "index":
             return None
@@ -122,7 +108,9 @@ class Tracer:
         if length is None:
             return None
         attribution = too_long_samples(attributor, length, wanted, source, depends_on)
-        if attribution is None and (self._bound_follows_the_batch() or is_longest_batch(attributor, self.verdicts)):
+        if attribution is None and (
+            self._bound_follows_the_batch() or is_longest_batch(self.fault.batch, self.verdicts)
+        ):
             attribution = attributor.the_only_sample()
         source = source if source and source.copied else None
         if self._bound_follows_the_batch() and self.fault.recorded:

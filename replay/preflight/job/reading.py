@@ -129,7 +129,7 @@ class Reading:
             return False
         self._taught, self.course.programs = set(programs), list(programs.values())
         for lesson, program in programs.items():
-            run = inspector.judge.rehearse(program, lesson.step.batch.leaves).run
+            run = inspector.judge.rehearse(program, lesson.step.batch.leaves)
             if not lesson.step.faulted and (op := unexplained(list(lesson.step.seen_in_models.values()), run)):
                 what = f"the job ran {op.op} at {op.source} on values that a replay of that step does not have"
                 notes.append(Unchecked(what, WATCH_THE_RUN))

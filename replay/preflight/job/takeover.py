@@ -18,13 +18,13 @@ from ...frameworks.callsite import is_user_file, stack, user_source
 from ...frameworks.schedules import Schedule, evaluate_after_the_next_step, evaluate_after_this_epoch, schedule_of
 from ...record.data.loaders import LoaderTrails, Trail
 from ...record.recorder import Recorder
+from ...shadow.run import JobPlace
 from ...store.records import FetchRecord, Gpu
 from ..batches import Batch, Reader
 from ..crash import Moment
 from ..findings import CRASH_FOLDER, FOLDER_PREFIX, INTERRUPTED, FirstFault, RankFindings, Unchecked
 from ..inspector import Inspector, plain_torch
 from ..judge import WATCH_THE_RUN
-from ..rehearsal import Surroundings
 from .reading import Reading, Start, name_of
 from .trace import RealStep
 from .tracer import Tracer
@@ -88,7 +88,7 @@ class Takeover:
             os.mkdir(folder, 0o700)
             gpu = None if self._recorder.model_on_host else journal.info.gpu or Gpu()
             findings = RankFindings(journal.rank, journal.world_size, folder=folder)
-            where = Surroundings(gpu, journal.rank, journal.world_size)
+            where = JobPlace(gpu, journal.rank, journal.world_size, is_only_rank=True)
             self.inspector = Inspector(findings, journal.info, where, self._recorder.sources)
             findings.save()
         return self.inspector

@@ -6,8 +6,8 @@ whatever the full replay read from the inputs must read the same, or the tape de
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +19,7 @@ from ...cuda.limit import Limit
 from .shapes import map_leaves, tensors_in
 
 _MAX_BYTES = 256 << 20
+_BYTES_AN_ENTRY = 1000
 
 
 class Slot(NamedTuple):
@@ -39,6 +40,17 @@ class _Entry:
     dtypes: frozenset[torch.dtype] = frozenset()  # of its results
 
 
+class Check(NamedTuple):
+    """A condition on an operand, as it stands for one batch."""
+
+    number: int  # in the ledger
+    limit: Limit
+
+
+class OtherPath(Exception):
+    """These inputs fail one of the tape's guards, or make one of its ops raise."""
+
+
 class History(NamedTuple):
     counted: bool  # it starts at an `arange`, a buffer of positions, or the running sum of a mask
     dtypes: frozenset[torch.dtype]  # that it passed through
@@ -57,6 +69,7 @@ class Tape:
         self._slots: dict[int, int] = {}
         self._constants: dict[int, tuple[Tensor, int]] = {}
         self._bytes = 0
+        self._overwrites = True  # whether an op may write to a tensor that it is given
         self._inputs = {key: self._new_slot(tensor) for key, tensor in inputs.items()}
         self._input_storages = {key: _storage(tensor) for key, tensor in inputs.items()}
         self._live = set(self._input_storages.values())  # storages that depend on the inputs
@@ -108,10 +121,10 @@ class Tape:
 
     def add_check(self, limit: Limit, number: int, always: bool = False) -> None:
         if self.usable and (always or self.is_live(limit.operand)):
-            template = dataclasses.replace(limit, operand=torch.empty(0))
+            rule: dict[str, Any] = vars(limit) | {"operand": None}
 
             def rebind(operand: Tensor) -> Limit:
-                return dataclasses.replace(template, operand=operand)
+                return Limit(**{**rule, "operand": operand})
 
             reads = {_storage(limit.operand)}
             self._entries.append(_Entry(rebind, (self.refer(limit.operand),), {}, [], reads, set(), number, "check"))
@@ -125,22 +138,41 @@ class Tape:
         self._entries, needed = _slice(self._entries, [entry.role != "op" for entry in self._entries])
         self._constants = {slot: pair for slot, pair in self._constants.items() if pair[1] in needed}
         self._alive, self._slots = [], {}
+        self._overwrites = any(entry.role == "op" and _may_write(entry.function) for entry in self._entries)
 
-    def count_entries(self) -> int:
-        return len(self._entries)
+    @property
+    def size(self) -> int:
+        """The bytes that it keeps alive, roughly."""
+        constants = sum(tensor.numel() * tensor.element_size() for tensor, _ in self._constants.values())
+        return constants + _BYTES_AN_ENTRY * len(self._entries)
 
-    def constant_bytes(self) -> int:
-        return sum(tensor.numel() * tensor.element_size() for tensor, _ in self._constants.values())
+    def checks(self, inputs: dict[str, Tensor]) -> Iterator[Check]:
+        """Each check in turn, which is good until the next is asked for. Raises OtherPath."""
+        return self._run(self._entries, inputs)
 
-    def checks(self, inputs: dict[str, Tensor], visit: Callable[[int, Limit], bool]) -> bool:
-        """Call ``visit(number, limit)`` for each check until it returns False. False if a guard fails."""
-        return self._run(self._entries, inputs, visit)
+    def failures(self, inputs: dict[str, Tensor]) -> list[Check] | None:
+        """The checks that fail. None if these inputs take another path."""
+        failed = []
+        try:
+            for check in self.checks(inputs):
+                if not _plainly_passes(check.limit) and check.limit.offenders().any():
+                    check.limit.operand = check.limit.operand.clone()
+                    failed.append(check)
+        except OtherPath:
+            return None
+        return failed
+
+    def up_to(self, check: int) -> Tape:
+        """The tape as if the replay had stopped at the check with this number."""
+        places = (n for n, entry in enumerate(self._entries) if entry.role == "check" and entry.expected == check)
+        shorter = copy.copy(self)
+        shorter._entries = self._entries[: next(places) + 1]
+        return shorter
 
     def last_operand(self, inputs: dict[str, Tensor]) -> Tensor:
-        """The last check's operand for other inputs, with every branch taken as it was."""
-        found: list[Tensor] = []
-        self._run(self._last_slice()[0], inputs, lambda _, limit: found.append(limit.operand) is None)  # type: ignore[func-returns-value]
-        return found[-1]
+        """The last check's operand for other inputs, with every branch taken as it was. Raises OtherPath."""
+        *_, last = self._run(self._last_slice()[0], inputs)
+        return last.limit.operand
 
     def last_operand_inputs(self) -> list[str]:
         needed = self._last_slice()[1]
@@ -156,25 +188,49 @@ class Tape:
         last = max(n for n, entry in enumerate(self._entries) if entry.role == "check")
         return _slice(self._entries, [n == last for n in range(len(self._entries))])
 
-    def _run(self, entries: list[_Entry], inputs: dict[str, Tensor], visit: Callable[[int, Limit], bool]) -> bool:
-        values: dict[int, Tensor] = {}
-        sources = {slot: inputs[key] for key, slot in self._inputs.items()}
+    def _run(self, entries: list[_Entry], inputs: dict[str, Tensor]) -> Iterator[Check]:
+        given = {slot: tensor for slot, (tensor, _) in self._constants.items()}
+        for key, slot in self._inputs.items():
+            given[slot] = inputs[key]
+        values = {} if self._overwrites else given
 
-        def fetch(slot: Slot) -> Tensor:
-            if slot.number not in values:  # cloned, since an op may overwrite it
-                original = sources[slot.number] if slot.number in sources else self._constants[slot.number][0]
-                values[slot.number] = original.clone()
-            return values[slot.number]
+        def fill(argument: Any) -> Any:
+            if type(argument) is not Slot:
+                return map_leaves(fill, argument, Slot) if isinstance(argument, (list, tuple, dict)) else argument
+            if argument.number not in values:
+                values[argument.number] = given[argument.number].clone()
+            return values[argument.number]
 
         for entry in entries:
-            result = entry.function(*map_leaves(fetch, entry.args, Slot), **map_leaves(fetch, entry.kwargs, Slot))
-            if entry.role == "op":
+            kwargs = fill(entry.kwargs) if entry.kwargs else entry.kwargs
+            try:
+                result = entry.function(*map(fill, entry.args), **kwargs)
+            except (RuntimeError, IndexError):
+                raise OtherPath from None
+            if entry.role == "check":
+                yield Check(entry.expected, result)
+            elif entry.role == "guard":
+                if result != entry.expected:
+                    raise OtherPath
+            elif isinstance(result, Tensor):
+                values[entry.results[0]] = result
+            else:
                 values.update(zip(entry.results, tensors_in(result)))
-            elif entry.role == "guard" and result != entry.expected:
-                return False
-            elif entry.role == "check" and not visit(entry.expected, result):
-                break
-        return True
+
+
+def _may_write(function: Callable[..., Any]) -> bool:
+    return not isinstance(function, torchapi.OP_TYPES) or bool(torchapi.written_arguments(function))
+
+
+def _plainly_passes(limit: Limit) -> bool:
+    """A shortcut for integers, which takes a fifth of the time of `Limit.offenders`."""
+    values = limit.operand
+    if limit.derive or values.dtype not in (torch.int64, torch.int32) or not values.numel():
+        return False
+    if limit.ignore is not None:
+        values = values.masked_fill(values == limit.ignore, int(limit.low))
+    lowest, highest = values.aminmax()
+    return limit.low <= lowest.item() and highest.item() <= limit.high
 
 
 def _counts(op: torchapi.Op, inputs: list[Tensor]) -> bool:

@@ -87,9 +87,22 @@ def _shadow_of(
             raise
         try:
             return Shadow(_from_config(model, model.stored_config, tensors), constants)
+        except ImportError as error:
+            raise _not_installed(error) from None
         except Exception as error:
             why = f"{refusal}, and its class and config do not give the same model ({_brief(error)})"
-            raise CannotRebuild(why, refusal.remedy) from None
+            remedy = refusal.remedy if code else "diagnose it with the job's version of transformers"
+            raise CannotRebuild(why, remedy) from None
+
+
+def _not_installed(error: ImportError) -> CannotRebuild:
+    """Return the refusal for a model whose code needs a library that is missing here."""
+    library = (error.name or "").partition(".")[0]
+    if isinstance(error, ModuleNotFoundError) and library and not sys.modules.get(library):
+        remedy = f"install {library} here, or diagnose it in the job's environment"
+        return CannotRebuild(f"it needs {library}, which is not installed", remedy)
+    why = f"its code does not load here ({_brief(error)})"
+    return CannotRebuild(why, "diagnose it with the job's libraries")
 
 
 def _brief(error: BaseException) -> str:
@@ -133,6 +146,8 @@ def _from_pickle(
             bundle.get("steps", []),
             bundle.get("others", []),
         )
+    except ImportError as error:
+        raise _not_installed(error) from None
     except Exception as error:
         raise CannotRebuild(
             f"its code does not load here ({_brief(error)})", "diagnose it with the job's libraries"
@@ -155,6 +170,17 @@ class _NoWeights(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def parameters_on_meta() -> contextlib.AbstractContextManager[object]:
+    """In this block a new parameter goes to the meta device. Buffers, such as position ids, keep their values."""
+
+    def to_meta(_module: Module, _name: str, parameter: Any) -> Any:
+        if type(parameter) is torch.nn.Parameter and not parameter.is_meta:
+            return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        return None
+
+    return torch.nn.modules.module.register_module_parameter_registration_hook(to_meta)
+
+
 def _from_config(model: ModelRecord, stored: StoredConfig, tensors: list[Tensor]) -> Module:
     import transformers
 
@@ -167,12 +193,8 @@ def _from_config(model: ModelRecord, stored: StoredConfig, tensors: list[Tensor]
     config._attn_implementation = _cpu_attention(stored.attention, cls)
     if stored.experts in _CPU_EXPERTS:
         config._experts_implementation = stored.experts
-
-    def to_meta(_module: Module, _name: str, parameter: Any) -> Any:
-        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with contextlib.ExitStack() as stack:  # parameters only: buffers such as position ids need their values
-        stack.callback(torch.nn.modules.module.register_module_parameter_registration_hook(to_meta).remove)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(parameters_on_meta())
         stack.enter_context(patch.object(transformers.PreTrainedModel, "init_weights", lambda self: None))
         stack.enter_context(_NoWeights())
         root: Module = cls(config)
