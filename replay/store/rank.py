@@ -89,6 +89,8 @@ class Rank:
     stopped: bool = False
     nan: NanRecord | None = None  # one that lasted, or may have
     nan_at_fault: NanRecord | None = None  # one that went straight into an asserting op
+    unused: list[FetchRecord] = field(default_factory=list)  # loaded, but given to no step
+    loader_ended: bool = False  # a loader ran out, and nothing was loaded after that
     settled: Path | None = None  # a copy of the folder that stands in for it, where events were still waiting
 
     @property
@@ -128,6 +130,8 @@ def load_batches(rank: Rank) -> None:
     in_steps = sorted((record for record in records if isinstance(record, StepRecord)), key=lambda r: r.seq)
     if in_steps:
         _group(rank, in_steps, fetches)
+        used = {use.number for record in in_steps for use in record.fetches}
+        rank.unused = [fetches[n] for n in sorted(fetches) if n not in used and n > min(used, default=-1)]
         by_step = {batch.step: batch for batch in rank.batches}
         for record in records:
             if isinstance(record, AuditRecord) and record.step in by_step:

@@ -198,6 +198,7 @@ class FetchRecord(_WrittenAtEveryStep):
     size: int | None = None
     indices: list[int] | None = None
     stream_start: int | None = None
+    position: int | None = None  # among the batches of its iterator's pass
     collation: Collation = "none"
     collate: str = ""
     samples: list[list[SampleField]] | None = None
@@ -223,6 +224,7 @@ class StepRecord(Record):
     phase: Phase | None = None
     global_step: int | None = None
     resumed_from: str | None = None
+    backward_passes: int | None = None  # how many the rank had begun
     source: str | None = None
 
     def check(self, tensors: StoredTensors) -> None:
