@@ -1,10 +1,12 @@
-"""No command writes over what it reads."""
+"""No command writes over what it reads, or leaves half of a file in place of a whole one."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .errors import ReplayError
@@ -47,3 +49,32 @@ def _is_same(path: Path, status: os.stat_result) -> bool:
     with contextlib.suppress(OSError):
         return os.path.samestat(path.stat(), status)
     return False
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield an empty draft to write, which takes the place of ``path`` only if the block succeeds."""
+    if path.exists() and not path.is_file():  # a pipe or a device has nothing to keep whole
+        yield path
+        return
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".replay-{secrets.token_hex(6)}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+        if target.exists():
+            target.open("ab").close()  # a read-only file must stay as it is
+            shutil.copymode(target, draft)
+        yield draft
+        draft.replace(target)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def write_report(path: Path, text: str) -> None:
+    """Write ``text`` to ``path``, or raise and leave an older file whole."""
+    try:
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise ReplayError(f"cannot write {path}: {error.strerror}. Choose another file.") from None
