@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..finding import Extremes, Finding, Gap, Site, Undecided
 from ..store.records import AuditRecord, CallRecord, Gpu
@@ -154,6 +154,23 @@ class Difference:
     site: Site | None  # the replay's op, where that is what differs
 
 
+class KernelArgument(NamedTuple):
+    """A tensor that a custom kernel was given."""
+
+    name: str  # of the parameter, or "" where that is unknown
+    shape: tuple[int, ...]
+    offsets_end: int | None  # its last value, if it is known to be a row of integers that never decrease
+
+
+class KernelCall(NamedTuple):
+    """A call of a kernel that cannot run here."""
+
+    kernel: str
+    module: str | None
+    source: str | None
+    arguments: tuple[KernelArgument, ...]
+
+
 @dataclass
 class Outcome:
     """What replaying one call showed."""
@@ -167,6 +184,7 @@ class Outcome:
     difference: Difference | None = None
     stepped_over: list[str] = field(default_factory=list)  # modules and kernels that could not run
     unchecked_kernels: list[str] = field(default_factory=list)  # those of them that got indices
+    kernel_calls: list[KernelCall] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
     checked: dict[tuple[str, str | None, str], Tally] = field(default_factory=dict)  # by Site.operand_in_module
     branches: int = 0  # that depend on weights, and were tried both ways
