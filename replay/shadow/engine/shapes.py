@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from ... import torchapi
-from .patterns import Pattern, ResultPattern, has_pattern
 
 _MAX_CACHED = 20_000
 _cache: dict[Any, Any] = {}
-_patterns: dict[Any, Any] = {}
 
 
 class Unreplayable(Exception):
@@ -90,18 +88,7 @@ def predict(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 @functools.cache
 def _predictor(op: torchapi.Op) -> Callable[..., Any]:
-    return _SPECIAL.get(torchapi.op_name(op), _by_pattern if has_pattern(op) else _on_meta)
-
-
-def _by_pattern(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    pattern = Pattern(op, args, kwargs)
-    if known := _patterns.get(pattern.key):
-        return map_leaves(lambda result: TensorMeta(*pattern.apply(result)), known, ResultPattern)
-    metas = _on_meta(op, args, kwargs)
-    learned = map_leaves(lambda meta: pattern.learn(*meta), metas, TensorMeta)
-    if learned is not None and None not in learned and len(_patterns) < _MAX_CACHED:
-        _patterns[pattern.key] = learned
-    return metas
+    return _SPECIAL.get(torchapi.op_name(op), _on_meta)
 
 
 def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
