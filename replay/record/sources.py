@@ -12,7 +12,7 @@ from types import CodeType, FrameType, FunctionType
 from ..frameworks.callsite import is_user_file, short_path, user_frame
 from ..frameworks.cells import notebook_name, place, running_cell, running_shell, timed_line
 from ..store.records import SourceLine, SourcesRecord
-from ..store.secrets import redact_code, secrets_in_command, secrets_in_environment
+from ..store.secrets import known_secrets, redact, redact_code
 from .journal import Journal
 
 _MAX_LINES, _LONGEST_LINE = 20_000, 200
@@ -24,11 +24,14 @@ class Sources:
         self._root = root
         self._lines: dict[tuple[str, int], SourceLine] = {}
         self._seen: dict[tuple[str, int, int], CodeType] = {}  # by the code's id too, as a module may be reloaded
-        self._secrets = secrets_in_environment() | secrets_in_command(sys.orig_argv)
+        self._secrets = known_secrets()
         self._record = SourcesRecord(notebook=notebook_name())
         if running_shell() is None and sys.orig_argv:
             python, *arguments = sys.orig_argv
-            self._record.command = [os.path.basename(python), *map(self._shown, arguments)]
+            self._record.command = [
+                os.path.basename(python),
+                *(_cut(redact(word, self._secrets)) for word in arguments),
+            ]
         self._saved_in: Journal | None = None  # None while there is news
 
     def place_of(self, frame: FrameType | None) -> str | None:
@@ -79,13 +82,13 @@ class Sources:
         if len(self._lines) >= _MAX_LINES:
             return
         text = (text or linecache.getline(code.co_filename, number)).rstrip()
-        text = "" if text.startswith(_CELL_MAGIC) else self._shown(text)
+        text = "" if text.startswith(_CELL_MAGIC) else _cut(redact_code(text, self._secrets))
         self._lines[file, number] = SourceLine(file, number, _name_of(code), text)
         self._saved_in = None
 
-    def _shown(self, text: str) -> str:
-        text = redact_code(text, self._secrets)
-        return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..."
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..."
 
 
 def _name_of(code: CodeType) -> str:

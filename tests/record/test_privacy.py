@@ -1,5 +1,14 @@
+import os
 import stat
+from pathlib import Path
 
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import replay
+from tests.models import Custom, llama, token_rows
 from tests.support import capture, diagnose, script
 
 TRAIN = """
@@ -44,12 +53,6 @@ def test_no_planted_secret_reaches_the_capture_which_is_its_owners_alone(tmp_pat
 
 
 def test_sharing_follows_the_umask(tmp_path):
-    import os
-
-    import torch
-
-    import replay
-
     before = os.umask(0o027)
     try:
         with replay.capture(tmp_path / "shared", keep=True, share=True):
@@ -57,3 +60,75 @@ def test_sharing_follows_the_umask(tmp_path):
     finally:
         os.umask(before)
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o750, 0o640}
+
+
+def stored_bytes(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+class Text(str):
+    pass
+
+
+HOLDERS = {
+    "itself": lambda value: value,
+    "the environment": lambda value: dict(os.environ),
+    "its items": lambda value: sorted(os.environ.items()),
+    "a longer string": lambda value: f"db.example.invalid/{value}/runs",
+    "a key": lambda value: {value: 1},
+    "bytes": lambda value: bytearray(value.encode()),
+    "a subclass": Text,
+    "a path": lambda value: Path("runs", value),
+    "an array": lambda value: np.array([value]),
+    "a closure": lambda value: lambda: value,
+    "a default": lambda value: lambda held=value: held,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("value", ["MADEup7xQ2", "quokka-lantern-fjord"])
+def test_a_model_keeps_no_variable_whatever_its_name(monkeypatch, report_of, folder, holder, value):
+    monkeypatch.setenv("THING", value)
+    model = Custom(lambda self, ids: self.table(ids * bool(self.held is not None)))
+    model.held = HOLDERS[holder](value)
+    assert report_of(lambda: model(torch.tensor([4])))["verdict"] == "reproduced"
+    stored = stored_bytes(folder)
+    assert value.encode() not in stored and value.encode("utf-32-le") not in stored
+
+
+def test_a_model_keeps_no_secret_that_it_names(report_of, folder):
+    def body(self, ids):
+        options = dict(self.options, password="PLANTED-literal")
+        return self.table(ids * options["scale"])
+
+    model = Custom(body)
+    model.options = {"scale": 1, "api_key": b"PLANTED-bytes", "url": "https://example.invalid/?sig=PLANTED"}
+    assert report_of(lambda: model(torch.tensor([4])))["verdict"] == "reproduced"
+    assert b"PLANTED" not in stored_bytes(folder)
+
+
+@pytest.mark.parametrize(
+    ("value", "test"),
+    [
+        ("baseline_v2", lambda mode: mode == "baseline_v2"),
+        ("ViT-B16x-pool", lambda mode: mode in ("ViT-B16x-pool", "other")),
+        ("mean-pooling-v2", lambda mode: mode.startswith("mean")),
+        ("quokka-lantern", lambda mode: mode and "ours" not in mode and mode != "other"),
+        ("4,8,16,32,64", lambda mode: int(mode.split(",")[1]) == 8),
+        ("training", lambda mode: len(mode) == 8),
+        ("batchmean", lambda mode: F.kl_div(torch.ones(1), torch.ones(1), reduction=mode) < 0),
+    ],
+)
+def test_a_setting_from_the_environment_still_steers_the_replay(monkeypatch, report_of, value, test):
+    monkeypatch.setenv("THING", value)
+    model = Custom(lambda self, ids: self.table(ids if test(self.mode) else ids + 4))
+    model.mode = os.environ["THING"]
+    report = report_of(lambda: model(torch.tensor([3])))
+    assert report["verdict"] == "not-reproduced", report["summary"]
+
+
+def test_a_config_keeps_no_variable(monkeypatch, report_of, folder):
+    monkeypatch.setenv("THING", "PLANTED-variable")
+    model = llama(mirrors=[os.environ["THING"]])
+    assert report_of(lambda: model(token_rows(bad=[1])))["verdict"] == "reproduced"
+    assert b"PLANTED" not in stored_bytes(folder)

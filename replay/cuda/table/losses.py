@@ -70,6 +70,7 @@ def _binary_cross_entropy(self: Tensor, target: Tensor, **_: object) -> Limits:
 
 _SCORES = ones("1, bound") + ".expand(operand.numel(), bound)"
 
+_UNCHECKED = "CUDA does not check: a warning, or the fault after an illegal memory access."
 RULES = (
     Rule(
         "nll_loss",
@@ -91,14 +92,14 @@ RULES = (
         "multilabel_margin_loss",
         {"multilabel_margin_loss_forward": _multilabel_margin_loss},
         source="cuda/MultiLabelMarginCriterion.cu",
-        valid="Below the number of classes, up to a row's first negative label. CUDA does not check: a warning, or the fault after an illegal memory access.",
+        valid="Below the number of classes, up to a row's first negative label. " + _UNCHECKED,
         takes_class_labels=True,
     ),
     Rule(
         "ctc_loss",
         {"_ctc_loss": _ctc_loss},
         source="cuda/LossCTC.cu",
-        valid="0..classes-1, up to each target's length. CUDA does not check: a warning, or the fault after an illegal memory access.",
+        valid="0..classes-1, up to each target's length. " + _UNCHECKED,
         takes_class_labels=True,
     ),
     Rule(

@@ -31,6 +31,7 @@ from ...store.secrets import REDACTED, is_secret_setting, redact
 from ...store.writer import Blob
 from ..encode import qualified_name
 from ..hostcopy import byte_size, dtype_name
+from .masking import Masker
 from .reach import is_user_function, names_in
 from .skeleton import Skeleton, dump_skeleton, own_hooks, patched_methods
 from .watch import Place, Watch, is_weight_like, places
@@ -73,7 +74,8 @@ def describe(
     try:
         skeleton, problem = dump_skeleton(modules, input_classes, parameters.of, root, functions), None
     except Exception as error:  # the fingerprint is still worth having
-        skeleton, problem = Skeleton(), redact(f"{type(error).__name__}: {error}"[:300], ())
+        skeleton = Skeleton(secrets=Masker().secrets(set()))
+        problem = redact(f"{type(error).__name__}: {error}", skeleton.secrets)[:300]
 
     table = _TensorTable(skeleton.tensors)
     for prefix, module in modules.items():
@@ -88,7 +90,7 @@ def describe(
         digest="",
         classes={name: qualified_name(own_class(module)) for name, module in modules.items()},
         tensors=table.rows,
-        config=_config(modules[""]),
+        config=_config(modules[""], skeleton.secrets),
         stock=not functions and _is_stock(modules),
         attributes=[Setting(*place, value) for place, value in watched if place[0] == "attribute" and _is_plain(value)],
         input_casts={name: dtype_name(dtype) for name, dtype in (casts or {}).items()},
@@ -214,24 +216,27 @@ def _holds_plain_values(value: object, depth: int = 0) -> bool:
     return kind.__module__.partition(".")[0] in ("builtins", *LIBRARIES) or issubclass(kind, enum.Enum)
 
 
-def _config(model: Module) -> Json | None:
+def _config(model: Module, secrets: set[str]) -> Json | None:
     config: Any = _config_of(model)
     if not _is_plain_config(config):
         return None
     try:
-        values = _without_secrets(json.loads(config.to_json_string(use_diff=False), parse_constant=str))
+        values = json.loads(config.to_json_string(use_diff=False), parse_constant=str)
     except (TypeError, ValueError):
         return None
+    values = _without_secrets(values, secrets)
     attention = getattr(config, "_attn_implementation", None)
     experts = getattr(config, "_experts_implementation", None)
     return {"class": type(config).__name__, "values": values, "attention": attention, "experts": experts}
 
 
-def _without_secrets(value: Any, name: str = "") -> Any:
+def _without_secrets(value: Any, secrets: set[str], name: str = "") -> Any:
     if isinstance(value, dict):
-        return {key: _without_secrets(item, key) for key, item in value.items()}
-    if isinstance(value, str):
-        return REDACTED if is_secret_setting(name, value) else redact(value, ())
+        return {redact(key, secrets): _without_secrets(item, secrets, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item, secrets, name) for item in value]
+    if isinstance(value, str) and name != "model_type":  # transformers finds a class by that
+        return REDACTED if is_secret_setting(name, value) else redact(value, secrets)
     return value
 
 

@@ -17,6 +17,7 @@ from ...frameworks.wrappers import cell_value
 from ...home import PACKAGE_FOLDER
 
 _DEEPEST_REFERENCE = 3
+_LONGEST_SETTING = 64
 
 
 def is_user_module(name: str | None) -> bool:
@@ -56,15 +57,19 @@ def functions_in(value: Any, depth: int = 0) -> Iterator[types.FunctionType]:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> frozenset[str]:
-    """Attribute and global names, and strings that could be handed to getattr."""
+    """Attribute and global names, and strings that could name an attribute or a setting."""
     names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             names |= names_in(constant)
         else:
             strings = constant if isinstance(constant, (tuple, frozenset)) else (constant,)
-            names |= {text for text in strings if isinstance(text, str) and text.isidentifier()}
+            names |= {text for text in strings if isinstance(text, str) and _is_name(text)}
     return frozenset(names)
+
+
+def _is_name(text: str) -> bool:
+    return text.isidentifier() or len(text) <= _LONGEST_SETTING
 
 
 def models_in(function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> list[torch.nn.Module]:

@@ -28,9 +28,9 @@ from ...frameworks.libraries import COMPUTING_HOOKS, NEVER_IMPORTED, package_of
 from ...frameworks.peek import defines, has_base, peek, state_of
 from ...frameworks.wrappers import is_plumbing, own_class, own_forward, unwrap
 from ...store.format import SCALARS
-from ...store.secrets import is_secret_setting, looks_secret, secrets_in_environment
 from ...torchapi import MODULE_STATE
 from .instances import RawState, plain_base, raw_state, runs_unknown_code
+from .masking import Masker
 from .reach import close_over, functions_in, is_own_module, is_user_function, is_user_module, models_in, names_in
 
 _MAX_BYTES = 12 << 20
@@ -81,6 +81,7 @@ class Skeleton:
     names: set[str] = field(default_factory=set)  # what the forward pass can mention
     tensors: list[Any] = field(default_factory=list)  # in the order of their persistent ids
     functions: list[types.FunctionType] = field(default_factory=list)  # pickled by value
+    secrets: set[str] = field(default_factory=set)  # masked in `code`
 
 
 def dump_skeleton(
@@ -120,8 +121,14 @@ def dump_skeleton(
             names |= pickler.mentioned
             close_over(names, classes)
             if not (pickler.trimmed | siblings.keys() - imported.keys() - {"__main__", "__mp_main__"}) & names:
-                pickler.skeleton.code, pickler.skeleton.names = file.getvalue(), names
-                return pickler.skeleton
+                break
+    skeleton, masker = pickler.skeleton, pickler.masker
+    for name in modules:
+        masker.note_identifier(name)
+    skeleton.names = names
+    skeleton.secrets = masker.secrets(names)
+    skeleton.code = masker.masked(file.getvalue(), skeleton.secrets)
+    return skeleton
 
 
 def patched_methods(classes: Iterable[type]) -> list[tuple[type, str, Any]]:
@@ -170,15 +177,15 @@ class _Reducer:
         self.trimmed: set[str] = set()
         self._names, self._parameters_of, self._root = frozenset(names), parameters_of, root
         self._tensor_ids: dict[int, int] = {}
-        self._secrets = secrets_in_environment()
+        self.masker = Masker()
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind in SCALARS or kind is bytes:
             return None
         if kind is str:
-            secret = len(value) >= 8 and (value in self._secrets or (len(value) >= 16 and looks_secret(value)))
-            return ("left-out", "a secret") if secret else None
+            self.masker.note_text(value)
+            return None
         if kind is Omitted:
             return "left-out", value.what
         if kind is Provided:
@@ -193,8 +200,7 @@ class _Reducer:
             if length > _MAX_ITEMS:
                 return "left-out", f"a {kind.__name__} of {length} items"
             if issubclass(kind, dict):
-                pairs = dict.items(value)
-                self._secrets |= {v for k, v in pairs if type(v) is str and is_secret_setting(k, v)}
+                self.masker.note_mapping(value)
             return None
         if "_ctypes" in (kind.__module__, type(kind).__module__):
             return "left-out", "a C type or value"
@@ -224,6 +230,7 @@ class _Reducer:
         if (original := _plain_function(value)) is not None:
             return _identity(original)
         if isinstance(value, types.ModuleType):
+            self.masker.note_identifier(value.__name__)
             if not is_user_module(value.__name__):
                 is_allowed = package_of(value.__name__) not in NEVER_IMPORTED
                 importable = is_allowed and sys.modules.get(value.__name__) is value
@@ -231,6 +238,7 @@ class _Reducer:
             return types.ModuleType, (value.__name__,), self._trim(vars(value), lambda _, item: False)
         if isinstance(value, (type, types.FunctionType)):
             home = str(value.__module__)
+            self.masker.note_identifier(f"{home}.{value.__qualname__}")
             is_unloadable = package_of(home) in NEVER_IMPORTED or is_own_module(home)
             if is_unloadable and not is_user_function(value):
                 return self._left_out(value.__name__)
@@ -244,6 +252,7 @@ class _Reducer:
         return _identity(Omitted(what))
 
     def _relocated(self, code: types.CodeType) -> types.CodeType:
+        self.masker.note_code(code)
         constants = tuple(self._relocated(c) if isinstance(c, types.CodeType) else c for c in code.co_consts)
         return code.replace(co_filename=short_path(code.co_filename, self._root), co_consts=constants)
 
