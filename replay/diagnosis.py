@@ -9,7 +9,7 @@ from .finding import Gap, Phase
 from .jsonform import INTERNAL, ONLY_IF_SET, Json, to_json
 
 Verdict = Literal["reproduced", "not-reproduced", "inconclusive"]
-Ended = Literal["assert", "out-of-memory", "exception", "signal", "success", "unknown"]
+Ended = Literal["assert", "illegal-access", "out-of-memory", "timeout", "exception", "signal", "success", "unknown"]
 BatchStatus = Literal["fails", "clean", "undecided", "unchecked"]
 RankRole = Literal["faulty", "asserted", "bystander", "clean", "undecided", "unchecked", "missing"]
 Proof = Literal["passed", "second-fault", "failed", "untested"]
@@ -94,6 +94,17 @@ class Suspect(FaultReport):
 
     why: str = ""
     samples: list[Sample] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Unusual:
+    """A batch that stands out from the other recorded ones. It is a lead, and no verdict."""
+
+    rank: int
+    step: int
+    global_step: int | None
+    what: str
+    samples: list[Sample]  # those that make it so
 
 
 @dataclass(frozen=True)
@@ -193,6 +204,7 @@ class RankReport:
     last_step: int | None = None
     exception: str | None = None
     lost_a_peer: bool | None = None
+    stood: str | None = field(default=None, metadata=ONLY_IF_SET)  # after a hang: how far it had come, in words
     role: RankRole
 
 
@@ -236,6 +248,8 @@ class Report:
     samples: list[Sample]
     cause: CauseReport | None
     suspects: list[Suspect]
+    unusual: list[Unusual] = field(default_factory=list)
+    comparison: str | None = None  # where no batch stands out: what that shows
     nan_origin: NanOrigin | None = None
     checked: list[CheckedOp]
     not_checked: list[Gap]

@@ -30,3 +30,9 @@ def number_ranges(numbers: "list[int]") -> str:
         else:
             runs.append([number, number])
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def as_argument(path: object) -> str:
+    """A path as a command takes it: one that starts with a dash would be read as an option."""
+    text = str(path)
+    return f"./{text}" if text.startswith("-") else text

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,10 +19,11 @@ from ..diagnosis import (
     FaultReport,
     GpuReport,
     LogReport,
-    NanOrigin,
     RankReport,
     RankRole,
     Report,
+    SampleRef,
+    Suspect,
     Verdict,
     WeightsReport,
 )
@@ -31,13 +32,15 @@ from ..store.capture import Capture
 from ..store.occasion import occasion_of
 from ..store.rank import Rank
 from ..store.records import GpuHealth
+from ..text import as_argument
 from .causes import find_cause, usual_why_now
 from .causes.proof import as_sentence, prove
 from .causes.study import FaultStudy
 from .facts.code import with_code
-from .facts.ending import Ending, lost_a_peer
+from .facts.ending import lost_a_peer
 from .facts.scanned import Scanned
 from .facts.weights import weight_health
+from .headline import describe_comparison, fault_headline, headline
 from .investigation import Investigation
 from .naming import describe_fault
 from .nan.advice import cause_from, report_origin
@@ -48,14 +51,36 @@ from .survey.coverage import find_gaps, missing_ranks
 from .survey.self_check import self_check
 from .survey.verdicts import BatchVerdict
 from .suspects import Suspects, find_suspects
+from .unusual import Comparison
+from .unusual.kernels import find_kernel_suspects
+from .unusual.ranks import where_it_stood
 
 _BEST_FIRST: list[BatchStatus] = ["clean", "unchecked", "undecided", "fails"]
 
 
-def diagnose(investigation: Investigation, show_text: bool = False, scanned: Scanned | None = None) -> Report:
+_CUSTOM_KERNEL = Gap(
+    "unseen",
+    "whether a custom kernel survives what it was given cannot be checked on a CPU",
+    "rerun with CUDA_LAUNCH_BLOCKING=1, which blames the right line",
+)
+_NOT_REPLAYED = Gap(
+    "time", "the batches were not replayed, since the job died of something other than an assert", "pass --replay"
+)
+
+
+def diagnose(
+    investigation: Investigation, show_text: bool = False, scanned: Scanned | None = None, always_replay: bool = False
+) -> Report:
+    """Return the report. Where the way in which the job died leaves a replay nothing to find, none is run."""
+    is_replayed = always_replay or investigation.needs_replay
+    if not is_replayed:
+        investigation = investigation.without_replay()
     capture, verdicts, ending = investigation.capture, investigation.verdicts, investigation.ending
     gaps, study = find_gaps(capture, ending, verdicts), investigation.study
+    if not is_replayed:
+        gaps = [*(gap for gap in gaps if gap.kind != "time"), _NOT_REPLAYED]
     cause, samples, suspects = None, None, Suspects([], [])
+    comparison = Comparison()
     verdict: Verdict = "reproduced"
     origin = investigation.nan_origin
     born = investigation.attempt(lambda: report_origin(origin) if origin else None)
@@ -66,18 +91,25 @@ def diagnose(investigation: Investigation, show_text: bool = False, scanned: Sca
         if born and blamed and (blamed.watched or blamed.data):  # a NaN spreads to innocent rows
             samples = born.samples if blamed.batch is study.fault.batch else []
     else:
-        verdict = "inconclusive" if gaps else "not-reproduced"
+        comparison = investigation.comparison
         suspects = find_suspects(investigation)
+        if kernels := _kernel_suspects(investigation):
+            suspects = suspects._replace(likeliest_first=[*kernels, *suspects.likeliest_first])
+            gaps.insert(0, _CUSTOM_KERNEL)
+        verdict = "inconclusive" if gaps else "not-reproduced"
+    scan = _scan_target(investigation)
     when = occasion_of(capture)
     return Report(
         verdict=verdict,
         ended=ending.kind,
-        summary=_summary(study, cause, gaps, ending, suspects, born),
+        summary=fault_headline(study, cause, ending) if study else headline(ending, comparison, gaps, suspects, born),
         when=when,
         fault=with_code(_fault(study), capture) if study else _what_is_known(investigation),
         samples=samples or [],
         cause=cause,
         suspects=[with_code(suspect, capture) for suspect in suspects.likeliest_first],
+        unusual=comparison.leads,
+        comparison=None if study else describe_comparison(comparison, ending, suspects),
         nan_origin=born,
         checked=_checked(verdicts),
         not_checked=gaps,
@@ -92,41 +124,35 @@ def diagnose(investigation: Investigation, show_text: bool = False, scanned: Sca
         ranks=_ranks(investigation),
         batches=[_batch(verdict, study.finding if study else None) for verdict in verdicts],
         self_check=self_check(verdicts),
-        scan_command=_scan_command(investigation, study) if study else None,
-        scan_code=_scan_code(capture) if study and when.cell and not study.why_not_scannable() else None,
+        scan_command=_scan_command(capture, *scan) if scan else None,
+        scan_code=_scan_code(capture) if scan and when.cell else None,
         internal_errors=find_own_errors(investigation) or None,
     )
 
 
-def _summary(
-    study: FaultStudy | None,
-    cause: CauseReport | None,
-    gaps: list[Gap],
-    ending: Ending,
-    suspects: Suspects,
-    born: NanOrigin | None,
-) -> str:
-    if study:
-        return cause.title if cause else f"{study.op} fails: {study.finding.operand}"
-    if ending.rules_out_an_assert:
-        return f"the job ended without an assert: {ending.detail}"
-    if born and born.lasted and ending.kind != "assert":
-        return "no assert was found, but the job trained on NaN"
-    if gaps:
-        return suspects.headline or gaps[0].what
-    if ending.kind == "assert":
-        return "the job asserted, but its data breaks no rule"
-    return "no recorded batch breaks a CUDA rule"
-
-
-def _scan_command(investigation: Investigation, study: FaultStudy) -> str | None:
-    if study.why_not_scannable():
+def _kernel_suspects(investigation: Investigation) -> list[Suspect] | None:
+    ending = investigation.ending
+    if ending.kind != "illegal-access":
         return None
-    capture = investigation.capture
-    holder = capture.rank(study.fault.batch.rank).folder
+    leads = investigation.comparison.leads
+    return investigation.attempt(lambda: find_kernel_suspects(investigation.verdicts, ending, leads))
+
+
+def _scan_target(investigation: Investigation) -> tuple[int, Sequence[SampleRef]] | None:
+    """Return the rank and the samples whose like a scan can find, if it can."""
+    if study := investigation.study:
+        return None if study.why_not_scannable() else (study.fault.batch.rank, study.trace.samples)
+    if investigation.long_rows is None:
+        return None
+    largest = investigation.comparison.leads[0]
+    return largest.rank, largest.samples
+
+
+def _scan_command(capture: Capture, rank: int, samples: Sequence[SampleRef]) -> str:
+    holder = capture.rank(rank).folder
     directory = next((path for path in capture.paths if holder.is_relative_to(path.resolve())), capture.paths[0])
-    data = list(dict.fromkeys(sample.data_path for sample in study.trace.samples if sample.data_path))
-    words = [os.path.join(os.curdir, path) if path.startswith("-") else path for path in (str(directory), *data)]
+    data = list(dict.fromkeys(sample.data_path for sample in samples if sample.data_path))
+    words = [as_argument(path) for path in (directory, *data)]
     attempt = ["--attempt", str(capture.attempt)] if capture.attempts > 1 and len(capture.paths) == 1 else []
     return shlex.join(["replay", "scan", *words, *([] if data else ["YOUR_DATA"]), *attempt])
 
@@ -234,6 +260,7 @@ def _ranks(investigation: Investigation) -> list[RankReport]:
                 last_step=rank.batches[-1].step,
                 exception=rank.exception.headline if rank.exception else None,
                 lost_a_peer=lost_a_peer(rank.exception),
+                stood=where_it_stood(rank, investigation.ending) if investigation.ending.is_a_hang else None,
                 role=_rank_role(rank.number, worst[rank.number], culprits),
             )
             reports.append(report)

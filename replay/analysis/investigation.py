@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import traceback
 from collections.abc import Callable
@@ -19,11 +20,15 @@ from .nan.origin import Origin, find_origin
 from .survey.surveyor import Surveyor
 from .survey.verdicts import BatchVerdict, Fault
 from .survey.with_weights import replay_with_weights
+from .unusual import Comparison, LongRows, compare_batches
+from .unusual.unchecked import IllegalAccessSurveyor, traced_by_value
 
 T = TypeVar("T")
 
 
 class Investigation:
+    """What is known of one capture. Each part is worked out when it is first asked for, and kept."""
+
     def __init__(
         self,
         capture: Capture,
@@ -36,7 +41,7 @@ class Investigation:
             raise ReplayError(f"{weights} does not exist. Give --weights a safetensors file or a checkpoint folder.")
         self.capture, self.trust, self.weights = capture, trust, weights
         self.client = client or ShadowClient(trust, timeout)
-        self.surveyor = Surveyor(capture, self.client, timeout)
+        self._timeout = timeout
         self.checkpoint: CheckpointReport | None = None
         self.own_errors: list[str] = []  # tracebacks of replay's own bugs
         self._studies: dict[Batch, FaultStudy] = {}
@@ -50,6 +55,37 @@ class Investigation:
     @functools.cached_property
     def ending(self) -> Ending:
         return read_ending(self.capture)
+
+    @functools.cached_property
+    def surveyor(self) -> Surveyor:
+        if self.ending.kind == "illegal-access":
+            return IllegalAccessSurveyor(self.capture, self.client, self._timeout, self.ending)
+        return Surveyor(self.capture, self.client, self._timeout)
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether a replay could explain the death, or has something else to show."""
+        has_recorded_fault = any(batch.faults for batch in self.capture.batches)
+        return self.ending.needs_replay or has_recorded_fault or self.weights is not None
+
+    def without_replay(self) -> Investigation:
+        """Return a copy in which every batch stays unexamined."""
+        other = copy.copy(self)
+        other.verdicts = [BatchVerdict(batch) for batch in self.capture.batches]
+        other.faults = []
+        other.study = None
+        return other
+
+    @functools.cached_property
+    def comparison(self) -> Comparison:
+        return self.attempt(lambda: compare_batches(self.capture, self.ending)) or Comparison()
+
+    @property
+    def long_rows(self) -> LongRows | None:
+        """After out of memory: the rows that a scan should list. It takes no replay."""
+        if self.ending.kind != "out-of-memory" or (self.needs_replay and self.fault):
+            return None
+        return self.comparison.long_rows
 
     @functools.cached_property
     def verdicts(self) -> list[BatchVerdict]:
@@ -90,9 +126,14 @@ class Investigation:
 
     def study_of(self, fault: Fault) -> FaultStudy:
         if fault.batch not in self._studies:
-            traced = self.attempt(lambda: study_fault(self.surveyor, fault, self.verdicts))
+            traced = self.attempt(lambda: self._traced(fault))
             self._studies[fault.batch] = traced or study_fault(self.surveyor, fault, self.verdicts, trace=False)
         return self._studies[fault.batch]
+
+    def _traced(self, fault: Fault) -> FaultStudy:
+        if fault.finding.unchecked:
+            return traced_by_value(self.surveyor, study_fault(self.surveyor, fault, self.verdicts, trace=False))
+        return study_fault(self.surveyor, fault, self.verdicts)
 
     def attempt(self, detail: Callable[[], T | None]) -> T | None:
         """Work out a detail of the report. If a bug of ours prevents that, it must not cost the verdict."""

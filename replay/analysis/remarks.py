@@ -15,10 +15,12 @@ from .survey.verdicts import Fault
 def find_warnings(investigation: Investigation) -> list[str]:
     findings = [record.finding for rank in investigation.capture.ranks for record in rank.warnings]
     findings += [w for verdict in investigation.verdicts for outcome in verdict.outcomes for w in outcome.warnings]
+    fatal = {fault.finding.site.op_in_module for fault in investigation.faults}
     distinct = {finding.site.op_in_module: finding for finding in findings}
     return [
         f"{finding.site.describe()} gets {finding.describe_value()}. CUDA reads out of bounds here, without an assert."
-        for finding in distinct.values()
+        for site, finding in distinct.items()
+        if site not in fatal
     ]
 
 
@@ -34,7 +36,9 @@ def find_notes(investigation: Investigation) -> Iterator[str]:
         yield f"Batches are counted across cells, and {sources.cell} began at batch {sources.cell_step}."
     if fault:
         yield from _about_fault(investigation, fault)
-    elif checked := describe_self_check(capture, self_check(investigation.verdicts)):
+    elif any(verdict.examined for verdict in investigation.verdicts) and (
+        checked := describe_self_check(capture, self_check(investigation.verdicts))
+    ):
         yield checked
     if skipped := list(dict.fromkeys(name for outcome in outcomes for name in outcome.stepped_over)):
         more = f" and {len(skipped) - 1} more" if skipped[1:] else ""
@@ -57,6 +61,8 @@ def _about_fault(investigation: Investigation, fault: Fault) -> Iterator[str]:
             f"DataParallel gave each of its {fault.call.split.replicas} replicas a part of the batch. The position and "
             "the bound are those of one part, and an index that numbers rows of the whole batch does not fit it."
         )
+    if fault.finding.unchecked:
+        yield f"CUDA does not check what {fault.finding.op} gets. It reads out of bounds, where other ops assert."
     if fault.recorded and fault.recorded.library_caller:
         yield f"The op was called by {fault.recorded.library_caller}."
     if isinstance(fault.finding.value, int) and abs(fault.finding.value) >= 1 << 32:

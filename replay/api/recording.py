@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import json
 import os
 import socket
 import sys
@@ -148,7 +149,9 @@ def say_already_dead(what: str) -> None:
 
 def say_saved(folder: RunFolder, is_dead: bool) -> None:
     restart = f"{RESTART} " if is_dead else ""
-    say(f"replay: the last batches are saved in {folder.directory}. {restart}Next: replay.load().diagnose()")
+    # By its own folder, since a later run in the directory would be the one that a bare load() opens.
+    code = f"replay.load({json.dumps(str(folder.final), ensure_ascii=False)}).diagnose()"
+    say(f"replay: the last batches are saved in {folder.directory}. {restart}Next: {code}")
 
 
 def outer_session() -> Session | None:

@@ -136,7 +136,7 @@ def _show_diagnosis(folder: RunFolder, is_dead: bool) -> None:
     restart = f"{RESTART} " if is_dead else ""
     say(f"replay: {restart}Replaying the last batches on the CPU; replay.load() opens them later.")
     try:
-        display(Crash(open_capture([folder.directory], run=folder.final), trust=False).diagnose())
+        display(Crash(open_capture([folder.final]), trust=False).diagnose())
     except ReplayError as error:
         say(f"replay: {error}")
     except KeyboardInterrupt:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -15,11 +20,28 @@ from .explain import explain
 from .preflight import preflight
 from .scan import scan
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def _full_output_explained() -> Iterator[None]:
+    """A report that was sent to a file on a full disk ends in one line, and no traceback."""
+    try:
+        yield
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again at exit, and complain
+        raise ReplayError(f"cannot write {error.filename or 'the output'}: {error.strerror}. Make room.") from None
+
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _full_output_explained():
+                return super().invoke(ctx)
         except ReplayError as error:
             click.echo(f"replay: {printable(error)}", err=True)
             ctx.exit(2)

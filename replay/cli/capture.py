@@ -13,7 +13,7 @@ import click
 
 from ..store.format import STOPPED_WARNING
 from ..store.settings import DEFAULT_DIR, DEFAULT_LAST, DEFAULT_MAX_BYTES, Settings
-from ..text import printable
+from ..text import as_argument, printable
 
 if TYPE_CHECKING:
     from ..launch.job import JobExit
@@ -51,7 +51,7 @@ def _byte_count(_context: click.Context, _option: click.Parameter, text: str) ->
 @click.option("--spool", type=Path, help="Record on this node-local disk, and move to --dir when the job ends.")
 @click.option("--keep", is_flag=True, help="Keep the capture of a job that succeeds.")
 @click.option("--share", is_flag=True, help="Let your umask decide who may read the capture, not the owner alone.")
-@click.option("--no-diagnose", is_flag=True, help="After an assert, print the diagnose command and do not run it.")
+@click.option("--no-diagnose", is_flag=True, help="After a crash, print the diagnose command and do not run it.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def capture(
     directory: Path,
@@ -91,7 +91,7 @@ def capture(
             exit_as(error.status)
         try:
             if folder and settings and _put_away(folder, settings, command, ending, keep):
-                _close_log(directory, folder, ending, diagnose=not no_diagnose)
+                _close_log(folder, ending, diagnose=not no_diagnose)
         except BaseException as error:  # even SystemExit: nothing of ours may change the job's exit status
             _say(f"replay: the capture is in {folder and folder.live}, but finishing failed: {error}")
         finally:
@@ -106,7 +106,7 @@ def _put_away(folder: RunFolder, settings: Settings, command: tuple[str, ...], e
 
     settle_ended_ranks(folder.live, settings.share)
     if not folder.has_batches() and not any(map(is_unsettled, folder.live.glob("rank-*"))):
-        _say_why_empty(command, ending)
+        _say_why_empty(folder, command, ending, settings.no_sync)
         folder.discard()
         return False
     wanted = keep or ending.status != 0 or folder.has_faults() or folder.has_crash() or _asserted(ending)
@@ -134,11 +134,15 @@ def _asserted(ending: JobExit) -> bool:
     return explain_bytes(ending.log).is_device_assert
 
 
-def _say_why_empty(command: tuple[str, ...], ending: JobExit) -> None:
+def _say_why_empty(folder: RunFolder, command: tuple[str, ...], ending: JobExit, no_sync: bool) -> None:
     if STOPPED_WARNING.encode() in ending.log:
         return  # the recorder has said why
     isolating_option = any(re.fullmatch(r"-[A-Za-z]*[IES][A-Za-z]*", word) for word in command[1:4])
-    if "python" in command[0] and isolating_option:
+    if folder.has_ranks():
+        why = "the job ended before its first batch had reached the disk."
+        if no_sync:
+            why += " Under --no-sync a batch waits for the GPU to get to it: capture without that option."
+    elif "python" in command[0] and isolating_option:
         why = "Python's -I, -E and -S options keep the recorder out. Run without them."
     else:
         why = (
@@ -148,27 +152,39 @@ def _say_why_empty(command: tuple[str, ...], ending: JobExit) -> None:
     _say(f"replay: nothing was recorded: {why}")
 
 
-def _close_log(directory: Path, folder: RunFolder, ending: JobExit, diagnose: bool) -> None:
+def _close_log(folder: RunFolder, ending: JobExit, diagnose: bool) -> None:
+    """End the job's log with the report or, where the traceback says as much, with the command for it."""
     from ..launch.signals import interruptible
 
-    if diagnose and ending.status and (_asserted(ending) or folder.has_faults() or folder.has_assert_exception()):
+    command = shlex.join(["replay", "diagnose", as_argument(folder.shown)])
+    if diagnose and ending.status and _is_explicable(folder, ending):
+        _say(f"replay: running `{command}`. --no-diagnose turns this off.")
         with interruptible():
-            _print_diagnosis(directory, folder)
+            _print_diagnosis(folder)
         return
     if ending.status == 0 and folder.has_crash():
         _say("replay: the job exited with 0, but one of its processes failed on the way.")
-    _say(f"replay: the last batches are saved. Next: {shlex.join(['replay', 'diagnose', str(directory)])}")
+    _say(f"replay: the last batches are saved. Next: {command}")
 
 
-def _print_diagnosis(directory: Path, folder: RunFolder) -> None:
+def _is_explicable(folder: RunFolder, ending: JobExit) -> bool:
+    from ..launch.rank_exits import EXPLICABLE
+    from ..logs import explain_bytes
+
+    if ending.oom_kills or folder.has_faults() or folder.has_death_to_explain():
+        return True
+    return explain_bytes(ending.log).failure in EXPLICABLE
+
+
+def _print_diagnosis(folder: RunFolder) -> None:
     from ..analysis.diagnose import diagnose
     from ..analysis.investigation import Investigation
     from ..api.progress import progress_shown
-    from ..report.terminal import print_diagnosis
+    from ..report.sections import view_of
+    from ..report.terminal import print_view
     from ..store.capture import open_capture
 
-    _say("replay: replaying the job's last batches on the CPU. --no-diagnose turns this off.")
-    with Investigation(open_capture([directory], run=folder.final)) as investigation:
+    with Investigation(open_capture([folder.shown])) as investigation:
         with progress_shown(investigation):
             report = diagnose(investigation)
-        print_diagnosis(report, stderr=True)
+        print_view(view_of(report), stderr=True)

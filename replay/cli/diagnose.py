@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
 from ..errors import ReplayError
-from ..overwriting import refuse_overwrite
+from ..overwriting import refuse_overwrite, write_report
 from ..store.settings import DEFAULT_DIR
 from ..text import printable
 
@@ -25,7 +23,12 @@ attempt_option = click.option(
 @click.command()
 @click.argument("directories", metavar="[DIR]...", nargs=-1, type=Path)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, and nothing else.")
-@click.option("--weights", type=Path, help="Also replay with this checkpoint: safetensors, sharded or DeepSpeed ZeRO.")
+@click.option(
+    "--weights",
+    type=Path,
+    help="Also replay with this checkpoint: safetensors, torch.save, PEFT, distributed or DeepSpeed ZeRO.",
+)
+@click.option("--replay", "always_replay", is_flag=True, help="Replay even after out of memory or a timeout.")
 @trust_option
 @attempt_option
 @click.option("--show-text", is_flag=True, help="Show the text of the samples that are to blame.")
@@ -39,6 +42,7 @@ def diagnose(
     directories: tuple[Path, ...],
     as_json: bool,
     weights: Path | None,
+    always_replay: bool,
     trust: bool,
     attempt: int | None,
     show_text: bool,
@@ -69,34 +73,32 @@ def diagnose(
         capture = open_capture(captures, attempt)
         investigation = Investigation(capture, trust, weights, timeout, client)
         with progress_shown(investigation):
-            report = diagnose_capture(investigation, show_text)
+            report = diagnose_capture(investigation, show_text, always_replay=always_replay or debug or bool(export))
     finally:
         client.close()
 
     if as_json:
         click.echo(json.dumps(report.to_json(), indent=2))
     else:
-        from ..report.terminal import print_diagnosis
+        from ..report.sections import view_of
+        from ..report.terminal import print_view
 
-        print_diagnosis(report)
+        print_view(view_of(report))
     if html:
         from ..report.page import whole_page
 
-        _write(html, whole_page, report)
+        _write(html, whole_page(report))
     if export:
         from ..report.script import standalone_script
 
-        _write(export, standalone_script, investigation.fault and investigation.fault.finding)
+        fault = investigation.fault
+        _write(export, standalone_script(fault.finding if fault else None))
     if debug:
         from ..api.debugger import debug_fault
 
         debug_fault(investigation)
 
 
-def _write(path: Path, render: Callable[[Any], str], subject: Any) -> None:
-    text = render(subject)
-    try:
-        path.write_text(text, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise ReplayError(f"cannot write {path}: {error.strerror}. Choose another file.") from None
+def _write(path: Path, text: str) -> None:
+    write_report(path, text)
     click.echo(f"replay: wrote {printable(path)}", err=True)

@@ -6,11 +6,14 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..logs import explain_bytes
+from ..cuda.failures import Failure, classify
 from ..store.files import DamagedRecord
 from ..store.format import FIRST_HELPER, SUFFIX
 from ..store.reader import read_record
 from ..store.records import EndRecord, RankRecord
+
+# After these, a report says more than the traceback does.
+EXPLICABLE = ("assert", "illegal-access", "out-of-memory", "timeout")
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,12 @@ class RankExit:
         return self.end is not None and self.end.final and self.end.exception is not None
 
     @property
-    def asserted(self) -> bool:
+    def failure(self) -> Failure | None:
+        """The kind of its last exception, if that is one of the known ways to die."""
         if self.end is None or self.end.exception is None:
-            return False
-        error = self.end.exception
-        return explain_bytes(f"{error.type}: {error.message}".encode(errors="replace")).is_device_assert
+            return None
+        symptom = classify(f"{self.end.exception.type}: {self.end.exception.message}")
+        return symptom.kind if symptom else None
 
 
 def read_exits(run: Path) -> list[RankExit]:
@@ -51,10 +55,17 @@ def read_exits(run: Path) -> list[RankExit]:
     return exits
 
 
+def died_explicably(exits: list[RankExit]) -> bool:
+    """Whether a process met a death that the batches may explain. Launchers may send its stderr to a file."""
+    failures = {process.failure for process in exits}
+    has_one_finished = any(process.ended and not process.raised for process in exits)
+    return not failures.isdisjoint(EXPLICABLE) or ("peer" in failures and has_one_finished)
+
+
 def crashed(exits: list[RankExit]) -> bool:
     """Whether a process died of an exception, met an assert, or was started again after some failure."""
     launcher_restarted = len({process.restart for process in exits}) > 1
-    if launcher_restarted or any(process.raised or process.asserted for process in exits):
+    if launcher_restarted or any(process.raised or process.failure == "assert" for process in exits):
         return True
     starts = [process for process in exits if process.start < FIRST_HELPER]  # a helper leaves by os._exit, unrecorded
     killed = [process for process in starts if not process.ended]

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..store.format import SUFFIX
 from ..store.nan import NAN_MARKER
 from ..store.writer import folder_mode, new_run_name
-from .rank_exits import RankExit, crashed, read_exits
+from .rank_exits import RankExit, crashed, died_explicably, read_exits
 
 _COPY_TRIES = 5
 
@@ -21,6 +21,7 @@ class RunFolder:
         self._mode = folder_mode(share)
         name = new_run_name(str(self.directory))
         self.final = self.directory / name
+        self.shown = directory / name  # as the user would type it. It opens this launch, whatever runs here later.
         self.live = spool.absolute() / name if spool else self.final
         self._made = [folder for folder in self.live.parents if not folder.exists()]
         for folder in (*reversed(self._made), self.live):
@@ -37,9 +38,13 @@ class RunFolder:
         """An operand that broke its rule, or a NaN that lasted."""
         return any(self.live.glob(f"rank-*/fault-*{SUFFIX}")) or (self.live / NAN_MARKER).exists()
 
-    def has_assert_exception(self) -> bool:
-        """For launchers that send the ranks' stderr to files."""
-        return any(rank.asserted for rank in self._exits())
+    def has_death_to_explain(self) -> bool:
+        """Whether a rank's own exception, or a peer that left it waiting, makes a report worth printing."""
+        return died_explicably(self._exits())
+
+    def has_ranks(self) -> bool:
+        """Whether any process began to record, even if none of its batches arrived."""
+        return any(self.live.glob("rank-*"))
 
     def has_crash(self) -> bool:
         """Whether a rank crashed, whatever the job's status says: a retry may have succeeded."""

@@ -10,8 +10,9 @@ from ..store.occasion import occasion_of
 from ..text import counted
 from .charts import Cell, bound_plot, rank_map
 from .occasion import describe_occasion
-from .sections import Code, Section, banner, sample_name, sections
+from .sections import sample_name, view_of
 from .templating import render
+from .view import Code, Section, View
 
 _SAMPLES_SHOWN, _TOKENS_SHOWN = 3, 128
 
@@ -43,13 +44,17 @@ def _render_report(template: str, report: Report) -> str:
     return render(
         template,
         report=report,
-        banner=banner(report),
-        sections=sections(report),
+        view=view_of(report),
         ranks=rank_map([Cell(batch.rank, batch.step, batch.status) for batch in report.batches]),
         plot=bound_plot(report.batches, fault) if report.verdict == "reproduced" else None,
         plot_title=f"{extreme} {measure} in each batch",
         strips=list(filter(None, map(_strip, report.samples[:_SAMPLES_SHOWN]))),
     )
+
+
+def view_html(view: View) -> str:
+    """Return a result that has no figures."""
+    return render("view.html", view=view)
 
 
 def diagnosis_view(report: Report) -> str:

@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ..cuda.failures import HARDWARE_XIDS
-from ..diagnosis import CauseReport, FaultReport, GpuReport, Proof, RankReport, Report, Sample, SampleRef, Suspect
+from ..diagnosis import (
+    CauseReport,
+    FaultReport,
+    GpuReport,
+    Proof,
+    RankReport,
+    Report,
+    Sample,
+    SampleRef,
+    Suspect,
+    Unusual,
+)
 from ..text import counted, number_ranges
 from .occasion import describe_occasion
+from .view import Code, Section, View
 
 _SHOWN = 5
 _LONGEST_TEXT = 400
 _BANNERS = {"reproduced": "REPRODUCED on CPU", "not-reproduced": "NOT REPRODUCED", "inconclusive": "INCONCLUSIVE"}
+# Where there was no assert to reproduce, the banner says how the job died.
+_DEATHS = {"illegal-access": "ILLEGAL MEMORY ACCESS", "out-of-memory": "OUT OF MEMORY", "timeout": "TIMED OUT"}
 _ENDINGS = {
     "assert": "A device-side assert",
+    "illegal-access": "An illegal memory access",
     "out-of-memory": "Out of memory",
+    "timeout": "A collective timed out",
     "exception": "An ordinary exception",
     "signal": "A signal",
     "success": "The job finished",
@@ -30,18 +46,14 @@ _CHECKPOINT = {
 }
 
 
-class Code(str):
-    """A line to copy: never wrapped."""
-
-
-class Section(NamedTuple):
-    label: str
-    lines: list[str]
-    starts_group: bool = False
-
-
-def banner(report: Report) -> str:
-    return _BANNERS[report.verdict]
+def view_of(report: Report) -> View:
+    """Return the report in words."""
+    banner = _BANNERS[report.verdict]
+    tone = report.verdict
+    if report.verdict != "reproduced" and report.ended in _DEATHS:
+        banner = _DEATHS[report.ended]
+        tone = "inconclusive"  # a death that stays unexplained is no good news
+    return View(banner, tone, report.summary, sections(report))
 
 
 def sections(report: Report) -> list[Section]:
@@ -60,11 +72,16 @@ def _capped(lines: list[str], noun: str) -> list[str]:
     return [*lines[:_SHOWN], f"and {len(lines) - _SHOWN} more {noun}; --json lists them"]
 
 
+def _step(step: int | None, global_step: int | None) -> str | None:
+    batch = None if step is None else f"batch {step}"
+    if global_step is None:
+        return batch
+    return f"global step {global_step} ({batch} of this attempt)"
+
+
 def _moment(report: Report) -> str:
     fault = report.fault
-    step = None if fault.step is None else f"batch {fault.step}"
-    if fault.global_step is not None:
-        step = f"global step {fault.global_step} ({step} of this attempt)"
+    step = _step(fault.step, fault.global_step)
     resumed = fault.resumed_from and f"resumed from {fault.resumed_from}"
     return _listed(f"rank {fault.rank} of {report.world_size}", fault.phase, step, resumed)
 
@@ -168,6 +185,10 @@ def _no_fault(report: Report) -> Iterator[Section]:
     if report.suspects:
         suspects[1:1] = _source_text(report.suspects[0])
     yield Section("Suspect", suspects)
+    yield Section("Unusual", list(_unusual(report)))
+    yield Section("Stood", _standings(report.ranks))
+    if all(batch.status == "unchecked" for batch in report.batches):
+        return
     ops = [f"{c.op} x{c.count} ({'replayed' if c.evidence == 'replay' else 'recorded'})" for c in report.checked]
     total = counted(len(report.batches), "batch", "batches")
     clean = sum(batch.status == "clean" for batch in report.batches)
@@ -176,8 +197,38 @@ def _no_fault(report: Report) -> Iterator[Section]:
         yield from _hardware(report)
 
 
+def _unusual(report: Report) -> Iterator[str]:
+    if report.comparison:
+        yield report.comparison
+    for lead in report.unusual[:_SHOWN]:
+        yield from _lead(lead)
+    if len(report.unusual) > _SHOWN:
+        yield f"and {len(report.unusual) - _SHOWN} more; --json lists them"
+    if report.unusual:
+        yield "This is a lead: nothing shows that it caused the death."
+
+
+def _lead(lead: Unusual) -> Iterator[str]:
+    yield f"rank {lead.rank}, {_step(lead.step, lead.global_step)}: {lead.what}"
+    yield from _samples(lead.samples)
+
+
+def _standings(ranks: list[RankReport]) -> list[str]:
+    """Return a line for each place at which ranks stood, the rarest first."""
+    by_place: dict[str, list[int]] = defaultdict(list)
+    for rank in ranks:
+        if rank.stood:
+            by_place[rank.stood].append(rank.rank)
+    rarest_first = sorted(by_place.items(), key=lambda pair: len(pair[1]))
+    return _capped([f"{_who(numbers)} {place}." for place, numbers in rarest_first], "places")
+
+
+def _who(ranks: list[int]) -> str:
+    return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {number_ranges(ranks)}"
+
+
 def _suspect(suspect: Suspect) -> str:
-    op = f"{suspect.op} in {suspect.module}" if suspect.module else suspect.op
+    op = f"{suspect.op} in {suspect.module}" if suspect.module not in (None, "", suspect.op) else suspect.op
     text = f"{_listed(op, _place(suspect))} (rank {suspect.rank}, batch {suspect.step}): {suspect.why}"
     return _listed(text, *map(sample_name, suspect.samples[:_SHOWN]), separator="; ")
 
@@ -212,9 +263,7 @@ def _nan_origin(report: Report) -> Iterator[Section]:
     born = report.nan_origin
     if born is None:
         return
-    step = None if born.step is None else f"batch {born.step}"
-    if born.global_step is not None:
-        step = f"global step {born.global_step} ({step} of this attempt)"
+    step = _step(born.step, born.global_step)
     rank = "the capture does not show on which rank" if born.rank is None else f"rank {born.rank}"
     is_the_cause = report.cause is not None and report.cause.fixes == born.fixes  # and so has been said above
     lines = [_listed(rank, step), *([] if is_the_cause else [born.summary]), *_samples(born.samples)]
@@ -236,7 +285,10 @@ def _context(report: Report) -> Iterator[Section]:
         lines = report.scan_code.split("\n") if report.scan_code else [report.scan_command]
         is_too_large = report.fault.bound is not None and (report.fault.value or 0) >= report.fault.bound
         largest = ", and the largest value, which a fix must fit" if is_too_large else ""
-        yield Section("Scan", [f"Find every other sample that would do the same{largest}:", *map(Code, lines)], True)
+        purpose = f"Find every other sample that would do the same{largest}:"
+        if report.verdict != "reproduced":
+            purpose = "List the samples of about that size:"
+        yield Section("Scan", [purpose, *map(Code, lines)], starts_group=True)
     for traceback in (report.internal_errors or [])[:1]:
         apology = "replay's own code failed, so this report lacks something. Please report this traceback:"
         yield Section("Our bug", [apology, *map(Code, traceback.splitlines())], starts_group=True)
@@ -251,7 +303,7 @@ def _ranks(report: Report) -> Iterator[str]:
     bystanders = [rank for rank in report.ranks if rank.role == "bystander"]
     if not bystanders:
         return
-    who = f"{'Rank' if len(bystanders) == 1 else 'Ranks'} {number_ranges([rank.rank for rank in bystanders])}"
+    who = _who([rank.rank for rank in bystanders])
     if report.ended == "success":
         yield f"{who}: clean batches."
     else:

@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from ..text import printable
-from .sections import Code
+from .view import Code
 
 _DARK = (
     "--paper: #15191e; --ink: #e4e9ee; --soft: #9ba6b2; --line: #3b444e; --panel: #232a32; "

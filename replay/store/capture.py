@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from .reader import read_record
 from .records import EndRecord, JobRecord, RankRecord
 
 _RANK_FOLDER = re.compile(r"rank-(\d{1,7})-(\d{1,7})")
+_RUN_FOLDER = re.compile(r"run-(\d{1,9})-")
 _SEARCH_DEPTH = 3
 _UNKNOWN = RankRecord(rank=0)
 
@@ -58,7 +60,7 @@ def _start(rank: Rank) -> int:
 
 
 def _run_number(rank: Rank) -> int:
-    match = re.match(r"run-(\d{1,9})-", rank.folder.parent.name)
+    match = _RUN_FOLDER.match(rank.folder.parent.name)
     return int(match[1]) if match else 0
 
 
@@ -156,20 +158,35 @@ def _latest(attempts: list[list[Rank]]) -> list[Rank]:
     return next(ended, attempts[-1])
 
 
-def open_capture(paths: Sequence[Path], attempt: int | None = None, run: Path | None = None) -> Capture:
-    """Open ``attempt`` (from 1), or else the first crash of ``run`` or of the latest launch."""
+def _attempts_in(paths: Sequence[Path]) -> list[list[Rank]]:
+    """Return the attempts that ``paths`` hold. One launch's folder also brings its job's other nodes from beside it."""
+    attempts = _attempts(_open_ranks(paths))
+    run = paths[0].resolve()
+    is_one_launch = len(paths) == 1 and _RUN_FOLDER.match(run.name)
+    if not is_one_launch or all(len(ranks) >= ranks[0].info.world_size for ranks in attempts):
+        return attempts
+    beside = [folder for folder in sorted(run.parent.glob("run-*")) if folder != run]
+    ranks = _open_ranks([run])
+    for folder in beside:
+        with contextlib.suppress(OSError):  # another user's, or one that is being removed
+            ranks += _open_ranks([folder])
+    return [joined for joined in _attempts(ranks) if run in _runs(joined)]
+
+
+def open_capture(paths: Sequence[Path], attempt: int | None = None) -> Capture:
+    """Open ``attempt`` (from 1), or else the first crash of the latest launch."""
     shown = ", ".join(map(str, paths))
     for path in paths:
         if not path.is_dir():
             problem = "is a file, not a capture directory" if path.exists() else "does not exist"
             raise ReplayError(f"{path} {problem}. Give the directory that `replay capture --dir` wrote.")
     try:
-        attempts = _attempts(_open_ranks(paths))
+        attempts = _attempts_in(paths)
         if not attempts:
             raise ReplayError(f"{shown} holds no capture. Record one with `replay capture --dir {paths[0]} COMMAND`.")
         if attempt is not None and not 1 <= attempt <= len(attempts):
             raise ReplayError(f"{shown} holds attempts 1 to {len(attempts)}, not {attempt}. Choose one of those.")
-        latest = {run.resolve()} if run else _runs(_latest(attempts))
+        latest = _runs(_latest(attempts))
         candidates = [ranks for ranks in attempts if _runs(ranks) & latest] or attempts[-1:]
         chosen = attempts[attempt - 1] if attempt else min(candidates, key=_urgency)
         for rank in chosen:

@@ -35,7 +35,9 @@ def test_arguments_streams_status_and_the_users_own_modules(tmp_path):
         run([*prefix, *command], tmp_path, {"PYTHONPATH": str(tmp_path / "site")}, "typed") for prefix in ([], WRAP)
     )
     assert (wrapped.returncode, wrapped.stdout) == (7, bare.stdout) and "typed mine True []" in bare.stdout
-    assert wrapped.stderr == bare.stderr + "replay: the last batches are saved. Next: replay diagnose crash_dir\n"
+    (launch,) = (tmp_path / "crash_dir").iterdir()
+    command = f"replay diagnose crash_dir/{launch.name}"
+    assert wrapped.stderr == f"{bare.stderr}replay: the last batches are saved. Next: {command}\n"
 
 
 def test_streams_that_share_a_file_keep_their_order(tmp_path):

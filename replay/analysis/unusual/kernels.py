@@ -1,0 +1,162 @@
+"""After an illegal memory access: what a custom kernel was given that it may not survive.
+
+Such a kernel checks nothing, and it cannot run here. Two kinds of argument are known to send one
+out of bounds: a tensor too large for 32-bit addressing, and offsets that end past the tensor that
+they divide. Either counts only if no earlier batch gave the kernel the like and passed. A kernel
+that the replay cannot see may still get the model's inputs or outputs, so those are judged too.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ...diagnosis import Sample, Suspect, Unusual
+from ...shadow.protocol import KernelArgument, KernelCall
+from ...store.rank import Batch
+from ...store.tree import leaves
+from ..facts.ending import Ending
+from ..facts.inputs import call_inputs
+from ..survey.verdicts import BatchVerdict
+from ..trace.layout import identify
+
+_INT32_ELEMENTS = 2**31
+_NAMES_OFFSETS = re.compile(r"cu_|cumul|offset|indptr|ptr$|start_loc")
+_INPUTS, _OUTPUTS = "the model's inputs", "the model's outputs"
+
+_Extent = tuple[int, int]  # which argument, and how many of its leading axes are taken together
+
+
+def find_kernel_suspects(verdicts: list[BatchVerdict], ending: Ending, leads: list[Unusual]) -> list[Suspect]:
+    """Return the risky arguments of each rank's last batch. ``leads`` name the samples that made a batch large."""
+    last = {verdict.batch.rank: verdict for verdict in verdicts if verdict.batch.calls}
+    passed: dict[object, list[KernelCall]] = {}
+    for verdict in verdicts:
+        if verdict is not last.get(verdict.batch.rank):
+            for call in _calls(verdict):
+                passed.setdefault(_site(call), []).append(call)
+    suspects: dict[object, Suspect] = {}
+    for rank, verdict in last.items():
+        if ending.struck and rank not in ending.struck:
+            continue
+        batch = verdict.batch
+        large = [sample for lead in leads if (lead.rank, lead.step) == (rank, batch.step) for sample in lead.samples]
+        for call in _calls(verdict):
+            earlier = passed.get(_site(call), [])
+            risks = {"offsets": _overrun(call, earlier, batch), "size": _too_large(call, earlier, large)}
+            for risk, found in risks.items():
+                if found is not None:
+                    suspects.setdefault(risk, _placed(found, call, batch))  # later kernels get the same tensors
+    return list(suspects.values())
+
+
+def _site(call: KernelCall) -> object:
+    return call.kernel, call.source, tuple(argument.name for argument in call.arguments)
+
+
+def _placed(suspect: Suspect, call: KernelCall, batch: Batch) -> Suspect:
+    suspect = replace(suspect, rank=batch.rank, step=batch.step, global_step=batch.global_step, phase=batch.phase)
+    if call.kernel in (_INPUTS, _OUTPUTS):
+        why = f"among {call.kernel}, {suspect.why}. No kernel was seen to get it"
+        return replace(suspect, source=call.source, why=why)
+    return replace(suspect, op=call.kernel, module=call.module, source=call.source)
+
+
+def _calls(verdict: BatchVerdict) -> Iterator[KernelCall]:
+    """Yield the kernels that the replay saw, and then stand-ins for those that it may not have."""
+    for outcome in verdict.outcomes:
+        yield from outcome.kernel_calls
+    for call in verdict.batch.calls:
+        ends = {given.path: _offsets_end(given.values) for given in call_inputs(call)}
+        inputs = (KernelArgument(leaf.name, leaf.shape, ends.get(leaf.path)) for leaf in leaves(call.inputs))
+        yield KernelCall(_INPUTS, None, call.source, tuple(inputs))
+    for call, outcome in zip(verdict.batch.calls, verdict.outcomes):
+        outputs = (KernelArgument("", tuple(shape), None) for shape in outcome.output_shapes)
+        yield KernelCall(_OUTPUTS, None, call.source, tuple(outputs))
+
+
+def _offsets_end(values: np.ndarray) -> int | None:
+    if values.dtype.kind not in "iu" or values.ndim != 1 or len(values) < 2:
+        return None
+    return int(values[-1]) if values[0] >= 0 and (values[1:] >= values[:-1]).all() else None
+
+
+def _described(argument: KernelArgument) -> str:
+    return f"{argument.name or 'a tensor'} of shape {list(argument.shape)}"
+
+
+def _elements(argument: KernelArgument) -> int:
+    return math.prod(argument.shape)
+
+
+def _too_large(call: KernelCall, earlier: list[KernelCall], samples: list[Sample]) -> Suspect | None:
+    largest = max(call.arguments, key=_elements, default=None)
+    if largest is None or _elements(largest) < _INT32_ELEMENTS:
+        return None
+    if any(_elements(argument) >= _elements(largest) for other in earlier for argument in other.arguments):
+        return None
+    why = f"{_described(largest)} has {_elements(largest):,} elements, and a 32-bit address overflows at 2**31"
+    return Suspect(why=why, value=_elements(largest), bound=_INT32_ELEMENTS, samples=samples)
+
+
+def _extents(call: KernelCall, but: int) -> dict[_Extent, int]:
+    """Return the lengths that offsets could divide: a tensor's rows, or several axes taken as rows."""
+    return {
+        (number, axes): length
+        for number, argument in enumerate(call.arguments)
+        for axes, length in enumerate(itertools.accumulate(argument.shape, operator.mul), 1)
+        if number != but
+    }
+
+
+def _overrun(call: KernelCall, earlier: list[KernelCall], batch: Batch) -> Suspect | None:
+    for number, offsets in enumerate(call.arguments):
+        end = offsets.offsets_end
+        extents = _extents(call, but=number)
+        divided = None if end is None or end in extents.values() else _divided(call, number, earlier)
+        if end is None or divided not in extents or divided is None or end <= extents[divided]:
+            continue
+        tensor = _described(call.arguments[divided[0]])
+        why = f"{offsets.name or 'a list of offsets'} ends at {end:,}, past the {extents[divided]:,} rows of {tensor}"
+        return Suspect(why=why, value=end, bound=extents[divided], samples=_misstated(batch, end))
+    return None
+
+
+def _divided(call: KernelCall, number: int, earlier: list[KernelCall]) -> _Extent | None:
+    """Return the length that argument ``number`` divides, if it holds offsets at all."""
+    extents = _extents(call, but=number)
+    before = [(other.arguments[number].offsets_end, _extents(other, but=number)) for other in earlier]
+    for extent in extents:
+        if before and all(end is not None and end == lengths.get(extent) for end, lengths in before):
+            return extent
+    if not extents or not _NAMES_OFFSETS.search(call.arguments[number].name):
+        return None
+    largest = max((other for other, _ in extents), key=lambda other: _elements(call.arguments[other]))
+    shape = call.arguments[largest].shape
+    is_packed_in_one_row = len(shape) > 1 and shape[0] == 1
+    rows = (largest, 2 if is_packed_in_one_row else 1)
+    if not before and len(shape) > 1 and not is_packed_in_one_row and call.kernel == _INPUTS:
+        rows = (largest, 2)  # the model may yet flatten a padded batch
+    was_passed = any((end or 0) > lengths.get(rows, 0) for end, lengths in before)
+    return None if was_passed else rows
+
+
+def _misstated(batch: Batch, end: int) -> list[Sample]:
+    """Return the samples whose length the batch's offsets give wrongly, where most others' is right."""
+    if len(batch.fetches) != 1 or batch.assumed_fetch:
+        return []
+    fetch = batch.fetches[0]
+    own_sizes = [{size for field in fields for size in field.shape[:1]} for fields in fetch.samples or ()]
+    for given in call_inputs(batch.calls[0]):
+        if _offsets_end(given.values) == end and len(given.values) == len(own_sizes) + 1:
+            stated = np.diff(given.values).tolist()
+            wrong = [number for number, sizes in enumerate(own_sizes) if stated[number] not in sizes]
+            if 2 * len(wrong) <= len(own_sizes):
+                return [Sample(**vars(identify(fetch, number))) for number in wrong]
+    return []
