@@ -73,8 +73,8 @@ def _best_lead(comparison: Comparison, suspects: Suspects, ending: Ending) -> st
 
 
 def describe_comparison(comparison: Comparison, ending: Ending, suspects: Suspects) -> str | None:
-    """Return what it shows that no batch stands out. None if one does, or the job did not die."""
-    if comparison.leads or ending.kind == "success":
+    """Return what it shows that no batch stands out. None if one does, or if it would say nothing."""
+    if comparison.leads or ending.kind in ("success", "assert"):
         return None
     if comparison.largest:
         return f"No batch stands out. The last is the largest, as some batch must be: {comparison.largest}."
