@@ -126,24 +126,44 @@ class Crash:
             return bisection_table(investigation)
 
     def scan(
-        self, loader: Iterable[Any] | AnyPath, *, column: str | None = None, dtype: str | None = None
+        self,
+        data: Iterable[Any] | AnyPath,
+        column: str | None = None,
+        dtype: str | None = None,
+        *,
+        format: str | None = None,
+        tokenizer: AnyPath | None = None,
+        clean_copy: AnyPath | None = None,
     ) -> pd.DataFrame:
         """Every sample that would hit this fault, in a DataLoader, a dataset, or a file that `replay scan` reads.
 
-        Afterwards, `diagnose` gives a fix that fits the largest value found, and `check` holds a model to it.
+        The other arguments are that command's flags. Without a fault, the test is all that the models
+        need of their inputs. Afterwards, `diagnose` gives a fix that fits the largest value found, and
+        `check` holds a model to it.
         """
-        from ..scan.derive import criterion_for
+        from ..scan.derive import criteria_for
+        from ..scan.options import ScanOptions
         from .scanning import file_table, loader_table
 
+        options = ScanOptions(column, dtype, format, None if tokenizer is None else os.fspath(tokenizer))
+        is_path = isinstance(data, (str, os.PathLike))
+        if not is_path and (clean_copy is not None or tokenizer is not None or format is not None):
+            raise ReplayError(
+                "clean_copy, tokenizer and format are for stored data. Pass the path of its file or folder."
+            )
         with self._investigation() as investigation:
-            criterion = criterion_for(investigation.study)
+            criteria = criteria_for(investigation)
         with unrecorded():
-            if isinstance(loader, (str, os.PathLike)):
-                found = file_table(Path(loader), criterion, self._capture, column, dtype)
+            if isinstance(data, (str, os.PathLike)):
+                target = None if clean_copy is None else Path(clean_copy)
+                found = file_table(Path(data), criteria, self._capture, options, target)
             else:
-                found = loader_table(loader, criterion, column)
-        if size := found.attrs["size_needed"]:
-            self._note_scan(Scanned(found.attrs["largest"], size, criterion.kind == "length"), criterion.bound)
+                found = loader_table(data, criteria, column)
+        criterion = criteria[0]
+        if criterion.is_of_a_fault and (size := found.attrs["size_needed"]):
+            largest = found.attrs["largest"] + found.attrs["added"]
+            scanned = Scanned(largest, size, criterion.kind == "length", found.attrs.get("lowest_seen"))
+            self._note_scan(scanned, criterion.bound)
         return found
 
     def _note_scan(self, scanned: Scanned, bound: int | None) -> None:

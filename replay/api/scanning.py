@@ -3,45 +3,83 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ..errors import ReplayError
+from ..scan.clean_copy import CleanCopy
 from ..scan.criterion import Criterion
-from ..scan.files import scan_file
+from ..scan.files import scan_file, tests_of_column
 from ..scan.hits import HIT_FIELDS
+from ..scan.options import ScanOptions
 from ..scan.progress import progress_bar
-from ..scan.summary import caveats, summary_json
+from ..scan.summary import caveats, describe_copy, summary_json
 from ..store.capture import Capture
 from .recording import say
 from .tables import table
 
+_LOADER_COLUMNS = ["dataset_index", "stream_position", "batch", "batch_row", "source_index", "name"]
+
 
 def file_table(
-    path: Path, criterion: Criterion, capture: Capture, column: str | None, dtype: str | None
+    path: Path, criteria: list[Criterion], capture: Capture, options: ScanOptions, clean_copy: Path | None
 ) -> pd.DataFrame:
     """Return a row for each hit. The other keys of `replay scan --json` are in the table's ``attrs``."""
+    copy = None if clean_copy is None else CleanCopy([path], clean_copy, capture.paths, options.format)
     with progress_bar("Scanning") as progress:
-        scan = scan_file(path, criterion, column=column, progress=progress, dtype=dtype, capture=capture)
-        rows = [hit.to_json() for hits in scan for hit in hits]
-    for caveat in caveats(scan.totals):  # an empty table alone would read as an all-clear
+        scan = scan_file(path, criteria, progress=progress, capture=capture, **vars(options))
+        hits = [hit for found in scan for hit in found]
+    for caveat in caveats(scan):  # an empty table alone would read as an all-clear
         say(f"replay: {caveat}")
-    frame = table(rows, list(HIT_FIELDS)).astype(dict.fromkeys(("line", "offset", "file_row"), "Int64"))
-    frame.attrs.update(summary_json(criterion, scan.totals).items())
+    copied = None
+    if copy is not None:
+        copy.drop(hits)
+        for warning in copy.warnings(scan):
+            say(f"replay: {warning}")
+        copied = copy.write(scan)
+        say(f"replay: {describe_copy(copied)}")
+    frame = table([hit.to_json() for hit in hits], list(HIT_FIELDS))
+    frame = frame.astype(dict.fromkeys(("line", "offset", "file_row"), "Int64"))
+    frame.attrs.update(summary_json(scan, copied).items())
     return frame
 
 
-def loader_table(data: Iterable[Any], criterion: Criterion, column: str | None) -> pd.DataFrame:
+def loader_table(data: Iterable[Any], criteria: list[Criterion], column: str | None) -> pd.DataFrame:
+    """Return a row for each offending sample. Each test takes a pass of its own."""
     from ..scan.loader import scan_loader  # it needs torch, which a scan of files does not
 
-    with progress_bar("Scanning") as progress:
-        hits = scan_loader(data, criterion, column, progress)
-    extra = ["stream_position", "batch", "batch_row", "source_index", "name"]
-    frame = table(hits, ["dataset_index", *extra, "position", "value", "count"])
+    if column is not None:
+        criteria = tests_of_column(criteria, column)
+    if isinstance(data, Iterator) and len(criteria) > 1:
+        data = list(data)
+    results = []
+    for criterion in criteria:
+        try:
+            with progress_bar("Scanning") as progress:
+                results.append((criterion, scan_loader(data, criterion, column, progress)))
+        except ReplayError as refusal:
+            if not (results and criterion.needs_own_column):
+                raise
+            say(f"replay: Not tested, whether {criterion.field} {criterion.describe()}: {refusal}")
+    criterion, hits = next((result for result in results if result[1]), results[0])
     largest = max((hit["largest"] for hit in hits if not math.isnan(hit["largest"])), default=None)
-    frame.attrs.update(
-        test=criterion.describe(), count=len(hits), largest=largest, size_needed=criterion.size_needed(largest)
-    )
+    if len(results) > 1:
+        by_sample = {_sample_key(hit): hit for _, found in reversed(results) for hit in found}
+        hits = sorted(by_sample.values(), key=lambda hit: hit.get("dataset_index") or 0)
+    if criterion.kind == "length":
+        for doubt in criterion.doubts:
+            say(f"replay: The list may not be complete. {doubt}")
+    frame = table(hits, [*_LOADER_COLUMNS, "position", "value", "count"])
+    frame.attrs.update(test=criterion.describe(), count=len(hits), largest=largest, added=criterion.added)
+    frame.attrs["size_needed"] = criterion.size_needed(largest)
     return frame
+
+
+def _sample_key(hit: dict[str, Any]) -> tuple[object, ...]:
+    """A shuffling loader puts a sample into another batch on each pass."""
+    if hit.get("dataset_index") is not None:
+        return (hit["dataset_index"],)
+    return hit["batch"], hit.get("batch_row")

@@ -10,10 +10,13 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
+from ..errors import ReplayError
 from ..text import printable
 from .diagnose import attempt_option, trust_option
 
 if TYPE_CHECKING:
+    from ..scan.clean_copy import CleanCopy
+    from ..scan.files import FileScan
     from ..scan.hits import Hit
 
 _SHOWN = 20
@@ -25,6 +28,11 @@ _SHOWN = 20
 @click.option("--json", "as_json", is_flag=True, help="Print every sample as JSON, and nothing else.")
 @click.option("--column", help="The column to read; a+b joins text columns.  [default: named after the failing input]")
 @click.option("--dtype", metavar="TYPE", help="The type of a flat token file's numbers, such as uint16.")
+@click.option(
+    "--format", "format_name", metavar="NAME", help="The format of a file whose suffix does not say, such as csv."
+)
+@click.option("--tokenizer", metavar="NAME_OR_DIR", help="Tokenise text with this.  [default: the captured one]")
+@click.option("--clean-copy", type=Path, metavar="PATH", help="Write DATA here without its offending samples.")
 @click.option("--output", type=Path, metavar="FILE", help="Write every sample to a .csv, .jsonl or .parquet file.")
 @trust_option
 @attempt_option
@@ -34,6 +42,9 @@ def scan(
     as_json: bool,
     column: str | None,
     dtype: str | None,
+    format_name: str | None,
+    tokenizer: str | None,
+    clean_copy: Path | None,
     output: Path | None,
     trust: bool,
     attempt: int | None,
@@ -41,52 +52,84 @@ def scan(
     """List the samples in DATA that would hit the fault captured in DIR.
 
     DATA is files or folders of Parquet, Arrow, JSON, CSV, text, NumPy arrays, flat tokens or masks, or a `datasets`
-    folder or cache. Text and chats are tokenised with the captured tokenizer.
+    folder or cache. Text and chats are tokenised with the captured tokenizer. If the capture has no fault, the test
+    is all that its models need of their inputs.
     """
     import tempfile
 
-    from ..errors import ReplayError
+    from ..analysis.investigation import Investigation
     from ..overwriting import refuse_overwrite
-    from ..scan.cache import criterion_of
-    from ..scan.export import hit_writer
-    from ..scan.files import scan_file
-    from ..scan.formats.flat import parse_dtype
+    from ..scan.clean_copy import CleanCopy
+    from ..scan.commands import copy_command, rerun_command
+    from ..scan.derive import criteria_for
+    from ..scan.files import distinct_shards, scan_file
+    from ..scan.options import ScanOptions
     from ..scan.progress import progress_bar
-    from ..scan.summary import summary_json, summary_lines
+    from ..scan.summary import describe_copy, summary_json, summary_lines
     from ..store.capture import open_capture
 
     # What can be refused at once comes before the diagnosis, which takes seconds.
     if missing := next((path for path in data if not path.exists()), None):
         raise ReplayError(f"{missing} does not exist. Give a data file, or a folder of them.")
-    if dtype is not None:
-        parse_dtype(dtype)
+    options = ScanOptions(column, dtype, format_name, tokenizer)
     if output is not None:
-        refuse_overwrite(output, data, [directory])
+        linked = [shard.path for shard in distinct_shards(data)]  # some lie behind linked folders
+        refuse_overwrite(output, [*data, *linked], [directory])
+        if clean_copy is not None and output.resolve().is_relative_to(clean_copy.resolve()):
+            raise ReplayError(f"--output {output} would be written into the clean copy. Choose another file.")
+    copy = None if clean_copy is None else CleanCopy(data, clean_copy, [directory], format_name)
     capture = open_capture([directory], attempt)
-    criterion = criterion_of(capture, trust)
+    with Investigation(capture, trust) as investigation:
+        criteria = criteria_for(investigation)
+
+    # Samples wait on disk, so that memory stays flat and a bad line leaves no half-printed JSON.
+    with tempfile.TemporaryFile("w+") as held:
+        with progress_bar("Scanning") as progress:
+            search = scan_file(data, criteria, progress=progress, capture=capture, **vars(options))
+            shown = _collect(search, held if as_json else None, output, copy)
+        _say(copy.warnings(search) if copy else [], err=as_json)
+        if not as_json:
+            _say(summary_lines(search, shown))
+        copied = copy.write(search) if copy else None
+        if as_json:
+            _print_json(summary_json(search, copied), held)
+            return
+    if copied and clean_copy:
+        _say([describe_copy(copied)])
+        if copied.dropped and (rerun := rerun_command(capture, data, clean_copy)):
+            _say(["To train on it:", f"  {rerun}"])
+    elif _dropping_would_help(search):
+        flags = [*options.flags(), *(["--trust"] if trust else []), *([f"--attempt={attempt}"] if attempt else [])]
+        _say(["To write the data without them:", f"  {copy_command(capture, directory, data, flags)}"])
+
+
+def _collect(search: FileScan, held: IO[str] | None, output: Path | None, copy: CleanCopy | None) -> list[Hit]:
+    """Run the scan, hand each hit to those that want it, and return the first few."""
+    from ..scan.export import hit_writer
 
     shown: list[Hit] = []
-    with contextlib.ExitStack() as stack:
-        # Samples wait on disk, so that memory stays flat and a bad line leaves no half-printed JSON.
-        held = stack.enter_context(tempfile.TemporaryFile("w+"))
-        with contextlib.ExitStack() as scanning:
-            progress = scanning.enter_context(progress_bar("Scanning"))
-            search = scan_file(data, criterion, column=column, progress=progress, dtype=dtype, capture=capture)
-            write = None
-            if output is not None:
-                refuse_overwrite(output, [shard.path for shard in search.shards])  # those behind linked folders
-                write = scanning.enter_context(hit_writer(output))
-            for hits in search:
-                if as_json:
-                    held.writelines(f",\n    {json.dumps(hit.to_json())}" for hit in hits)
-                if write:
-                    write(hits)
-                shown += hits[: _SHOWN - len(shown)]
-        if as_json:
-            _print_json(summary_json(criterion, search.totals), held)
-        else:
-            for line in summary_lines(criterion, search.totals, shown):
-                click.echo(printable(line))
+    with hit_writer(output) if output else contextlib.nullcontext() as write:
+        for hits in search:
+            if held:
+                held.writelines(f",\n    {json.dumps(hit.to_json())}" for hit in hits)
+            if write:
+                write(hits)
+            if copy:
+                copy.drop(hits)
+            shown += hits[: _SHOWN - len(shown)]
+    return shown
+
+
+def _dropping_would_help(search: FileScan) -> bool:
+    from ..scan.clean_copy import has_clean_copy
+
+    are_few = 0 < search.found * 2 <= search.totals.rows
+    return are_few and not search.totals.criterion.wrong_mend and has_clean_copy(search)
+
+
+def _say(lines: list[str], err: bool = False) -> None:
+    for line in lines:
+        click.echo(printable(line), err=err)
 
 
 def _print_json(summary: dict[str, object], samples: IO[str]) -> None:

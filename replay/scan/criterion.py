@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
 from typing import Literal
 
+from ..finding import Allowed
+
+TOKEN_COLUMNS = ("input_ids", "tokens", "ids")
+LABEL_COLUMNS = ("labels", "label", "targets", "target", "label_ids", "ner_tags")
 _DECODER_FIELD = re.compile(r"labels?|targets?|(target|tgt|decoder)_\w+")
 _MADE_BY_COLLATORS = ("mask", "position_ids", "token_type_ids")
 
@@ -32,6 +37,17 @@ class Criterion:
     tokens: bool | None = None  # whether the field holds a tokenizer's ids. None: if it may be called input_ids
     sample_axes: int | None = None  # of one sample's field: 0 for a label, 2 for a mask
     bound: int | None = None  # the size that sets ``high``
+    is_of_a_fault: bool = True  # otherwise it is what a model needs of its input
+    needs_own_column: bool = False  # a file without columns holds another of the model's inputs
+    wrong_mend: str | None = None  # why dropping the offenders is the wrong mend, where it is
+    doubts: tuple[str, ...] = ()  # why the test could miss an offender
+    # For a length:
+    added: int = 0  # the tokens that a sample gains on its way to the model. ``high`` allows for them
+    recorded: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False)  # the job's samples
+
+    @property
+    def allowed(self) -> Allowed:
+        return Allowed(self.low, self.high, self.ignore)
 
     @property
     def stored_columns(self) -> tuple[str, ...]:
@@ -54,6 +70,15 @@ class Criterion:
 
     def allows(self, value: float) -> bool:
         return self.low <= value <= self.high or value == self.ignore
+
+    def of_tokens(self) -> Criterion:
+        """Return this test for a field that the user says holds a tokenizer's ids."""
+        columns = tuple(dict.fromkeys((*self.columns, *TOKEN_COLUMNS)))
+        return dataclasses.replace(self, columns=columns, tokens=True)
+
+    def with_added(self, tokens: int) -> Criterion:
+        """Return this length test for samples that gain so many more tokens."""
+        return dataclasses.replace(self, high=self.high - tokens, added=self.added + tokens)
 
     def size_needed(self, largest: float | None) -> int | None:
         """The bound that would let ``largest`` pass, where a larger one would."""

@@ -1,64 +1,137 @@
-"""Turn a diagnosed fault into a test that other samples can be put to."""
+"""Turn what a capture shows into tests that other samples can be put to."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
 
 from ..analysis.causes.study import FaultStudy
+from ..analysis.investigation import Investigation
 from ..errors import ReplayError
-from .criterion import Criterion
+from .criterion import LABEL_COLUMNS, TOKEN_COLUMNS, Criterion
+from .loop_length import tokens_of, with_loop_length
+from .needs import needs_of
 
-_TOKENS = ("input_ids", "tokens", "ids")
-_LABELS = ("labels", "label", "targets", "target", "label_ids", "ner_tags")
-_MOST_DROPPED_BY_THE_LOOP = 7
+_LARGEST_START = 2  # OPT and BART skip two rows of their positions
+_FILLER_LABELS = (-100, -1, 255, 65535)
+_NO_FAULT = "The capture shows no fault, so the data was tested for what its models need of their inputs."
 
 
-def criterion_for(study: FaultStudy | None) -> Criterion:
-    if study is None:
-        raise ReplayError("the capture shows no fault to scan for. Run `replay diagnose` to see what it does show.")
-    if why := study.why_not_scannable():
-        raise ReplayError(f"{why}. Capture with --guard to catch it as it happens.")
-    trace, finding, source, in_loader = study.trace, study.finding, study.trace.source, study.trace.in_loader
-    field = trace.loader_field
-    if trace.length and trace.length.actual:
-        dropped = max((len(sequence.values) for sequence in trace.sequences.values()), default=0) - trace.length.actual
-        limit = trace.length.limit + (dropped if 0 < dropped <= _MOST_DROPPED_BY_THE_LOOP else 0)
-        long = (given.name for given in trace.inputs if given.values.shape[-1:] == (trace.length.actual,))
-        field = field or next((name for name in long if "mask" not in name), None)
-        columns, has_tokens = (*_TOKENS, *_columns(study)), study.tokenizer is not None
-        return Criterion("length", columns, limit, field=field, tokens=has_tokens, bound=finding.bound)
-    if share := trace.placeholders:
-        return Criterion("count", _columns(study, *_TOKENS), share.allowed, marker=share.marker, field=field)
-    assert source is not None
-    note = None
-    if study.tokenizer and study.is_vocabulary and study.tokenizer.role(study.index) == "pad":
-        note = "The pad token is the offender: any sample that gets padded fails, which stored data does not show."
-    usual: tuple[str, ...] = _LABELS if trace.role.kind == "label" else ()
-    if study.is_vocabulary:
-        usual += _TOKENS
-    offset = source.offset
-    if in_loader and source.tensor.key:  # the loop may add to the loader's values, and the model to the loop's
-        offset += in_loader.offset
-    low, high = finding.low - offset, float(finding.high) - offset
-    stored = (in_loader or source).tensor.values
-    is_batched = study.fault.batch.fetches and study.fault.batch.fetches[0].collation == "stacked"
-    return Criterion(
-        "range",
-        _columns(study, *usual),
-        high,
-        low,
-        finding.ignore,
-        field=field,
-        note=note,
-        value=int(study.index - offset) if finding.kind == "index" else None,
-        tokens=study.is_vocabulary,
-        sample_axes=stored.ndim - 1 if is_batched else None,
-        bound=finding.bound if finding.kind == "index" else None,
+def criteria_for(investigation: Investigation) -> list[Criterion]:
+    """Return the test for the capture's fault or, without one, for all that its models need."""
+    if study := investigation.study:
+        return [criterion_for(study)]
+    needs = needs_of(investigation)
+    if not needs:
+        raise _nothing_to_test(investigation)
+    note = _NO_FAULT
+    tapped = (op for verdict in investigation.verdicts for op in verdict.batch.tapped)
+    if own := sorted({op.op for op in tapped if not op.in_model}):
+        note += f" The loop's own ops ({', '.join(own)}) were not tested."
+    return [dataclasses.replace(need, note=note, is_of_a_fault=False) for need in needs]
+
+
+def _nothing_to_test(investigation: Investigation) -> ReplayError:
+    gaps = (gap for verdict in investigation.verdicts for gap in verdict.gaps)
+    if gap := next((gap for gap in gaps if gap.kind != "weights"), None):
+        remedy = gap.remedy if gap.remedy.startswith(("`", "-")) else gap.remedy[:1].upper() + gap.remedy[1:]
+        return ReplayError(f"the capture gives no test to scan for: {gap.what}. {remedy}.")
+    return ReplayError(
+        "the capture shows no fault to scan for, and its models look none of their inputs up in a table. "
+        "Run `replay diagnose` to see what it does show."
     )
 
 
+def criterion_for(study: FaultStudy) -> Criterion:
+    """Return the test that the samples which would hit this fault fail."""
+    trace = study.trace
+    if trace.length and (length := _length_criterion(study)):
+        return length
+    if why := study.why_not_scannable():
+        raise ReplayError(f"{why}. `replay diagnose` says how to fix it.")
+    if share := trace.placeholders:
+        columns = _columns(study, *TOKEN_COLUMNS)
+        return Criterion("count", columns, share.allowed, marker=share.marker, field=trace.loader_field)
+    return _range_criterion(study)
+
+
+def _length_criterion(study: FaultStudy) -> Criterion | None:
+    """Return None for a generated sequence that does not continue the sample, as a decoder's."""
+    trace, fault = study.trace, study.fault
+    assert trace.length is not None
+    long = (given.name for given in trace.inputs if given.values.shape[-1:] == (trace.length.actual,))
+    field = trace.loader_field or next((name for name in long if "mask" not in name), None)
+    columns = (*TOKEN_COLUMNS, *_columns(study))
+    criterion = Criterion("length", columns, trace.length.limit, field=field, bound=study.finding.bound)
+    if trace.length.actual is None:
+        criterion = dataclasses.replace(criterion, field=None)
+        prompts = tokens_of(fault.batch, criterion)
+        if prompts is None or fault.call is None or study.model.config.get("is_encoder_decoder"):
+            return None
+        steps = fault.call.index - min(call.index for call in fault.batch.calls if call.phase == "generate")
+        if abs(prompts.width + steps - study.size_needed) > _LARGEST_START + 1:
+            return None
+    failing_first = sorted(study.verdicts, key=lambda verdict: verdict.batch is not fault.batch)
+    criterion = with_loop_length(criterion, study.finding.site, failing_first)
+    return dataclasses.replace(criterion, tokens=study.tokenizer is not None or bool(criterion.recorded))
+
+
+def _range_criterion(study: FaultStudy) -> Criterion:
+    trace, finding = study.trace, study.finding
+    source, in_loader = trace.source, trace.in_loader
+    assert source is not None
+    usual: tuple[str, ...] = LABEL_COLUMNS if trace.role.kind == "label" else ()
+    if study.is_vocabulary:
+        usual += TOKEN_COLUMNS
+    offset = source.offset
+    if in_loader and source.tensor.key:  # the loop may add to the loader's values, and the model to the loop's
+        offset += in_loader.offset
+    stored = (in_loader or source).tensor.values
+    fetches = study.fault.batch.fetches
+    is_batched = bool(fetches) and fetches[0].collation == "stacked"
+    is_index = finding.kind == "index"
+    note = None
+    if _token_role(study) == "pad":
+        note = "The pad token is the offender: any sample that gets padded fails, which stored data does not show."
+    return Criterion(
+        "range",
+        _columns(study, *usual),
+        float(finding.high) - offset,
+        finding.low - offset,
+        finding.ignore,
+        field=trace.loader_field,
+        note=note,
+        value=int(study.index - offset) if is_index else None,
+        tokens=study.is_vocabulary,
+        sample_axes=stored.ndim - 1 if is_batched else None,
+        bound=finding.bound if is_index else None,
+        wrong_mend=_why_not_to_drop(study) if is_index else None,
+        doubts=(note,) if note else (),
+    )
+
+
+def _token_role(study: FaultStudy) -> str | None:
+    return study.tokenizer.role(study.index) if study.tokenizer and study.is_vocabulary else None
+
+
+def _why_not_to_drop(study: FaultStudy) -> str | None:
+    """Return why the fault lies in the job's setup rather than in some rows, where it does."""
+    role = _token_role(study)
+    if role == "pad":
+        return "the offender is the pad token, which the job adds to any short sample"
+    if role in ("bos", "eos", "cls", "sep", "mask", "unk"):
+        return f"the offender is the tokenizer's {role} token, which the job may add to any sample"
+    if study.trace.role.kind != "label" or study.is_vocabulary:
+        return None
+    if study.index in _FILLER_LABELS:
+        return f"{study.index} usually marks a label to ignore, or stands for a class, and its samples are sound"
+    if study.index == study.bound:
+        return f"if the labels count from 1, or the model has too few outputs, all of class {study.index} is lost"
+    return None
+
+
 def _columns(study: FaultStudy, *usual: str) -> tuple[str, ...]:
-    """The names that the field may have in a data file, likeliest first."""
+    """Return the names that the field may have in a data file, likeliest first."""
     sources = filter(None, (study.trace.in_loader, study.trace.source))
     own = [re.sub(r"^batch|\[\d+\]", "", source.name).lstrip(".") for source in sources]
     last_parts = [name.rpartition(".")[2] for name in own]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import csv
 import json
-import os
-import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import ReplayError
+from .drafts import draft_of, writing
 from .hits import HIT_FIELDS, Hit
 
 Append = Callable[[list[Hit]], None]
@@ -28,39 +27,10 @@ def hit_writer(path: Path) -> Iterator[Append]:
     open_table = _FORMATS.get(path.suffix.lower())
     if open_table is None:
         raise ReplayError(f"cannot tell which format to write to {path}. End its name with .csv, .jsonl or .parquet.")
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".replay-{secrets.token_hex(6)}.tmp")
-    table = ExitStack()
-    try:
-        with _writing(path):
-            if target.exists():
-                target.open("ab").close()  # a folder or a read-only file should fail now, not after the scan
-            append = table.enter_context(open_table(draft))
-
-        def append_or_explain(hits: list[Hit]) -> None:
-            with _writing(path):
-                append(hits)
-
-        yield append_or_explain
-        with _writing(path):
-            table.close()
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-    finally:
-        with suppress(OSError):
-            table.close()
-        with suppress(OSError):
-            draft.unlink()
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reason = error.strerror or error
-        raise ReplayError(f"cannot write {path}: {reason}. Choose a file in a writable folder with space.") from None
+    if path.is_dir():
+        raise ReplayError(f"cannot write {path}: it is a folder. Name a file.")
+    with draft_of(path) as draft, writing(path), open_table(draft) as append:
+        yield append
 
 
 @contextmanager
@@ -93,7 +63,8 @@ def _parquet_table(path: Path) -> Iterator[Append]:
         raise ReplayError("writing Parquet needs pyarrow. Run `pip install pyarrow`, or write a .csv.") from None
 
     # One type must hold every value, and the first hits cannot tell whether a NaN will follow.
-    types = {"file": pa.string(), "split": pa.string(), "position": pa.list_(pa.int64()), "value": pa.float64()}
+    types = dict.fromkeys(("file", "split", "note"), pa.string())
+    types |= {"position": pa.list_(pa.int64()), "value": pa.float64()}
     schema = pa.schema([(name, types.get(name, pa.int64())) for name in HIT_FIELDS])
     waiting: list[dict[str, object]] = []
 

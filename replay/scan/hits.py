@@ -6,6 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ..finding import Extremes
+from .criterion import Criterion
+
 Number = int | float
 Unit = Literal["sample", "token"]
 
@@ -30,6 +33,7 @@ class Hit:
     line: int | None = None  # in a text file, from 1
     offset: int | None = None  # in a flat file, in elements
     file_row: int | None = None  # its row in its own file
+    note: str | None = None  # that it is a row of totals or, of several tests, which one it fails
 
     def to_json(self) -> dict[str, object]:
         row = {name: getattr(self, name) for name in HIT_FIELDS}
@@ -38,19 +42,6 @@ class Hit:
 
 
 HIT_FIELDS = tuple(Hit.__annotations__)
-
-
-class Extremes(NamedTuple):
-    """Over all offending values, not only each sample's first. NaN is left out."""
-
-    smallest: Number
-    largest: Number
-
-
-def widest(first: Extremes | None, second: Extremes | None) -> Extremes | None:
-    if first is None or second is None:
-        return first or second
-    return Extremes(min(first.smallest, second.smallest), max(first.largest, second.largest))
 
 
 class Spot(NamedTuple):
@@ -65,7 +56,7 @@ class Spot(NamedTuple):
 
 
 @dataclass
-class Gap:
+class Omission:
     """Rows or files that were not checked, for one reason."""
 
     what: Literal["row", "file"]
@@ -80,25 +71,43 @@ class Gap:
 
 @dataclass
 class Totals:
-    """A scan so far."""
+    """What one test has shown so far."""
 
+    criterion: Criterion
     checked: dict[Unit, int] = field(default_factory=dict)
     found: int = 0
-    extremes: Extremes | None = None
+    totals_rows: int = 0  # among those found
+    extremes: Extremes | None = None  # of the offenders, without NaN and rows of totals
+    lowest: float | None = None  # of all values, offending or not
     columns: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # how the data was read, where that was a choice
-    _gaps: dict[tuple[str, str], Gap] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)  # why an offender could have been missed
+    _gaps: dict[tuple[str, str], Omission] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
         return sum(self.checked.values())
 
     @property
-    def gaps(self) -> list[Gap]:
+    def gaps(self) -> list[Omission]:
         return list(self._gaps.values())
 
+    @property
+    def size_needed(self) -> int | None:
+        return self.criterion.size_needed(self.extremes.highest) if self.extremes else None
+
+    def not_checked(self, what: Literal["row", "file"]) -> int:
+        return sum(gap.count for gap in self.gaps if gap.what == what)
+
+    def widen(self, extremes: Extremes | None, lowest: float | None) -> None:
+        """Take in the offenders' extremes and the lowest value of some more rows."""
+        if extremes is not None:
+            self.extremes = extremes.joined(self.extremes or extremes)
+        if lowest is not None and (self.lowest is None or lowest < self.lowest):
+            self.lowest = lowest
+
     def leave_out(self, what: Literal["row", "file"], reason: str, spot: Spot) -> None:
-        gap = self._gaps.setdefault((what, reason), Gap(what, reason))
+        gap = self._gaps.setdefault((what, reason), Omission(what, reason))
         gap.count += 1
         if len(gap.first) < _PLACES_KEPT:
             gap.first.append(spot)

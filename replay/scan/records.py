@@ -1,4 +1,4 @@
-"""Test rows that have named fields, whichever format they came from. A field holds numbers or text."""
+"""Read rows that have named fields, from any format. A field holds numbers or text."""
 
 from __future__ import annotations
 
@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 from ..errors import ReplayError
 from .cells import Unreadable, looks_numeric, may_be_one_number, parse_cell, read_as_thousands
 from .chat import is_chat
-from .chunks import Chunk, Tested
-from .tokenizing import judge_text
-from .values import Sample, judge_samples, runs_of
-from .wanted import Choice, Wanted, listed
+from .chunks import Chunk, FlatRow, flatten, from_lists
+from .request import Choice, ScanRequest, listed
+from .tokenizing import tokenize_rows
 
 BATCH_ROWS = 1000
 BATCH_CHARACTERS = 1 << 20
-_NUMBER_TYPES = {int, float, bool, type(None)}
 _PROBED_ROWS = 200
 
 Record = dict[str, Any]
@@ -66,39 +64,40 @@ def no_value(column: str) -> str:
     return f"there is no value for {column}"
 
 
-class RecordJudge:
-    """Learns a file's columns from its first rows, and tests batches of them."""
+class RowReader:
+    """Learns a file's columns from its first rows, and turns batches of rows into chunks."""
 
-    def __init__(self, wanted: Wanted, columns: Iterable[str] | None = None) -> None:
-        self._wanted = wanted
+    def __init__(self, request: ScanRequest, columns: Iterable[str] | None = None) -> None:
+        self._request = request
         self._available = None if columns is None else list(columns)
         self.choice: Choice | None = None
         self.holds_text: bool | None = None
         self._holds_lists = False  # in cells of text
-        self._other_column = functools.lru_cache(maxsize=64)(wanted.find)
+        self._other_column = functools.lru_cache(maxsize=64)(request.find)
 
     def chunk(self, rows: list[Row], fraction_read: float) -> Chunk:
-        lines = [row.line for row in rows]
-        tested = self.judge([row.record for row in rows], lines)
-        assert self.choice is not None
-        return Chunk(len(rows), self.choice.label, tested, fraction_read, lines)
+        """Return the rows of a text file."""
+        chunk = self.read([row.record for row in rows], [row.line for row in rows])
+        return chunk._replace(fraction_read=fraction_read)
 
-    def judge(self, rows: Sequence[Record | str], lines: Sequence[int] | None = None) -> Tested:
+    def read(self, rows: Sequence[Record | str], lines: Sequence[int] | None = None) -> Chunk:
+        """Return the chosen column of the rows. A string in place of a row is why it is skipped."""
         skipped = {at: row for at, row in enumerate(rows) if isinstance(row, str)}
         records = {at: row for at, row in enumerate(rows) if not isinstance(row, str)}
         if self._available is None:  # writers leave out null fields, so one row is too few to learn them from
             self._available = list(dict.fromkeys(name for row in records.values() for name in column_names(row)))
         if self.choice is None:
-            self.choice = self._wanted.choose(self._available)
+            self.choice = self._request.choose(self._available)
         if self.holds_text is None:
             self.holds_text = self._learn(self.choice, records.values())
 
         if self.holds_text:
-            tested = self._judge_text(self.choice, records, skipped)
+            chunk = self._read_text(self.choice, len(rows), records, skipped)
         else:
-            samples = self._numbers(self.choice.label, records, lines, skipped)
-            tested = judge_samples(samples, self._wanted.criterion)
-        return tested._replace(skipped=dict(sorted({**skipped, **tested.skipped}.items())))
+            numbers = dict(self._numbers(self.choice.label, records, lines, skipped))
+            chunk = Chunk(len(rows), self.choice.label, from_lists(numbers, len(rows)))
+        skipped = dict(sorted({**skipped, **chunk.skipped}.items()))
+        return chunk._replace(skipped=skipped, lines=lines)
 
     def _learn(self, choice: Choice, records: Iterable[Record]) -> bool | None:
         """Return whether the chosen columns hold text, or None while all their values are missing."""
@@ -112,12 +111,12 @@ class RecordJudge:
         self._holds_lists = any(isinstance(_cell_or_none(cell), list) and not may_be_one_number(cell) for cell in cells)
         if any(map(is_chat, present)):
             return True
-        is_for_ids = choice.label in self._wanted.criterion.stored_columns
+        is_for_ids = choice.label in self._request.criterion.stored_columns
         if is_for_ids and any(isinstance(value, str) and value.startswith("[") for value in present):
             return False  # lists, even if a spreadsheet has cut them all short
         return sum(map(_is_text, present)) * 2 > len(present)  # "2024" may be a line of text, and "N/A" a missing id
 
-    def _judge_text(self, choice: Choice, records: dict[int, Record], skipped: dict[int, str]) -> Tested:
+    def _read_text(self, choice: Choice, count: int, records: dict[int, Record], skipped: dict[int, str]) -> Chunk:
         parts = {}
         for at, record in records.items():
             sequences = [[select(record, column) for column in sequence] for sequence in choice.sequences]
@@ -125,17 +124,17 @@ class RecordJudge:
                 skipped[at] = no_value(choice.label)
             else:
                 parts[at] = sequences
-        tested = judge_text(parts, records, choice, self._wanted)
+        chunk = tokenize_rows(parts, records, count, choice, self._request)
         read = {column.partition(".")[0] for column in choice.columns}
         unread = [name for name in self._available or () if name and "." not in name and name not in read]
-        if unread and self._wanted.column is None:
+        if unread and self._request.column is None:
             note = f"Only {choice.label} was read, not {listed(unread)}. --column a+b reads others."
-            return tested._replace(notes=(*tested.notes, note))
-        return tested
+            return chunk._replace(notes=(*chunk.notes, note))
+        return chunk
 
     def _numbers(
         self, column: str, records: dict[int, Record], lines: Sequence[int] | None, skipped: dict[int, str]
-    ) -> Iterator[Sample]:
+    ) -> Iterator[tuple[int, FlatRow]]:
         for at, record in records.items():
             value = select(record, column)
             try:
@@ -144,7 +143,7 @@ class RecordJudge:
                 if value is None:
                     skipped[at] = self._lacking(column, record)
                 else:
-                    yield self._sample(at, value, column)
+                    yield at, self._flat_row(value, column)
             except Unreadable as reason:
                 skipped[at] = f"in {column}, {reason}"
 
@@ -156,7 +155,7 @@ class RecordJudge:
     def _read_cell(self, text: str, line: int | None) -> Any:
         value = parse_cell(text)
         if self._point_matters(text) or (may_be_one_number(text) and not self._holds_lists):
-            where = self._wanted.path if line is None else f"{self._wanted.path}, line {line}"
+            where = self._request.path if line is None else f"{self._request.path}, line {line}"
             raise ReplayError(
                 f"{where}: {text.strip()!r} can be read in two ways. "
                 "Save numbers with a decimal point and no thousands separator, and lists in [brackets]."
@@ -164,24 +163,21 @@ class RecordJudge:
         return [value] if self._holds_lists and isinstance(value, (int, float)) else value
 
     def _point_matters(self, text: str) -> bool:
-        criterion, thousands = self._wanted.criterion, read_as_thousands(text)
+        criterion, thousands = self._request.criterion, read_as_thousands(text)
         if thousands is None or criterion.high <= 1:  # a probability, where 1.125 is just that
             return False
         return criterion.allows(thousands) != criterion.allows(float(text))
 
-    def _sample(self, at: int, value: Any, column: str) -> Sample:
-        is_list = isinstance(value, list)
-        runs = list(runs_of(value if is_list else [value], []))
-        types = {kind for _, run in runs for kind in set(map(type, run))} - _NUMBER_TYPES
-        if types == {str}:
-            runs = [(position, [_single_number(item) for item in run]) for position, run in runs]
-        elif dict in types:
-            raise self._wanted.holds_other(column, "objects", "numbers")
-        elif types:
-            raise Unreadable("lists stand beside numbers")
-        if self._wanted.criterion.kind == "length" and not is_list:
-            raise self._wanted.holds_other(column, "single numbers", "sequences")
-        return Sample(at, runs, is_list)
+    def _flat_row(self, value: Any, column: str) -> FlatRow:
+        row = flatten(value)
+        if dict in row.types:
+            raise self._request.holds_other(column, "objects", "numbers")
+        if str in row.types:
+            numbers = [_single_number(item) for item in row.values]
+            row = FlatRow(numbers, row.lengths, set(map(type, numbers)))
+        if self._request.criterion.kind == "length" and not row.lengths:
+            raise self._request.holds_other(column, "single numbers", "sequences")
+        return row
 
 
 def _single_number(item: Any) -> Any:

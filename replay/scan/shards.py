@@ -18,7 +18,7 @@ _NOT_DATA = re.compile(
     r"|.*\.(md|lock|crc|py|pyc|sh|ya?ml)|\.git.*|\.ds_store|\..*\.tmp|\._.*|thumbs\.db",
     re.IGNORECASE,
 )
-_TOOL_FOLDERS = (".git", ".cache", ".huggingface", ".ipynb_checkpoints", "__pycache__", "__MACOSX")
+TOOL_FOLDERS = (".git", ".cache", ".huggingface", ".ipynb_checkpoints", "__pycache__", "__MACOSX")
 _HUB_SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")
 _SPLIT_WORD = re.compile(
     r"(?:^|[/_.-])((?:train|test|validation|valid|val|dev|eval)(?:_(?!part|shard|chunk)[a-z]+(?![a-z\d]))*)(?=[/_.-])"
@@ -64,7 +64,7 @@ def _walk(folder: Path, top: Path, seen: set[str]) -> Iterator[Shard]:
     # Sorted as the text of whole paths, as `datasets` and sorted(glob(...)) order them.
     for path in sorted(folder.iterdir(), key=lambda path: f"{path.name}/" if path.is_dir() else path.name):
         is_folder = path.is_dir()
-        if path.name in _TOOL_FOLDERS or (not is_folder and _NOT_DATA.fullmatch(path.name)):
+        if path.name in TOOL_FOLDERS or (not is_folder and _NOT_DATA.fullmatch(path.name)):
             continue
         if path.name.startswith((".", "_")):
             yield Shard(path, 0, left_out="its name starts with . or _, so loaders pass it over")

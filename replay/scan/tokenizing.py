@@ -1,34 +1,20 @@
-"""Test raw text and conversations, by the ids that the job's tokenizer gives them."""
+"""Turn rows of raw text and conversations into the ids that the job's tokenizer gives them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from .chat import Message, TemplateFailure, as_chat, texts_in
-from .chunks import Tested
-from .values import Sample, judge_samples
-from .wanted import Choice, Unusable, Wanted
+from .chunks import Chunk, flatten, from_lists
+from .request import Choice, NoTokenizer, ScanRequest, TextReader, Unusable
 
-_NO_TEMPLATE = "The capture holds no chat template, so only the messages' own text was checked."
+_PIECE_CHARACTERS = 1 << 20  # a tokenizer takes hundreds of bytes of memory for each character
+_NO_TEMPLATE = "The tokenizer has no chat template, so only the messages' own text was checked."
 _JOINED = "Text columns were joined by line breaks; what your code puts between them was not checked."
 _REPLACED = (
     "Some text holds U+FFFD. If that stands for bytes of another encoding, save the file as UTF-8 and scan again."
 )
-
-
-class TextReader(Protocol):
-    note: str  # what it can and cannot see
-    gives_positions: bool
-
-    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]: ...
-
-    def render(self, chat: list[Message], row: Mapping[str, Any]) -> str | None:
-        """Return None without a chat template."""
-
-
-class NoTokenizer(Exception):
-    """Its message is the reason why text cannot be scanned with this capture."""
 
 
 class _NotText(Exception):
@@ -41,23 +27,32 @@ class _Text(NamedTuple):
     is_rendered: bool  # a chat template writes the special tokens itself
 
 
-def judge_text(
-    samples: Mapping[int, list[list[Any]]], records: Mapping[int, Mapping[str, Any]], choice: Choice, wanted: Wanted
-) -> Tested:
-    """``samples`` has, for each row, the values to join into each of its sequences."""
+def tokenize_rows(
+    samples: Mapping[int, list[list[Any]]],
+    records: Mapping[int, Mapping[str, Any]],
+    count: int,
+    choice: Choice,
+    request: ScanRequest,
+) -> Chunk:
+    """Return ``count`` rows as ids. ``samples`` has each row's values to join into each sequence."""
+    if not request.criterion.reads_text:
+        reason = "the capture does not show that this fault is in a tokenizer's output"
+        remedy = "Scan the data that holds its numbers, or your DataLoader with crash.scan(loader)."
+        raise Unusable(request.path, f"column {choice.label!r} holds text, and {reason}", remedy)
     try:
-        return _judge(samples, records, choice, wanted)
-    except NoTokenizer as reason:
-        remedy = "Scan tokenised data, or your DataLoader with crash.scan(loader)."
-        raise Unusable(wanted.path, f"column {choice.label!r} holds text, and {reason}", remedy) from None
+        return _tokenize(samples, records, count, choice, request.text_reader())
+    except NoTokenizer as error:
+        problem = f"column {choice.label!r} holds text, and {error}"
+        raise Unusable(request.path, problem, error.remedy) from None
 
 
-def _judge(
-    samples: Mapping[int, list[list[Any]]], records: Mapping[int, Mapping[str, Any]], choice: Choice, wanted: Wanted
-) -> Tested:
-    if not wanted.criterion.reads_text:
-        raise NoTokenizer("the capture does not show that this fault is in a tokenizer's output")
-    reader = wanted.text_reader()
+def _tokenize(
+    samples: Mapping[int, list[list[Any]]],
+    records: Mapping[int, Mapping[str, Any]],
+    count: int,
+    choice: Choice,
+    reader: TextReader | None,
+) -> Chunk:
     if reader is None:
         raise NoTokenizer("the capture holds no tokenizer")
     notes = {reader.note: None}
@@ -80,10 +75,32 @@ def _judge(
     encoded: dict[int, list[list[int]]] = {text.row: [] for text in texts}
     for is_rendered in (False, True):
         alike = [text for text in texts if text.is_rendered == is_rendered]
-        for text, ids in zip(alike, reader.encode([text.text for text in alike], not is_rendered)):
+        for text, ids in zip(alike, _encode(reader, [text.text for text in alike], not is_rendered)):
             encoded[text.row].append(ids)
-    tokenised = (_sample(row, sequences, reader) for row, sequences in encoded.items())
-    return judge_samples(tokenised, wanted.criterion)._replace(skipped=skipped, notes=tuple(notes))
+    rows = {row: flatten(ids if ids[1:] else ids[0]) for row, ids in encoded.items()}
+    content = from_lists(rows, count)
+    if not reader.gives_positions:
+        content = content._replace(axes=[0] * count)
+    doubts = (reader.doubt,) if reader.doubt else ()
+    return Chunk(count, choice.label, content, skipped=skipped, notes=tuple(notes), doubts=doubts)
+
+
+def _encode(reader: TextReader, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    """Return each text's ids. A very long text is tokenised in pieces that end before a space."""
+    if all(len(text) <= _PIECE_CHARACTERS for text in texts):
+        return reader.encode(texts, add_special_tokens)
+    encoded = []
+    for text in texts:
+        ids: list[int] = []
+        start = 0
+        while start < len(text):
+            end = start + _PIECE_CHARACTERS
+            if end < len(text) and (space := text.rfind(" ", start + 1, end)) > 0:
+                end = space
+            ids += reader.encode([text[start:end]], add_special_tokens and not start)[0]
+            start = end
+        encoded.append(ids)
+    return encoded
 
 
 def _text_of(
@@ -115,9 +132,3 @@ def _plain_text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         return " ".join(value)
     raise _NotText
-
-
-def _sample(row: int, sequences: list[list[int]], reader: TextReader) -> Sample:
-    if len(sequences) == 1:
-        return Sample(row, [([], sequences[0])], reader.gives_positions)
-    return Sample(row, [([at], ids) for at, ids in enumerate(sequences)], reader.gives_positions)

@@ -1,4 +1,4 @@
-"""`replay scan` as it is typed, its cache and its progress bar."""
+"""`replay scan` as it is typed, and its progress bar."""
 
 import json
 import os
@@ -17,9 +17,7 @@ from torch.utils.data import DataLoader
 import replay
 from replay.cli import main
 from replay.overwriting import refuse_overwrite
-from replay.scan import cache
 from replay.scan.progress import progress_bar
-from replay.store.capture import open_capture
 from tests.scan.scanning import VOCAB, write
 from tests.support import SAMPLE
 
@@ -30,7 +28,7 @@ ROWS = '{"ids": [1]}\n\n{"ids": [1, 10, 70]}\n{"other": 1}\n'
 def scan(tmp_path, monkeypatch):
     """The command, in a folder with a capture and a data file. The capture's criterion is given, not derived."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cache, "criterion_of", lambda capture, trust: VOCAB)
+    monkeypatch.setattr("replay.scan.derive.criteria_for", lambda investigation: [VOCAB])
     shutil.copytree(SAMPLE, "crash")
     write(tmp_path / "data/a.jsonl", ROWS)
     return lambda *arguments: CliRunner().invoke(main, ["scan", "crash", *arguments])
@@ -49,12 +47,14 @@ def test_the_terminal_shows_file_and_line_and_what_was_not_checked(scan, tmp_pat
 
 def test_the_json_keeps_its_keys(scan):
     place = {"dataset_index": 1, "file": "data/a.jsonl", "split": None, "line": 3, "offset": None, "file_row": 1}
+    test = {"column": "ids", "test": "has a value outside 0..9", "rows": 2, "count": 1, "added": 0}
+    test |= {"smallest": 10, "largest": 70, "size_needed": None, "lowest_seen": 1}
     unchecked = {"what": "row", "reason": "there is no value for ids", "count": 1}
     assert json.loads(scan("data/a.jsonl", "--json").output) == {
-        **{"schema": 1, "column": "ids", "test": "has a value outside 0..9", "note": None, "rows": 2, "count": 1},
-        **{"smallest": 10, "largest": 70, "size_needed": None, "notes": []},
+        **{"schema": 1, "note": None, "notes": [], "complete": False, "may_miss": [], "clean_copy": None},
+        **{**test, "tests": [test]},
         "not_checked": [{**unchecked, "first": [{"file": "data/a.jsonl", "line": 4, "file_row": 2}]}],
-        "samples": [{**place, "position": [1], "value": 10, "count": 2}],
+        "samples": [{**place, "position": [1], "value": 10, "count": 2, "note": None}],
     }
     assert json.loads(scan("data/a.jsonl", "--json", "--column", "other").output)["samples"] == []
 
@@ -100,16 +100,6 @@ def test_the_sequence_that_was_too_long_is_the_one_scanned(record, folder, clien
     assert found[["dataset_index", "line", "value"]].values.tolist() == [[1, 2, 20]]
     assert (found.attrs["column"], found.attrs["rows"], found.attrs["largest"]) == ("labels", 3, 20)
     assert "Not checked: 1 row" in capsys.readouterr().err
-
-
-def test_a_cached_criterion_does_not_outlive_its_code(tmp_path, monkeypatch):
-    capture = open_capture([SAMPLE])
-    monkeypatch.setattr(cache, "PACKAGE_FOLDER", tmp_path)
-    write(tmp_path / "deep/rule.py", "limit = 1")
-    first = cache._entry(capture)
-    assert cache._entry(capture) == first
-    write(tmp_path / "deep/rule.py", "limit = 2")
-    assert cache._entry(capture) != first
 
 
 def test_the_bar_in_a_terminal_is_one_line_that_is_wiped(capsys, monkeypatch):

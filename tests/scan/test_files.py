@@ -16,7 +16,6 @@ from replay.scan import columns
 from replay.scan.criterion import Criterion
 from replay.scan.export import hit_writer
 from replay.scan.files import scan_file
-from replay.scan.formats import parquet
 from replay.scan.hits import Hit
 from tests.scan.scanning import VOCAB, failure, hits, totals
 
@@ -105,8 +104,6 @@ def test_arrow_and_plain_python_agree(tmp_path_factory, rows):
 @pytest.mark.parametrize("name", FORMATS)
 def test_large_inputs_stream_in_order_with_progress(tmp_path, name, monkeypatch):
     monkeypatch.setattr(columns, "_BATCH_VALUES", 101)
-    monkeypatch.setattr(parquet, "_RUN_ROWS", 300)
-    monkeypatch.setattr(parquet, "_MOST_BATCHES_AHEAD", 2)
     path = save(tmp_path / name, {"ids": [[None, 10 if row % 7 == 0 else 1] for row in range(2500)]}, 400)
     reports = []
     scan = scan_file(path, VOCAB, progress=lambda done, total: reports.append((done, total)))
@@ -233,9 +230,9 @@ def export(path, rows=HITS):
 def test_csv_keeps_text_out_of_formulas_and_numbers_as_numbers(tmp_path):
     lines = export(tmp_path / "hits.csv").read_text(encoding="utf-8").splitlines()
     assert list(csv.reader(lines)) == [
-        ["dataset_index", "file", "split", "position", "value", "count", "line", "offset", "file_row"],
-        ["4", "'=1+1", "'@x", "[2, 13]", "-100", "1", "7", "", "4"],
-        ["5", "a;=b é", "", "", "'-inf", "2", "", "", ""],
+        ["dataset_index", "file", "split", "position", "value", "count", "line", "offset", "file_row", "note"],
+        ["4", "'=1+1", "'@x", "[2, 13]", "-100", "1", "7", "", "4", ""],
+        ["5", "a;=b é", "", "", "'-inf", "2", "", "", "", ""],
     ]
 
 

@@ -12,6 +12,7 @@ class Scanned:
     largest: float  # of the values, or of the lengths
     size_needed: int  # the smallest bound that every scanned sample fits
     is_length: bool = False
+    lowest: int | None = None  # of all values, offending or not, where the scan was of files
 
     def describe(self) -> str:
         return f"{'lengths' if self.is_length else 'values'} up to {show(self.largest)}"

@@ -5,18 +5,24 @@ from __future__ import annotations
 import contextlib
 import csv
 import itertools
+import math
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from ..chunks import Chunk
-from ..records import RecordJudge, Row, batched
-from ..wanted import Wanted
-from . import plain_name
-from .reading import reading_text
+from ..records import Row, RowReader, batched
+from ..request import LONGEST_ROW, ScanRequest
+from . import suffix_of
+from .reading import Fraction, copy_without_lines, lines_of, reading_text
 
 _SEPARATORS = (",", "\t", ";", "|")
 _LINES_ABOVE_HEADER = 30
-_LONGEST_CELL = 1 << 26
+_LONGEST_HEADER = 1 << 22
+_TOTAL = re.compile(
+    r"\W*(grand |sub-?)?(totals?|sums?|summe|gesamt\w*|somme|totale|totaal|suma|合計|合计|总计)\W*", re.I
+)
 _LAST_LINE = "\x03end of file"  # only a quote that is never closed takes it into a cell
 
 
@@ -26,43 +32,83 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def scan(wanted: Wanted) -> Iterator[Chunk]:
-    with reading_text(wanted.path) as (text, fraction), _long_cells():
-        top = list(itertools.islice(text, _LINES_ABOVE_HEADER))
-        header = _find_header(top, wanted)
-        if header is None:
+class _Record(NamedTuple):
+    cells: list[str]
+    lines: range
+
+
+class _Table(NamedTuple):
+    header: _Header
+    has_title: bool
+    records: Iterator[_Record]
+    fraction: Fraction
+
+
+def read(request: ScanRequest) -> Iterator[Chunk]:
+    with _open_table(request) as table:
+        if table is None:
             return
-        judge = RecordJudge(wanted, header.names)
-        chosen = wanted.choose(header.names).columns
+        header = table.header
+        reader = RowReader(request, header.names)
+        chosen = request.choose(header.names).columns
         if repeated := next((name for name in chosen if header.names.count(name) > 1), None):
-            raise wanted.bad_line(header.lines_above + 1, f"two columns are named {repeated!r}", "Rename one.")
+            raise request.bad_line(header.lines_above + 1, f"two columns are named {repeated!r}", "Rename one.")
         notes = []
-        if any(line.strip() for line in top[: header.lines_above]):
+        if table.has_title:
             notes.append(f"Line {header.lines_above + 1} was taken for the header, and the lines above it for a title.")
-        for batch in batched(_rows(itertools.chain(top[header.lines_above :], text), header, wanted)):
-            chunk = judge.chunk(batch, fraction())
-            yield chunk._replace(tested=chunk.tested._replace(notes=(*chunk.tested.notes, *notes)))
+        marked = _mark_totals(table.records, header.names.index(chosen[0]))
+        for is_totals, run in itertools.groupby(marked, lambda pair: pair[1]):
+            for batch in batched(_row(record, header) for record, _ in run):
+                chunk = reader.chunk(batch, table.fraction())
+                yield chunk._replace(notes=(*chunk.notes, *notes), is_totals=is_totals)
+
+
+def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
+    with _open_table(request) as table:
+        assert table is not None
+        records = itertools.compress(table.records, dropped)
+        copy_without_lines(request.path, target, (line for record in records for line in record.lines))
+
+
+@contextlib.contextmanager
+def _open_table(request: ScanRequest) -> Iterator[_Table | None]:
+    """Yield the table, or None if the file is empty."""
+    with reading_text(request.path) as (text, fraction), _long_cells():
+        lines = lines_of(text, request)
+        top = []
+        for line in itertools.islice(lines, _LINES_ABOVE_HEADER):
+            top.append(line)
+            if len(line) > _LONGEST_HEADER:
+                break
+        header = _find_header(top, request)
+        if header is None:
+            yield None
+            return
+        has_title = any(line.strip() for line in top[: header.lines_above])
+        records = _records(itertools.chain(top[header.lines_above :], lines), header, request)
+        yield _Table(header, has_title, records, fraction)
 
 
 @contextlib.contextmanager
 def _long_cells() -> Iterator[None]:
-    usual = csv.field_size_limit(_LONGEST_CELL)
+    usual = csv.field_size_limit(LONGEST_ROW + len(_LAST_LINE) + 1)
     try:
         yield
     finally:
         csv.field_size_limit(usual)
 
 
-def _find_header(top: list[str], wanted: Wanted) -> _Header | None:
+def _find_header(top: list[str], request: ScanRequest) -> _Header | None:
     """Return the first line that names a wanted column, since a title may stand above it. Else, the first line."""
-    usual = "," if plain_name(wanted.path).endswith(".csv") else "\t"
+    usual = "," if suffix_of(request) == ".csv" else "\t"
     first = None
     for above, line in enumerate(top):
         if not line.strip():
             continue
+        line = line[:_LONGEST_HEADER]
         splits = [_Header(above, separator, _names(line, separator)) for separator in (usual, *_SEPARATORS)]
         splits.sort(key=lambda header: -len(header.names))
-        if found := next((header for header in splits if wanted.find(header.names)), None):
+        if found := next((header for header in splits if request.find(header.names)), None):
             # Under a line that is just as wide, it is a row whose cell happens to say "text" or "label".
             is_row = first is not None and 1 < _width(first) == _width(found)
             return first if is_row else found
@@ -79,30 +125,80 @@ def _names(line: str, separator: str) -> list[str]:
     return [cell.strip().strip("\ufeff") for cell in cells]
 
 
-def _rows(lines: Iterator[str], header: _Header, wanted: Wanted) -> Iterator[Row]:
+def _records(lines: Iterator[str], header: _Header, request: ScanRequest) -> Iterator[_Record]:
+    """Yield the rows under the header, which is the first of the lines. Blank lines are no rows."""
     is_spaced = f"{header.separator} " in next(lines)
-    reader = csv.reader(_ended(lines), delimiter=header.separator, skipinitialspace=is_spaced)
     below = header.lines_above + 1
-    line = below + 1
+    first = below + 1
+    size = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size += len(line)
+            if size > LONGEST_ROW:  # quoted cells may go on over any number of lines
+                raise request.too_long(first)
+            yield line if line.endswith("\n") else f"{line}\n"
+        yield _LAST_LINE
+
+    reader = csv.reader(feed(), delimiter=header.separator, skipinitialspace=is_spaced)
     try:
         for cells in reader:
             if cells == [_LAST_LINE]:
                 return
             if cells and cells[-1].endswith(_LAST_LINE):
-                raise wanted.bad_line(line, "a quote opens a cell and is never closed")
+                raise request.bad_line(first, "a quote opens a cell and is never closed")
+            following = below + reader.line_num + 1
             is_blank = not cells or (len(cells) == 1 and cells[0] != "" and not cells[0].strip(" \t\x1a"))
             if not is_blank:
-                yield Row(_record(cells, header), line, sum(map(len, cells)))
-            line = below + reader.line_num + 1
+                yield _Record(cells, range(first, following))
+            first = following
+            size = 0
     except csv.Error as error:
-        raise wanted.bad_line(line, str(error)) from None
+        raise request.bad_line(first, str(error)) from None
 
 
-def _ended(lines: Iterable[str]) -> Iterator[str]:
-    return itertools.chain((line if line.endswith("\n") else f"{line}\n" for line in lines), [_LAST_LINE])
+def _mark_totals(records: Iterable[_Record], column: int) -> Iterator[tuple[_Record, bool]]:
+    """Yield each row with whether it is one of totals, going by the tested column.
+
+    A sample may read "total", and a label may equal the sum of those above it. So it takes two of
+    three signs: that word in a cell, that sum, and being the last row.
+    """
+    whole = since_totals = 0.0
+    terms = 0
+    for record, following in itertools.pairwise(itertools.chain(records, [None])):
+        assert record is not None
+        value = _number_in(record.cells, column)
+        is_last = following is None or not any(following.cells)
+        is_sum = terms >= 2 and any(math.isclose(value, total) for total in (whole, since_totals))
+        is_totals = False
+        if is_sum or is_last:
+            others = [cell for at, cell in enumerate(record.cells) if at != column and cell.strip()]
+            is_named = any(len(cell) < 32 and _TOTAL.fullmatch(cell) for cell in others)
+            has_only_numbers = not any(math.isnan(_number_in(others, at)) for at in range(len(others)))
+            is_text = math.isnan(value) and any(cell.strip() for cell in record.cells[column : column + 1])
+            is_totals = (is_named and not is_text) or (is_sum and is_last and has_only_numbers and terms > 3)
+        yield record, is_totals
+        if is_totals:
+            since_totals = 0
+        elif math.isfinite(value) and value:
+            whole += value
+            since_totals += value
+            terms += 1
 
 
-def _record(cells: list[str], header: _Header) -> dict[str, str | None] | str:
+def _number_in(cells: list[str], column: int) -> float:
+    try:
+        return float(cells[column])
+    except (IndexError, ValueError):
+        return math.nan
+
+
+def _row(record: _Record, header: _Header) -> Row:
+    return Row(_fields(record.cells, header), record.lines.start, sum(map(len, record.cells)))
+
+
+def _fields(cells: list[str], header: _Header) -> dict[str, str | None] | str:
     if len(header.names) == 1:  # the separator is then a guess
         cells = [header.separator.join(cells)]
     if any(cell.strip() for cell in cells[len(header.names) :]):

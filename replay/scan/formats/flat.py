@@ -8,10 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...errors import ReplayError
-from ..arrays import judge_array
-from ..chunks import Chunk
+from ..chunks import Chunk, from_array
 from ..criterion import Criterion
-from ..wanted import Unusable, Wanted
+from ..request import ScanRequest, Unusable
 from .reading import reading_bytes
 
 _BATCH_BYTES = 1 << 20
@@ -29,11 +28,12 @@ def parse_dtype(name: str) -> np.dtype:
     raise ReplayError(f"--dtype {name} is not a type of number. Give NumPy's name for it, such as uint16 or int32.")
 
 
-def scan(wanted: Wanted) -> Iterator[Chunk]:
-    if wanted.criterion.kind != "range":
+def read(request: ScanRequest) -> Iterator[Chunk]:
+    request.refuse_if_column_needed()
+    if request.criterion.kind != "range":
         reason = "a flat file does not show where its samples end"
-        raise Unusable(wanted.path, reason, "Scan your DataLoader with crash.scan(loader).")
-    with reading_bytes(wanted.path) as (stream, fraction):
+        raise Unusable(request.path, reason, "Scan your DataLoader with crash.scan(loader).")
+    with reading_bytes(request.path) as (stream, fraction):
         data = stream.read(_BATCH_BYTES)
         if not data:
             return
@@ -41,43 +41,42 @@ def scan(wanted: Wanted) -> Iterator[Chunk]:
         if int.from_bytes(data[:4], "little") in _LLM_C_MAGIC:
             data = data[_HEADER_BYTES:]
             notes += (f"Offsets count from the end of llm.c's header of {_HEADER_BYTES} bytes.",)
-        if wanted.dtype is not None:
-            dtype = parse_dtype(wanted.dtype)
+        if request.dtype is not None:
+            dtype = parse_dtype(request.dtype)
         else:
-            dtype = _infer_dtype(data, wanted)
+            dtype = _infer_dtype(data, request)
             notes += (f"Flat files were read as {dtype}, the type that fits their values. --dtype sets another.",)
         while data:
             if len(data) % dtype.itemsize:
                 raise ReplayError(
-                    f"{wanted.path} does not hold a whole number of {dtype} values. "
+                    f"{request.path} does not hold a whole number of {dtype} values. "
                     "Give its type with --dtype, or copy it again."
                 )
             tokens = np.frombuffer(data, dtype)
-            tested = judge_array(tokens, wanted.criterion)._replace(notes=notes)
-            yield Chunk(len(tokens), None, tested, fraction(), row_kind="stream")
+            yield Chunk(len(tokens), None, from_array(tokens), fraction(), notes=notes, row_kind="stream")
             data = stream.read(_BATCH_BYTES)
 
 
-def _infer_dtype(data: bytes, wanted: Wanted) -> np.dtype:
+def _infer_dtype(data: bytes, request: ScanRequest) -> np.dtype:
     """Return the widest type under which the values look like ids.
 
     Read too wide, neighbours merge into huge numbers. Read too narrow, ids still look like ids, with zeros between.
     """
     if data.startswith((b"PK\x03\x04", b"\x80\x02")):
-        raise Unusable(wanted.path, "it is a zip archive or a pickle, not flat tokens", "Pass the data's file.")
+        raise Unusable(request.path, "it is a zip archive or a pickle, not flat tokens", "Pass the data's file.")
     for width in (8, 4, 2, 1):
-        dtype = _with_sign(width, wanted.criterion)
+        dtype = _with_sign(width, request.criterion)
         values = np.frombuffer(data, dtype or f"<i{width}", len(data) // width)
         values = values[values != 0].astype(np.float64)  # padding fits any width
         if len(values) < _FEWEST_VALUES / width:
             break
-        share = np.mean(np.abs(values) <= 4 * (wanted.criterion.high + 1))
-        if share >= _SURE and dtype is not None and _can_hold_fault(dtype, wanted.criterion):
+        share = np.mean(np.abs(values) <= 4 * (request.criterion.high + 1))
+        if share >= _SURE and dtype is not None and _can_hold_fault(dtype, request.criterion):
             return dtype
         if share > _RULED_OUT:
             break
     reason = "a flat file does not state the type of its numbers, and its values leave that open"
-    raise Unusable(wanted.path, reason, "Give the type that your code reads it as, such as --dtype uint16.")
+    raise Unusable(request.path, reason, "Give the type that your code reads it as, such as --dtype uint16.")
 
 
 def _with_sign(width: int, criterion: Criterion) -> np.dtype | None:

@@ -2,137 +2,92 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
 
 from ..chunks import Chunk
-from ..records import BATCH_CHARACTERS, BATCH_ROWS, RecordJudge, Row, batched
-from ..wanted import Wanted
-from . import plain_name
-from .json_document import document_rows, parse_problem
-from .reading import reading_text
+from ..records import Row, RowReader, batched
+from ..request import LONGEST_ROW, ScanRequest
+from . import suffix_of
+from .json_document import Item, copy_document, document_rows, parse_problem
+from .reading import copy_without_lines, lines_of, reading_text
 
-_LONGEST_FIRST_LINE = 1 << 25
 # Joined files keep a byte-order mark at each seam; DOS tools end a file with Ctrl-Z.
 _PADDING = " \t\n\r\f\v\ufeff\x1a\xa0"
 _BARE = "row"  # the name of the one column of rows that are no objects
 
-Line = tuple[int, str]
 
-
-def scan(wanted: Wanted) -> Iterator[Chunk]:
-    first, has_more = _first_line(wanted)
-    named_lines = plain_name(wanted.path).endswith((".jsonl", ".ndjson"))
-    by_line = first is not None and (has_more or (named_lines and isinstance(first, dict)))
-    with reading_text(wanted.path) as (text, fraction):
+def read(request: ScanRequest) -> Iterator[Chunk]:
+    by_line = _is_by_line(request)
+    with reading_text(request.path) as (text, fraction):
         if by_line:
-            chunks = _scan_lines(text, wanted, isinstance(first, dict))
+            items = (_parse(line, number, request) for number, line in _filled_lines(text, request))
         else:
-            chunks = _scan_rows(document_rows(text, wanted), wanted)
-        for chunk in chunks:
-            yield chunk._replace(fraction_read=fraction())
+            items = (row.item for row in document_rows(text, request))
+        first = next(items, None)
+        if first is None:
+            return
+        are_objects = isinstance(first.value, dict)
+        reader = RowReader(request if are_objects else request.for_only_column(_BARE))
+        rows = (_row(item, are_objects, request) for item in itertools.chain([first], items))
+        for batch in batched(rows):
+            yield reader.chunk(batch, fraction())
 
 
-def has_object_lines(wanted: Wanted) -> bool:
-    return isinstance(_first_line(wanted)[0], dict)
-
-
-def _first_line(wanted: Wanted) -> tuple[Any, bool]:
-    """Return the value on the first line, if it holds a whole one, and whether more lines follow."""
-    with reading_text(wanted.path) as (text, _):
-        lines = filter(None, (line.strip(_PADDING) for line in iter(lambda: text.readline(_LONGEST_FIRST_LINE), "")))
-        try:
-            return json.loads(next(lines, ""), strict=False), next(lines, None) is not None
-        except (ValueError, RecursionError):
-            return None, False
-
-
-def _scan_rows(rows: Iterator[tuple[Any, int, int]], wanted: Wanted) -> Iterator[Chunk]:
-    """Each value comes with its line and size. Rows are objects, or else all are bare values."""
-    first = next(rows, None)
-    if first is None:
+def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
+    if not _is_by_line(request):
+        copy_document(request, dropped, target)
         return
-    are_objects = isinstance(first[0], dict)
-    judge = RecordJudge(wanted if are_objects else wanted.for_only_column(_BARE))
-    records = (_row(*row, are_objects, wanted) for row in itertools.chain([first], rows))
-    for batch in batched(records):
-        yield judge.chunk(batch, 0)
+    with reading_text(request.path) as (text, _):
+        numbers = (number for number, _ in _filled_lines(text, request))
+        copy_without_lines(request.path, target, itertools.compress(numbers, dropped))
 
 
-def _row(value: Any, line: int, size: int, are_objects: bool, wanted: Wanted) -> Row:
-    if not are_objects:
-        return Row({_BARE: value}, line, size)
-    if not isinstance(value, dict):
-        raise wanted.bad_line(line, "not a JSON object", "Write one object for each sample.")
-    return Row(value, line, size)
+def has_object_lines(request: ScanRequest) -> bool:
+    return isinstance(_first_line(request)[0], dict)
 
 
-def _scan_lines(text: Iterable[str], wanted: Wanted, are_objects: bool) -> Iterator[Chunk]:
-    judge = RecordJudge(wanted if are_objects else wanted.for_only_column(_BARE))
-    schema = None
-    for number, block in enumerate(_blocks(text)):
-        chunk = None if schema is None else _scan_with_arrow(block, schema, wanted)
-        if chunk is None:
-            rows = [_row(_parse(line, at, wanted), at, len(line), are_objects, wanted) for at, line in block]
-            chunk = judge.chunk(rows, 0)
-            if number == 0 and judge.holds_text is False and are_objects:
-                schema = _arrow_schema(rows, str(chunk.column))
-        yield chunk
+def _is_by_line(request: ScanRequest) -> bool:
+    first, has_more = _first_line(request)
+    if first is None:
+        return False
+    return has_more or (isinstance(first, dict) and suffix_of(request) in (".jsonl", ".ndjson"))
 
 
-def _blocks(text: Iterable[str]) -> Iterator[list[Line]]:
-    block: list[Line] = []
-    characters = 0
-    for number, line in enumerate(text, 1):
+def _first_line(request: ScanRequest) -> tuple[Any, bool]:
+    """Return the value on the first line, if it holds a whole one, and whether more lines follow."""
+    with reading_text(request.path) as (text, _):
+        for line in iter(lambda: text.readline(LONGEST_ROW), ""):
+            if len(line) == LONGEST_ROW:  # a whole array may be on one line, and still streams
+                break
+            if line := line.strip(_PADDING):
+                rest = iter(lambda: text.readline(LONGEST_ROW), "")
+                try:
+                    return json.loads(line, strict=False), any(more.strip(_PADDING) for more in rest)
+                except (ValueError, RecursionError):
+                    break
+    return None, False
+
+
+def _filled_lines(text: IO[str], request: ScanRequest) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(lines_of(text, request), 1):
         if line := line.strip(_PADDING):
-            block.append((number, line))
-            characters += len(line)
-        if len(block) >= BATCH_ROWS or characters >= BATCH_CHARACTERS:
-            yield block
-            block, characters = [], 0
-    if block:
-        yield block
+            yield number, line
 
 
-def _parse(text: str, number: int, wanted: Wanted) -> Any:
+def _parse(line: str, number: int, request: ScanRequest) -> Item:
     try:
-        return json.loads(text.removesuffix(","), strict=False)
+        return Item(json.loads(line.removesuffix(","), strict=False), number, len(line))
     except (ValueError, RecursionError) as error:
-        raise wanted.bad_line(number, parse_problem(error)) from None
+        raise request.bad_line(number, parse_problem(error)) from None
 
 
-def _arrow_schema(rows: list[Row], column: str) -> Any | None:
-    """Return the schema with which pyarrow can read the rest, if the column holds lists of whole numbers."""
-    try:
-        import pyarrow as pa
-    except ImportError:
-        return None
-    value = next((row.record[column] for row in rows if isinstance(row.record, dict) and row.record.get(column)), None)
-    is_ids = isinstance(value, list) and type(value[0]) is int
-    return pa.schema([(column, pa.list_(pa.int64()))]) if is_ids else None
-
-
-def _scan_with_arrow(block: list[Line], schema: Any, wanted: Wanted) -> Chunk | None:
-    """Return None for lines that hold anything unusual, which only Python's reader can place."""
-    import pyarrow as pa
-    import pyarrow.json
-
-    from ..columns import judge_column
-
-    if not all(line.startswith("{") for _, line in block):
-        return None
-    data = "\n".join(line for _, line in block).encode()
-    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-    parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
-    try:
-        table = pyarrow.json.read_json(io.BytesIO(data), reading, parsing)
-    except pa.ArrowException:
-        return None
-    if table.num_rows != len(block) or table.column(0).null_count:
-        return None
-    (batch,) = table.combine_chunks().to_batches()
-    tested = judge_column(batch, (schema.names[0],), wanted)
-    return Chunk(len(block), schema.names[0], tested, 0, [number for number, _ in block])
+def _row(item: Item, are_objects: bool, request: ScanRequest) -> Row:
+    if not are_objects:
+        return Row({_BARE: item.value}, item.line, item.size)
+    if not isinstance(item.value, dict):
+        raise request.bad_line(item.line, "not a JSON object", "Write one object for each sample.")
+    return Row(item.value, item.line, item.size)

@@ -7,20 +7,20 @@ import zlib
 from collections.abc import Iterator
 
 from ..chunks import Chunk
-from ..wanted import Wanted
-from .npy import scan_array
+from ..request import ScanRequest
+from .npy import read_array
 
 
-def scan(wanted: Wanted) -> Iterator[Chunk]:
+def read(request: ScanRequest) -> Iterator[Chunk]:
     try:
-        with zipfile.ZipFile(wanted.path) as archive:
+        with zipfile.ZipFile(request.path) as archive:
             members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            is_unnamed = list(members) == ["arr_0"] and wanted.column is None
-            choice = (wanted.for_only_column("arr_0") if is_unnamed else wanted).choose(members)
+            is_unnamed = list(members) == ["arr_0"] and request.column is None
+            choice = (request.for_only_column("arr_0") if is_unnamed else request).choose(members)
             if len(choice.columns) > 1:
-                raise wanted.holds_other(choice.label, "several arrays", "one")
+                raise request.holds_other(choice.label, "several arrays", "one")
             member = members[choice.label]
             with archive.open(member) as stream:
-                yield from scan_array(stream, lambda: stream.tell() / max(member.file_size, 1), wanted, choice.label)
+                yield from read_array(stream, lambda: stream.tell() / max(member.file_size, 1), request, choice.label)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-        raise wanted.damaged(error) from None
+        raise request.damaged(error) from None

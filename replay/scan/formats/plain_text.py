@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 from ..chunks import Chunk
-from ..records import RecordJudge, Row, batched
-from ..wanted import Wanted
+from ..records import Row, RowReader, batched
+from ..request import ScanRequest
 from . import json_text
-from .reading import reading_text
-
-_LONGEST_LINE = 1 << 24
+from .reading import copy_without_lines, lines_of, reading_text
 
 
-def scan(wanted: Wanted) -> Iterator[Chunk]:
-    if json_text.has_object_lines(wanted):
-        yield from json_text.scan(wanted)
+def read(request: ScanRequest) -> Iterator[Chunk]:
+    if json_text.has_object_lines(request):
+        yield from json_text.read(request)
         return
-    judge = RecordJudge(wanted.for_only_column("text"), ["text"])
-    with reading_text(wanted.path) as (text, fraction):
-        lines = iter(lambda: text.readline(_LONGEST_LINE + 1), "")
-        for batch in batched(_row(line, number, wanted) for number, line in enumerate(lines, 1)):
-            yield judge.chunk(batch, fraction())
+    reader = RowReader(request.for_only_column("text"), ["text"])
+    with reading_text(request.path) as (text, fraction):
+        lines = enumerate(lines_of(text, request), 1)
+        rows = (Row({"text": line.removesuffix("\n")}, number, len(line)) for number, line in lines)
+        for batch in batched(rows):
+            yield reader.chunk(batch, fraction())
 
 
-def _row(line: str, number: int, wanted: Wanted) -> Row:
-    if len(line) > _LONGEST_LINE:
-        raise wanted.bad_line(number, f"it is longer than the limit of {_LONGEST_LINE} characters", "Split it up.")
-    return Row({"text": line.removesuffix("\n")}, number, len(line))
+def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
+    if json_text.has_object_lines(request):
+        json_text.copy(request, dropped, target)
+    else:
+        copy_without_lines(request.path, target, itertools.compress(itertools.count(1), dropped))

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import ReplayError
+from .chat import Message
 from .criterion import Criterion
 
-if TYPE_CHECKING:
-    from .tokenizing import TextReader
-
+LONGEST_ROW = 1 << 25  # in characters: of a line, a table's row, or a row of a JSON document
 _MOST_COLUMNS_LISTED = 30
+_NAME_A_TOKENIZER = "Name the job's with --tokenizer, or scan your DataLoader with crash.scan(loader)."
 # The usual shapes of text data, likeliest first. "+" joins columns into one sequence, and "," parts two sequences.
 _TEXT_LAYOUTS = (
     *("prompt+chosen,prompt+rejected", "chosen,rejected", "prompt+completion"),
@@ -33,6 +33,27 @@ class Unusable(ReplayError):
         self.file, self.reason = file, reason
 
 
+class TextReader(Protocol):
+    """Turns text into the job's token ids."""
+
+    note: str  # what it can and cannot see
+    doubt: str | None  # why it could miss an offender
+    gives_positions: bool
+
+    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]: ...
+
+    def render(self, chat: list[Message], row: Mapping[str, Any]) -> str | None:
+        """Return a conversation as its chat template writes it, or None without a template."""
+
+
+class NoTokenizer(Exception):
+    """Its message is the reason why text cannot be scanned."""
+
+    def __init__(self, reason: str, remedy: str = _NAME_A_TOKENIZER) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+
 class Choice(NamedTuple):
     """The columns to read: for each sequence of a sample, those that are joined into it."""
 
@@ -48,19 +69,26 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ScanRequest:
     """A test to put one file to."""
 
     path: Path
     criterion: Criterion
     column: str | None = None  # the user's choice
     dtype: str | None = None  # of a flat file
+    format: str | None = None  # the user's name for it
     text_reader: Callable[[], TextReader | None] = lambda: None
     among_others: bool = False  # one file of a folder or of a list
 
-    def for_only_column(self, name: str) -> Wanted:
+    def for_only_column(self, name: str) -> ScanRequest:
         """Return this test for a file whose rows have no fields, so that there is no column to choose."""
+        self.refuse_if_column_needed()
         return replace(self, column=name)
+
+    def refuse_if_column_needed(self) -> None:
+        """For a file without columns, which is taken to hold the model's first input."""
+        if self.criterion.needs_own_column:
+            raise Unusable(self.path, "it has no column for that", "Pass data that has.")
 
     def find(self, available: Iterable[str]) -> Choice | None:
         """Return the columns to read. Case, spaces and hyphens count only where two names differ in nothing else."""
@@ -97,6 +125,10 @@ class Wanted:
 
     def bad_line(self, line: int, problem: str, remedy: str = "Fix or remove that line.") -> ReplayError:
         return ReplayError(f"{self.path}, line {line}: {problem}. {remedy}")
+
+    def too_long(self, line: int) -> ReplayError:
+        problem = f"the row is longer than the limit of {LONGEST_ROW:,} characters"
+        return self.bad_line(line, problem, "Split it up, or remove it.")
 
     def damaged(self, error: object) -> ReplayError:
         reason = " ".join(str(error).split())[:200].rstrip(".")
