@@ -13,6 +13,7 @@ Ended = Literal["assert", "illegal-access", "out-of-memory", "timeout", "excepti
 BatchStatus = Literal["fails", "clean", "undecided", "unchecked"]
 RankRole = Literal["faulty", "asserted", "bystander", "clean", "undecided", "unchecked", "missing"]
 Proof = Literal["passed", "second-fault", "failed", "untested"]
+DerivationPart = Literal["op", "index", "bound"]
 Evidence = Literal["replay", "recorded"]
 CauseId = Literal[
     "token-outside-vocab",
@@ -68,6 +69,7 @@ class FaultReport:
     global_step: int | None = None
     phase: Phase | None = None
     module: str | None = None
+    model: str | None = None  # the class of the outermost model that was running
     op: str | None = None
     value: float | None = None
     bound: int | None = None
@@ -144,6 +146,16 @@ class NextFault:
 
 
 @dataclass(frozen=True)
+class DerivationLine:
+    """A line of code that took part in making an index or its bound."""
+
+    source: str
+    text: str | None  # None where the capture does not hold the line
+    values: dict[str, str]  # what it read, by name
+    part: DerivationPart
+
+
+@dataclass(frozen=True)
 class CauseReport:
     id: CauseId
     title: str
@@ -152,6 +164,7 @@ class CauseReport:
     fixes: list[str]  # each remedy as a sentence
     remedies: list[Remedy]
     next_fault: NextFault | None
+    derivation: list[DerivationLine] = field(default_factory=list)  # from the failing op backwards
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from pathlib import Path
 from ..diagnosis import (
     BatchReport,
     BatchStatus,
-    CauseReport,
     CheckedOp,
     Evidence,
     FaultReport,
@@ -33,8 +32,7 @@ from ..store.occasion import occasion_of
 from ..store.rank import Rank
 from ..store.records import GpuHealth
 from ..text import as_argument
-from .causes import find_cause, usual_why_now
-from .causes.proof import as_sentence, prove
+from .cause_report import report_cause
 from .causes.study import FaultStudy
 from .facts.code import with_code
 from .facts.ending import lost_a_peer
@@ -43,8 +41,8 @@ from .facts.weights import weight_health
 from .headline import describe_comparison, fault_headline, headline
 from .investigation import Investigation
 from .naming import describe_fault
-from .nan.advice import cause_from, report_origin
-from .nan.origin import Origin, explains
+from .nan.advice import report_origin
+from .nan.origin import explains
 from .remarks import find_notes, find_own_errors, find_warnings
 from .samples import are_all_masked, describe_samples
 from .survey.coverage import find_gaps, missing_ranks
@@ -86,7 +84,7 @@ def diagnose(
     born = investigation.attempt(lambda: report_origin(origin) if origin else None)
     if study:
         blamed = origin if origin and explains(origin, study) else None
-        cause = investigation.attempt(lambda: _cause(investigation, study, scanned, blamed))
+        cause = investigation.attempt(lambda: report_cause(study, scanned, blamed))
         samples = investigation.attempt(lambda: describe_samples(study, show_text))
         if born and blamed and (blamed.watched or blamed.data):  # a NaN spreads to innocent rows
             samples = born.samples if blamed.batch is study.fault.batch else []
@@ -182,6 +180,7 @@ def _fault(study: FaultStudy) -> FaultReport:
         global_step=fault.record.global_step,
         phase=fault.record.phase,
         module=finding.module,
+        model=None if finding.module is None else study.model.class_name(""),
         op=finding.op,
         value=finding.value,
         bound=finding.bound,
@@ -212,21 +211,6 @@ def _what_is_known(investigation: Investigation) -> FaultReport:
         return FaultReport(rank=next(iter(investigation.ending.asserted), None))
     last = rank.batches[-1]
     return FaultReport(rank=rank.number, step=last.step, global_step=last.global_step, phase=last.phase)
-
-
-def _cause(
-    investigation: Investigation, study: FaultStudy, scanned: Scanned | None, origin: Origin | None
-) -> CauseReport | None:
-    if scanned and scanned.size_needed > study.size_needed:  # every size in a fix follows the operand's largest value
-        finding = replace(study.finding, max=scanned.size_needed - 1)
-        study = replace(study, fault=replace(study.fault, finding=finding))
-    cause = (origin and cause_from(origin, study)) or find_cause(study)
-    if cause is None:
-        return None
-    remedies, waiting = prove(investigation.surveyor, study, cause.fixes)
-    why_now = cause.why_now or usual_why_now(study)
-    summary = f"{cause.summary} A scan of the data found {scanned.describe()}." if scanned else cause.summary
-    return CauseReport(cause.id, cause.title, summary, why_now, list(map(as_sentence, remedies)), remedies, waiting)
 
 
 def _log(investigation: Investigation) -> LogReport | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..diagnosis import Sample, Suspect
 from ..finding import Site, Undecided
-from ..shadow.protocol import Replace
+from ..shadow.edits import Replace
 from ..store.records import CallRecord
 from .facts.fingerprint import Fingerprint
 from .facts.inputs import Input, call_inputs
@@ -125,8 +125,8 @@ class _Culprits(NamedTuple):
         return replace(self.suspect, value=value, input=sources[0].first, why=why, samples=samples)
 
     def _passes_without(self, value: int, inputs: list[Input], keep: Input | None = None) -> bool:
-        keys = tuple(given.key for given in inputs[:_MOST_FACTS] if given.key and given is not keep)
-        outcome = self.investigation.surveyor.replay(self.verdict.batch, self.call, edits=(Replace(keys, value, 0),))
+        paths = tuple(given.path for given in inputs[:_MOST_FACTS] if given is not keep)
+        outcome = self.investigation.surveyor.replay(self.verdict.batch, self.call, edits=(Replace(paths, value, 0),))
         ranges = [op.range for op in outcome.undecided if op.site == self.op.site]
         is_out_of_reach = all(known and not known.lowest <= value <= known.highest for known in ranges)
         return outcome.fault is None and (outcome.stop is None or bool(ranges)) and is_out_of_reach

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.causes.loop_ops import Change, Judgement, loop_ops_of
 from ..analysis.causes.study import FaultStudy
 from ..analysis.facts.scanned import Scanned
 from ..analysis.investigation import Investigation
@@ -18,7 +19,6 @@ from ..jsonform import to_json
 from ..scan.loader import field_of
 from ..store.records import CallRecord
 from ..text import counted
-from .loop_ops import judge_loop
 from .results import Check, Fields
 from .trial import Trial
 
@@ -105,8 +105,23 @@ def _recheck_operand(trial: Trial) -> Check:
     return Check(True, f"the operand passes the rule of {study.op}; the loop's own code was not rerun")
 
 
+def _judge_loop(trial: Trial) -> list[Judgement]:
+    """Return a judgement for each line of the loop that ran an asserting op, other than the fault's own."""
+    fault = trial.study.fault
+    batches = trial.investigation.capture.rank(fault.batch.rank).batches
+    alike = [batch for batch in batches if batch.step <= fault.batch.step and batch.phase == fault.batch.phase]
+    change = Change(new_values=None if trial.batch is None else lambda name, _: field_of(trial.batch, name))
+    if trial.model is not None:
+        change = replace(change, changes_model=True, outputs=trial.output_change())
+    judgements = [op.judge(fault.batch, change) for op in loop_ops_of(alike, without=fault.finding.site)]
+    if len(alike) < 2:
+        unseen = "the loop's later ops, such as a loss, which no recorded step reached"
+        judgements.append(Judgement(True, unseen, is_judged=False))
+    return judgements
+
+
 def _with_the_rest_of_the_step(check: Check, trial: Trial) -> Check:
-    judgements = list(judge_loop(trial))
+    judgements = _judge_loop(trial)
     not_judged = [*check.not_judged, *(judgement.text for judgement in judgements if not judgement.is_judged)]
     if others := len(trial.study.fault.batch.calls[1:]):
         not_judged.append(f"this step's {counted(others, 'other model call')}")

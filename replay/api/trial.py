@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.causes.loop_ops import OutputChange
 from ..analysis.causes.study import FaultStudy
 from ..analysis.investigation import Investigation
 from ..shadow.client import ShadowClient
@@ -44,23 +45,16 @@ class Trial:
         with tempfile.TemporaryDirectory() as folder:
             return self._client.replay(with_live_values(request, Path(folder), self.model, batch))
 
-    def output_shapes(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]] | None:
+    def output_change(self) -> OutputChange | None:
         """What the job's model and the new one return for the same inputs. None if no such call ran to its end."""
-        failing = self.study.fault.call
-        for verdict in reversed(self.investigation.verdicts):
-            for call, before in zip(verdict.batch.calls, verdict.outcomes):
-                is_alike = failing is not None and (call.model, call.target) == (failing.model, failing.target)
-                if is_alike and verdict.batch.rank == self.study.fault.batch.rank and before.passed:
-                    after = self.replay(call, with_batch=False)
-                    return (before.output_shapes, after.output_shapes) if after.passed else None
+        rank = self.study.fault.batch.rank
+        for verdict, call, before in reversed(self.study.passing_calls):
+            if verdict.batch.rank == rank:
+                after = self.replay(call, with_batch=False)
+                return OutputChange(before.output_shapes, after.output_shapes) if after.passed else None
         return None
 
     def new_bound(self, bound: int) -> int | None:
         """What an output size of ``bound`` has become. None if there was no such size, or they changed differently."""
-        shapes = self.output_shapes()
-        if shapes is None:
-            return None
-        pairs = [(old, new) for old, new in zip(*shapes) if len(old) == len(new)]
-        sizes = {new_size for old, new in pairs for old_size, new_size in zip(old, new) if old_size == bound}
-        changed = sizes - {bound} or sizes
-        return changed.pop() if len(changed) == 1 else None
+        change = self.output_change()
+        return change.new_size(bound) if change else None

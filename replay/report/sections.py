@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ..cuda.failures import HARDWARE_XIDS
 from ..diagnosis import (
     CauseReport,
+    DerivationLine,
     FaultReport,
     GpuReport,
     Proof,
@@ -25,6 +26,8 @@ from .view import Code, Section, View
 
 _SHOWN = 5
 _LONGEST_TEXT = 400
+_DERIVATION_LINES_SHOWN = 8
+_DERIVATION_LABELS = {"op": "Op", "index": "Index by", "bound": "Bound by"}
 _BANNERS = {"reproduced": "REPRODUCED on CPU", "not-reproduced": "NOT REPRODUCED", "inconclusive": "INCONCLUSIVE"}
 # Where there was no assert to reproduce, the banner says how the job died.
 _DEATHS = {"illegal-access": "ILLEGAL MEMORY ACCESS", "out-of-memory": "OUT OF MEMORY", "timeout": "TIMED OUT"}
@@ -98,10 +101,31 @@ def _fault(report: Report) -> Iterator[Section]:
     if cause:
         yield Section("Cause", [cause.summary])
         yield Section("Why now", [cause.why_now])
+        yield from _derivation(cause, fault)
         yield Section("Fix", list(_fixes(cause)), starts_group=True)
         yield Section("Proof", [" ".join(_proofs(cause, fault))])
         if cause.next_fault:
             yield Section("Next", [f"A second fault waits behind this one: {cause.next_fault.summary}."])
+
+
+def _derivation(cause: CauseReport, fault: FaultReport) -> Iterator[Section]:
+    """The lines behind the fault. One that only repeats "Where" is left out."""
+    if [line.source for line in cause.derivation] == [fault.source]:
+        return
+    for part, label in _DERIVATION_LABELS.items():
+        lines = [line for line in cause.derivation if line.part == part]
+        shown = [text for line in lines[:_DERIVATION_LINES_SHOWN] for text in _derivation_line(line)]
+        if len(lines) > _DERIVATION_LINES_SHOWN:
+            shown.append(f"and {counted(len(lines) - _DERIVATION_LINES_SHOWN, 'earlier line')}; --json lists them")
+        yield Section(label, shown, starts_group=part == "op")
+
+
+def _derivation_line(line: DerivationLine) -> Iterator[str]:
+    values = [f"{name}: {value}" for name, value in line.values.items()]
+    place = line.source.rpartition("/")[2] if line.part != "op" else line.source
+    yield _listed(place, *values[:_SHOWN], separator="; ")
+    if line.text:
+        yield Code(line.text)
 
 
 def _place(fault: FaultReport) -> str:
@@ -161,9 +185,9 @@ def _fixes(cause: CauseReport) -> Iterator[str]:
 def _proofs(cause: CauseReport, fault: FaultReport) -> Iterator[str]:
     replayed = fault.evidence == "replay"
     outcomes: dict[Proof, str] = {
-        "passed": "the failing batch passes replay" if replayed else "the recorded operand passes the op's rule",
+        "passed": "every recorded batch passes replay" if replayed else "every recorded batch passes the op's rule",
         "second-fault": "this fault goes, and another follows",
-        "failed": "the batch still fails",
+        "failed": "a recorded batch still fails",
     }
     is_single = len(cause.remedies) == 1
     for proof, outcome in outcomes.items():

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..finding import Extremes, Finding, Gap, Site, Undecided
 from ..store.records import AuditRecord, CallRecord, Gpu
+from .derivation.result import Derivation
+from .edits import Edit
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,55 +18,11 @@ USE_GUARD = "capture the job with --guard, which checks every op as it runs"
 
 
 @dataclass(frozen=True)
-class Cut:
-    """Shorten every input that is ``size`` long or, with ``samples``, that has ``size`` samples."""
+class Derive:
+    """Ask how the fault's index and bound were made or, in a call that passes, an output's ``output_size``."""
 
-    size: int
-    to: int
-    samples: bool = False
-
-
-@dataclass(frozen=True)
-class Replace:
-    """Write ``new`` for each ``old`` in the inputs with these keys."""
-
-    keys: tuple[str, ...]
-    old: int
-    new: int
-
-
-@dataclass(frozen=True)
-class Shift:
-    """Add to the values of the inputs with these keys, except to negative marks."""
-
-    keys: tuple[str, ...]
-    by: int
-
-
-@dataclass(frozen=True)
-class Grow:
-    """Give ``new`` rows to a module's table and, with ``head``, to the output layer."""
-
-    table: str | None
-    head: bool
-    old: int
-    new: int
-
-
-@dataclass(frozen=True)
-class Configure:
-    key: str
-    value: int
-
-
-@dataclass(frozen=True)
-class Ignore:
-    """Make a loss skip this label. Only a recorded operand can show what that does."""
-
-    value: int
-
-
-Edit = Cut | Replace | Shift | Grow | Configure | Ignore
+    user_lines: dict[tuple[str, int], str]  # by file and line number
+    output_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +39,7 @@ class Request:
     trace: bool = False  # follow the fault back to the inputs
     gpu: Gpu | None = None
     audit: AuditRecord | None = None  # what the job recorded of this call, to compare with
+    derive: Derive | None = None  # the outcome then holds only the fault and the derivation
     job_error: str | None = None  # the exception that ended the rank, as ``Type: message``
 
 
@@ -193,6 +152,7 @@ class Outcome:
     first_non_finite: str | None = None
     output_shapes: list[tuple[int, ...]] = field(default_factory=list)
     lineage: Lineage | None = None  # only when a fault is traced
+    derivation: Derivation | None = None
     input_tables: frozenset[str] = frozenset()  # modules that a `get_input_embeddings()` returns; only when traced
 
     @property

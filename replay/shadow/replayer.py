@@ -18,13 +18,16 @@ from ..store.reader import read_record
 from ..store.records import CallRecord, ModelRecord
 from .checkpoint import Checkpoint
 from .comparison import first_difference
+from .derivation.history import HistoryTooLong
+from .derivation.walk import derive_fault, derive_output
+from .engine.guesses import Guesses
 from .engine.tape import OtherPath
 from .full_replay import UNWRITTEN, replay_fully
 from .lineage import trace_lineage
 from .model.rebuild import CannotRebuild, Shadow, rebuild
 from .model.staging import had_gradients
 from .outcomes import outcome_of
-from .protocol import CheckpointMatch, CompareWeights, Outcome, Request, Stop
+from .protocol import CheckpointMatch, CompareWeights, Derive, Outcome, Request, Stop
 from .run import Pass, Task, run_call
 from .tape_cache import TapeCache
 
@@ -56,6 +59,8 @@ class Replayer:
             return Outcome(stop=Stop(Gap("unreplayable", f"the model cannot be rebuilt: {refusal}", refusal.remedy)))
         if request.weights:
             task.checkpoint = self._checkpoint(request.weights, request.model).for_call(request.call)
+        if request.derive:
+            return _derive(shadow, task, request.derive)
         plain = request.stop_at_fault and not (request.trace or request.weights or request.edits)
         shape = _shape_of(request.call)
         if plain and (taped := self._by_tape(shape, task)):
@@ -102,6 +107,18 @@ class Replayer:
         runs = list(self._taped.entries_for(shape))
         inputs = task.inputs() if runs else {}
         return next(filter(None, (_rerun_tape(run, inputs) for run in runs)), None)
+
+
+def _derive(shadow: Shadow, task: Task, wanted: Derive) -> Outcome:
+    try:
+        run = run_call(shadow, task, Guesses())
+    except HistoryTooLong:
+        return Outcome()
+    if run.history and run.ledger.failed:
+        return Outcome(fault=run.ledger.faults[0], derivation=derive_fault(run.history, run.ledger.failed))
+    if run.history and wanted.output_size is not None:
+        return Outcome(derivation=derive_output(run.history, wanted.output_size))
+    return Outcome(stop=run.stop)
 
 
 def _compared(outcome: Outcome, runs: list[Pass], request: Request) -> Outcome:

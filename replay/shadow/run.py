@@ -15,10 +15,12 @@ from ..store.records import CallRecord, Gpu
 from ..store.tree import leaves
 from ..store.writer import Blob
 from .checkpoint import Checkpoint
+from .derivation.history import History
 from .device.cluster import pretend_cluster
 from .device.cuda_calls import pretend_cuda
 from .device.stage import Stage
 from .device.wrappers import shares_of
+from .edits import Edit
 from .engine.dispatch import Engine
 from .engine.guesses import Guesses
 from .engine.ledger import Ledger, WouldAssert
@@ -30,7 +32,7 @@ from .model.edits import edit_inputs, edit_model
 from .model.inputs import Decoder, input_tensors
 from .model.rebuild import Shadow
 from .model.staging import apply_state, host_random_state, surroundings
-from .protocol import Edit, Request, Stop
+from .protocol import Request, Stop
 from .rig import rig_of
 from .stops import describe_stop
 
@@ -60,6 +62,7 @@ class Pass:
     repeated_layers: int = 0
     first_non_finite: str | None = None
     output_shapes: list[tuple[int, ...]] = field(default_factory=list)
+    history: History | None = None  # only where a derivation was asked for
 
 
 class JobPlace(NamedTuple):
@@ -166,10 +169,15 @@ def _run_once(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool, 
         inputs = list(decoder.decode(tree).items())
         arguments = tuple(value for _, value in inputs[: call.positional]), dict(inputs[call.positional :])
         model = at_call(running, shadow, call, decoder, task.blobs, request.edits, request.job_error)
-        with model as target, engine, running.stage:
+        if request.derive:
+            run.history = History(engine, shadow.modules, request.derive.user_lines)
+        observed = run.history.observing(dict(inputs)) if run.history else contextlib.nullcontext()
+        with model as target, observed, engine, running.stage:
             for args, kwargs in shares_of(arguments, call.split, engine.placement):
                 outputs = tensors_in(target(*args, **kwargs))
                 run.output_shapes = [tuple(tensor.shape) for tensor in outputs[:8]]
+        if run.history:
+            run.history.outputs = outputs
     if run.stop and engine.has_spared:
         raise ValuesNeeded
     if guesses or run.stop or run.drew_on_host or any(leaf.is_numpy for leaf in leaves(tree)):

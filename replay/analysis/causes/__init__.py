@@ -7,23 +7,25 @@ from collections.abc import Callable
 from ...finding import show
 from ...text import counted
 from .cause import Cause, first_batch_that
-from .indices import index_outside_range
+from .indices import index_outside_range, rounded_index, written_twice
 from .labels import ignore_label, label_outside_classes, object_stored_as_white
 from .positions import sequence_too_long
 from .stored import wrapped_negative
 from .study import FaultStudy
-from .tokens import sampled_beyond_table, token_outside_vocabulary, token_type
+from .tokens import made_by_another_model, token_outside_vocabulary, token_type
 from .values import count_mismatch, non_finite, probability
 
 RULES: tuple[Callable[[FaultStudy], Cause | None], ...] = (
     non_finite,
     probability,
     count_mismatch,
+    written_twice,
     sequence_too_long,
     object_stored_as_white,
     ignore_label,
     wrapped_negative,
-    sampled_beyond_table,
+    rounded_index,
+    made_by_another_model,
     token_type,
     token_outside_vocabulary,
     label_outside_classes,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...diagnosis import CauseId
-from ...shadow.protocol import Edit, Grow
+from ...shadow.edits import Edit
 from ...text import counted
 from .study import FaultStudy
 
@@ -27,10 +27,6 @@ class Cause:
     summary: str
     fixes: list[Fix]
     why_now: str | None = None
-
-
-def grown(study: FaultStudy, size: int, table: bool, head: bool) -> tuple[Edit, ...]:
-    return (Grow(study.finding.module if table else None, head, study.bound, size),)
 
 
 def checkpoint_price(study: FaultStudy, what: str) -> str:

@@ -7,12 +7,19 @@ from dataclasses import replace
 import numpy as np
 
 from ...frameworks.option_names import class_count_argument
-from ...shadow.protocol import Ignore, Replace, Shift
-from .cause import FIND_THE_REST, Cause, Fix, checkpoint_price, first_batch_that, grown
+from ...shadow.edits import Ignore, Replace, Shift
+from .cause import FIND_THE_REST, Cause, Fix, checkpoint_price, first_batch_that
+from .growth import describe_growth, growth_to, is_plausible_id
+from .numbering import numbering_of
+from .phrases import describe_index
 from .resizing import resize_fix
 from .study import FaultStudy
 
 _WHITE = 255
+_TELL_THE_READINGS_APART = Fix(
+    "Run `replay scan`, which gives the lowest label of the whole dataset. If that is 1, number the labels from 0. "
+    "If it is 0, correct the labels that it lists"
+)
 
 
 def object_stored_as_white(study: FaultStudy) -> Cause | None:
@@ -28,7 +35,7 @@ def object_stored_as_white(study: FaultStudy) -> Cause | None:
         "object, as in a black and white image, and not a mark for pixels to skip."
     )
     code = f"mask = mask.masked_fill(mask == {_WHITE}, 1)"
-    fix = Fix(f"Read {_WHITE} as class 1; {FIND_THE_REST}", code, edits=(Replace(study.source_keys, _WHITE, 1),))
+    fix = Fix(f"Read {_WHITE} as class 1; {FIND_THE_REST}", code, edits=(Replace(study.source_paths, _WHITE, 1),))
     return Cause("label-outside-classes", f"label {_WHITE} is outside the 2 classes", summary, [fix])
 
 
@@ -50,7 +57,7 @@ def _is_mark(study: FaultStudy) -> bool:
 def ignore_label(study: FaultStudy) -> Cause | None:
     if study.finding.kind != "index" or not _is_mark(study):
         return None
-    value, ignored, keys = study.index, study.finding.ignore, study.source_keys
+    value, ignored, paths = study.index, study.finding.ignore, study.source_paths
     title = f"the ignore label {value} is used as an index"
     if ignored is not None and study.op == "nll_loss":
         summary = f"{study.subject} marks unlabelled items with {value}, but the loss ignores only {ignored}."
@@ -58,8 +65,10 @@ def ignore_label(study: FaultStudy) -> Cause | None:
             "Tell the loss which label to skip", f"cross_entropy(..., ignore_index={value})", edits=(Ignore(value),)
         )
         code = f"labels = labels.long().masked_fill(labels == {value}, {ignored})"
-        relabel = Fix(f"Relabel those items as {ignored}", code, edits=(Replace(keys, value, ignored),))
-        return Cause("ignore-label-as-index", title, summary, [relabel, tell] if keys else [tell, relabel])
+        relabel = Fix(f"Relabel those items as {ignored}", code, edits=(Replace(paths, value, ignored),))
+        return Cause("ignore-label-as-index", title, summary, [relabel, tell] if paths else [tell, relabel])
+    if value != -100 and study.trace.role.kind != "label" and study.model.setting("pad_token_id") is None:
+        return _missing_value(study)
     summary = f"{study.subject} holds {value}, which marks items for a loss to skip. {study.op} reads it as an index."
     pad = 0
     if study.op == "embedding":
@@ -70,8 +79,23 @@ def ignore_label(study: FaultStudy) -> Cause | None:
     else:
         text = "Index with a valid stand-in at the marked places, and drop those places from the result"
         code = f"keep = index != {value}; index = index.masked_fill(~keep, 0)  # then multiply the result by keep"
-    fix = Fix(text, code, edits=(Replace(keys, value, pad),))
+    fix = Fix(text, code, edits=(Replace(paths, value, pad),))
     return Cause("ignore-label-as-index", title, summary, [fix], first_batch_that(study, f"that holds {value}"))
+
+
+def _missing_value(study: FaultStudy) -> Cause:
+    """Explain a mark in an input that no loss reads. Any id that stood in for it would take on its meaning."""
+    value = study.index
+    summary = (
+        f"{study.subject} holds {value}, which is a usual mark for padding or for a missing value. "
+        f"{study.op_in_prose} reads it as an index."
+    )
+    fixes = [
+        Fix(f"If it is padding or a missing value, give it an id of its own, {study.bound}, and add a row for that"),
+        Fix(f"Otherwise correct the data; {FIND_THE_REST}"),
+    ]
+    why_now = first_batch_that(study, f"that holds {value}")
+    return Cause("ignore-label-as-index", f"the mark {value} is used as an index", summary, fixes, why_now)
 
 
 def label_outside_classes(study: FaultStudy) -> Cause | None:
@@ -81,38 +105,52 @@ def label_outside_classes(study: FaultStudy) -> Cause | None:
     title = f"label {study.index} is outside the {bound} classes"
     holder = study.op_in_prose
     summary = f"{study.subject} gives {study.index}, and {holder} has {bound} classes, numbered 0..{bound - 1}."
+    if study.bound_layer and not study.is_table:
+        summary += f" They are the outputs of `{study.bound_layer}`."
+    if study.op == "ctc_loss":
+        summary += " One of them is CTC's blank, so an alphabet of n needs n + 1."
     if study.trace.role.evidence == "seems":
         summary = f"These seem to be class labels. {summary}"
     repair = Fix(f"Correct the label, or map raw ids onto 0..{bound - 1}; {FIND_THE_REST}")
     if study.trace.made_by == "loop":
         summary += " No sample holds it: the loop writes it over the loader's labels."
         repair = Fix(f"Or make the loop write a label within 0..{bound - 1}")
-    if study.index < 0:
-        if source and source.offset:
-            added = int(source.offset)
-            summary += f" The data holds {study.index - added}, and the code adds {added} to it."
-        return Cause("label-outside-classes", title, summary, [repair])
-    widen = _more_classes(study)
-    if study.is_vocabulary:
-        fixes = [repair, widen]
-    elif study.trace.made_by != "loop" and _starts_at_one(study):
-        summary += " No recorded batch has label 0, so the labels seem to start at 1."
-        fixes = [_lower_by_one(study), widen]
+    elif study.derivation.index_line and not (source and source.is_direct):
+        summary += f" {describe_index(study)}"
+    elif source and source.offset:
+        added = int(source.offset)
+        summary += f" The data holds {study.index - added}, and the code adds {added} to it."
+    widen = [_more_classes(study)] if is_plausible_id(study) else []
+    numbering = None if study.is_vocabulary or study.op == "ctc_loss" else numbering_of(study)
+    if numbering:
+        summary += f" {numbering.describe('label')}"
+    if numbering and numbering.starts_at_one:
+        fixes = [_lower_by_one(study), *widen]
+    elif numbering:
+        fixes = [_TELL_THE_READINGS_APART, *widen]
+    elif not study.is_vocabulary and (study.size_needed == bound + 1 or study.trace.made_by or _are_many(study)):
+        fixes = [*widen, repair]
     else:
-        fixes = [widen, repair] if study.size_needed == bound + 1 or study.trace.made_by else [repair, widen]
+        fixes = [repair, *widen]
     return Cause("label-outside-classes", title, summary, fixes)
 
 
+def _are_many(study: FaultStudy) -> bool:
+    """Whether several different labels offend, which stray records seldom bring about."""
+    operand = study.trace.operand
+    return operand is not None and len(np.unique(operand[study.finding.allowed.offenders(operand)])) > 1
+
+
 def _more_classes(study: FaultStudy) -> Fix:
-    size, is_table = study.size_needed, study.op == "embedding"
-    text, price = (
-        f"Give the model {size} classes",
-        checkpoint_price(study, "the table" if is_table else "the output layer"),
-    )
+    size = study.size_needed
+    text = f"Give the model {size} classes"
     if study.is_vocabulary:
         return replace(resize_fix(study, None, "the output layer"), text=text)
-    code = f"torch.nn.Embedding({size}, ...)" if is_table else f"{_class_count_argument(study)}={size}"
-    return Fix(text, code, price, grown(study, size, table=is_table, head=not is_table))
+    growth = growth_to(study, size)
+    code = f"{_class_count_argument(study)}={size}"
+    if study.is_table or (len(growth.layers) > 1 and not study.model.config):
+        code = describe_growth(study, growth) or code
+    return Fix(text, code, checkpoint_price(study, "the table" if study.is_table else "the output layer"), (growth,))
 
 
 def _class_count_argument(study: FaultStudy) -> str:
@@ -123,13 +161,8 @@ def _class_count_argument(study: FaultStudy) -> str:
         return "num_labels"
     if study.op == "one_hot":
         return "num_classes"
-    is_convolution = len(model.weight_shape(model.head_of(study.bound) or "") or ()) > 2
+    is_convolution = len(model.weight_shape(study.output_layer or "") or ()) > 2
     return "out_channels" if is_convolution else "out_features"
-
-
-def _starts_at_one(study: FaultStudy) -> bool:
-    seen = study.seen_in_clean_batches()
-    return study.finding.max == study.bound and study.finding.min >= 1 and (seen is None or seen.lowest >= 1)
 
 
 def _lower_by_one(study: FaultStudy) -> Fix:
@@ -137,5 +170,5 @@ def _lower_by_one(study: FaultStudy) -> Fix:
         "Number the labels from 0 where the dataset makes them",
         "labels = labels - 1",
         "every id changes meaning, so start again and do not resume",
-        (Shift(study.source_keys, -1),),
+        (Shift(study.source_paths, -1),),
     )

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from ...frameworks.option_names import length_limit_setting
 from ...frameworks.transformers_models import is_cache_argument
-from ...shadow.protocol import Cut
-from ...store.tree import children, class_name
+from ...shadow.edits import Axis, Resize
+from ...store.tree import children, class_name, leaves
 from ..trace.trace import Length
 from .cause import Cause, Fix, checkpoint_price, first_batch_that
+from .experiments import find_difference
+from .indices import computed_index
+from .proof import try_edits
 from .study import FaultStudy
 
 
@@ -21,6 +24,11 @@ def sequence_too_long(study: FaultStudy) -> Cause | None:
     one_past = length.actual == length.limit + 1
     if length.actual is None or (study.fault.record.phase == "generate" and one_past):
         return _generated_too_far(study, length, title)
+    truncation = Resize(_axes_of_length(study, length.actual), most=length.limit)
+    if study.can_be_replayed and (not truncation.axes or try_edits(study, (truncation,)).proof == "failed"):
+        difference = find_difference(study)  # it counts something else, such as patches, samples or steps
+        is_length = difference is not None and difference.is_size and difference.features[0].axis != 0
+        return computed_index(study, difference, "sequence-too-long" if is_length else "index-outside-range")
     summary = f"The batch is {length.actual} tokens long, and the model has positions for {length.limit}."
     if length.limit < study.bound:
         summary += (
@@ -32,12 +40,24 @@ def sequence_too_long(study: FaultStudy) -> Cause | None:
     elif study.tokenizer:
         code = f"tokenizer(..., truncation=True, max_length={length.limit})"
     price = "the end of a longer sample is lost; split it into windows to keep it"
-    truncate = Fix(f"Truncate to {length.limit} tokens", code, price, (Cut(length.actual, length.limit),))
+    truncate = Fix(f"Truncate to {length.limit} tokens", code, price, (truncation,))
     extend = f"Or build the model with at least {study.size_needed} positions"
     fixes = [truncate, Fix(extend, None, checkpoint_price(study, "the table"))]
     return Cause(
         "sequence-too-long", title, summary, fixes, first_batch_that(study, f"longer than {length.limit} tokens")
     )
+
+
+def _axes_of_length(study: FaultStudy, length: int) -> tuple[Axis, ...]:
+    """Return the axes of the call's inputs that are so long, other than one that holds the loader's samples."""
+    holds_samples = any(fetch.size == length and fetch.collation != "none" for fetch in study.fault.batch.fetches)
+    axes = []
+    for leaf in leaves(study.fault.call.inputs if study.fault.call else None):
+        dims = [dim for dim, size in enumerate(leaf.shape) if size == length]
+        if len(dims) > 1 or holds_samples:
+            dims = [dim for dim in dims if dim != 0]
+        axes += [Axis(leaf.path, dim) for dim in dims]
+    return tuple(axes)
 
 
 def _generated_too_far(study: FaultStudy, length: Length, title: str) -> Cause:

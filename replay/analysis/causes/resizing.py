@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 
 from ...frameworks.transformers_models import ADAPTER_PACKAGE, ADAPTER_PREFIX, MODELS_PACKAGE, WHOLE_MODEL
+from ...shadow.edits import Grow
 from ..facts.tokens import Tokenizer
-from .cause import Fix, checkpoint_price, grown
+from .cause import Fix, checkpoint_price
+from .growth import describe_growth, growth_to
 from .study import FaultStudy
 
 
@@ -14,19 +16,17 @@ def resize_fix(study: FaultStudy, tokenizer: Tokenizer | None, what: str = "the 
     """``tokenizer`` is one that knows the offending id."""
     size = max(study.size_needed, tokenizer.size if tokenizer else 0)
     text, price = f"Give the model a row for each of the {size} tokens", checkpoint_price(study, what)
-    head = study.model.head_of(study.bound)
+    head = study.output_layer
     if study.model.setting("vocab_size") != study.bound and not study.trace.is_input_table:
-        code = f"torch.nn.Embedding({size}, ...)"
-        if head:
-            code += f"\ntorch.nn.Linear(..., {size})  # the output layer"
-        return Fix(text, code, price, grown(study, size, table=True, head=bool(head)))
+        growth = growth_to(study, size)
+        return Fix(text, describe_growth(study, growth), price, (growth,))
     code = f"model.resize_token_embeddings({'len(tokenizer)' if tokenizer and tokenizer.size == size else size})"
-    is_lookup = study.op == "embedding"
-    edits = grown(study, size, table=is_lookup, head=True)
+    tables = [name for name, rows in study.model.tables().items() if rows == study.bound]
+    table = study.finding.module if study.op == "embedding" else next(iter(tables), None)
+    edits = (Grow(tuple(name for name in (table, head) if name is not None), study.bound, size, settings=True),)
     if not any(name.startswith(ADAPTER_PACKAGE) for name in study.model.classes.values()):
         return Fix(text, code + _where_to_call_it(study, head), price, edits)
     # An adapter freezes its base, so new rows would stay random, and would be missing from what is saved.
-    table = study.finding.module if is_lookup else next(iter(study.model.tables()), None)
     layers = [_as_the_base_names_it(name) for name in (table, head) if name]
     lines = (
         f"{code}  # on the base, before the adapter is added or loaded",

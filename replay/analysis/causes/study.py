@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...diagnosis import WeightsReport
 from ...finding import Extremes, Finding
+from ...shadow.derivation.result import Derivation
+from ...shadow.edits import Edit, Grow
+from ...shadow.protocol import Derive, InternalError, Outcome
+from ...store.records import CallRecord
+from ...store.sources import sources_of
+from ...store.tree import TreePath
 from ..facts.fingerprint import Fingerprint
 from ..facts.tokens import Tokenizer, tokenizer_for
 from ..facts.weights import weight_health
@@ -17,14 +24,23 @@ from ..trace.trace import Trace
 from ..trace.tracer import Tracer
 
 
+class PassingCall(NamedTuple):
+    verdict: BatchVerdict
+    call: CallRecord
+    outcome: Outcome
+
+
 @dataclass
 class FaultStudy:
     fault: Fault
-    trace: Trace
     model: Fingerprint
     tokenizer: Tokenizer | None
     weights: WeightsReport
     verdicts: list[BatchVerdict]
+    surveyor: Surveyor
+    trace: Trace = field(default_factory=Trace)
+    derivation: Derivation = field(default_factory=Derivation)  # empty where the op cannot be replayed
+    lowest_in_data: float | None = None  # of the operand's values, once the whole dataset has been scanned
 
     @property
     def finding(self) -> Finding:
@@ -45,8 +61,15 @@ class FaultStudy:
 
     @property
     def size_needed(self) -> int:
-        """The smallest bound that this batch fits."""
-        return int(self.finding.max) + 1
+        """The smallest bound that every recorded batch fits."""
+        faults = filter(None, (verdict.proven for verdict in self.verdicts))
+        alike = [f.finding for f in faults if (f.finding.site, f.finding.bound) == (self.finding.site, self.bound)]
+        return int(max(finding.max for finding in (self.finding, *alike))) + 1
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether a replay without weights reaches the fault."""
+        return self.fault.call is not None and not self.fault.recorded and not self.fault.weights
 
     @property
     def subject(self) -> str:
@@ -59,10 +82,12 @@ class FaultStudy:
         return {"index": "`x[i]`", "index_put": "`x[i] = v`"}.get(self.op, self.op)
 
     @property
-    def source_keys(self) -> tuple[str, ...]:
-        """The input that holds the offending values, for an edit to change."""
+    def source_paths(self) -> tuple[TreePath, ...]:
+        """The inputs that hold the offending values, for an edit to change."""
         source = self.trace.source
-        return (source.tensor.key,) if source and source.tensor.key and source.is_direct else ()
+        if source is None or not source.tensor.key or not source.is_direct:
+            return ()
+        return tuple(given.path for given in self.trace.inputs if given.values is source.tensor.values)
 
     @property
     def is_vocabulary(self) -> bool:
@@ -74,33 +99,98 @@ class FaultStudy:
     def clean(self) -> list[BatchVerdict]:
         return [verdict for verdict in self.verdicts if verdict.status == "clean"]
 
+    @functools.cached_property
+    def passing_calls(self) -> list[PassingCall]:
+        """The recorded calls of the failing call's module whose replay passed."""
+        failing = self.fault.call
+        if failing is None:
+            return []
+        replayed = (
+            PassingCall(verdict, call, outcome)
+            for verdict in self.verdicts
+            for call, outcome in zip(verdict.batch.calls, verdict.outcomes)
+        )
+        called = failing.model, failing.target
+        return [one for one in replayed if one.outcome.passed and (one.call.model, one.call.target) == called]
+
     def seen_in_clean_batches(self) -> Extremes | None:
         seen = [extremes for verdict in self.clean if (extremes := verdict.extremes(self.finding.site))]
         return functools.reduce(Extremes.joined, seen) if seen else None
 
+    @property
+    def has_changing_bound(self) -> bool:
+        """Whether the size that the op indexes differs from batch to batch, or is an input's."""
+        roots = [] if self.derivation.bound_line else self.derivation.bound_roots
+        is_an_inputs = any(root.kind == "size" and root.path for root in roots)
+        return is_an_inputs or bool(bounds_at(self.verdicts, self.finding.site) - {self.finding.bound})
+
     def why_not_scannable(self) -> str | None:
         """None if each sample of a dataset can be judged alone."""
         trace = self.trace
-        if (trace.length and trace.length.actual) or trace.placeholders:
+        if trace.made_by is None and ((trace.length and trace.length.actual) or trace.placeholders):
             return None
         is_copy = trace.source is not None and trace.source.copied and (not trace.in_loader or trace.in_loader.copied)
-        if not is_copy or self.finding.derived or trace.length or trace.made_by or trace.rounded_to:
+        if not is_copy or self.finding.derived or trace.length or trace.made_by or trace.rounded_to or trace.maker:
             return f"this fault's {self.op} does not take its values from the samples, so no scan can find it"
         if bounds_at(self.verdicts, self.finding.site) - {self.finding.bound}:
             return f"the size that {self.op} indexes changes from batch to batch, so a sample cannot be judged alone"
         return None
 
-    def keys_holding(self, value: int) -> tuple[str, ...]:
-        holding = (given for given in self.trace.inputs if given.is_integer and (given.values == value).any())
-        return tuple(given.key for given in holding if given.key)
+    def paths_holding(self, value: int) -> tuple[TreePath, ...]:
+        return tuple(given.path for given in self.trace.inputs if given.is_integer and (given.values == value).any())
+
+    def derive(self, edits: tuple[Edit, ...] = (), output_size: int | None = None) -> Derivation:
+        """Replay the failing call, and return how its fault was made, or else that size of its output."""
+        if self.fault.call is None:
+            return Derivation()
+        lines = sources_of(self.surveyor.capture.rank(self.fault.batch.rank)).lines
+        wanted = Derive({(line.file, line.number): line.text for line in lines}, output_size)
+        outcome = self.surveyor.replay(self.fault.batch, self.fault.call, edits=edits, derive=wanted)
+        if outcome.stop and outcome.stop.traceback:
+            raise InternalError(outcome.stop.traceback)
+        return outcome.derivation or Derivation()
+
+    @property
+    def is_table(self) -> bool:
+        return self.op in ("embedding", "embedding_bag")
+
+    @property
+    def bound_layer(self) -> str | None:
+        """The module whose parameter has the bound as its size."""
+        if self.derivation.layer is not None:
+            return self.derivation.layer
+        if self.is_table:
+            return self.finding.module
+        is_scored = self.trace.role.kind == "label" and not self.derivation.bound_line
+        return self.output_layer if is_scored else None
+
+    @functools.cached_property
+    def output_derivation(self) -> Derivation:
+        """How the model's scores got the bound as their size, if they have it."""
+        table = self.derivation.layer if self.is_table else None
+        edits = () if table is None else (Grow((table,), self.bound, self.size_needed),)
+        # With the table grown, the call returns its scores, or fails in a loss that has them.
+        return self.derive(edits, output_size=self.bound)
+
+    @functools.cached_property
+    def output_layer(self) -> str | None:
+        """The layer that scores as many choices as the bound."""
+        layer = self.output_derivation.layer
+        if layer is not None and layer not in self.model.tables():
+            return layer
+        return self.model.head_of(self.bound)
 
 
 def study_fault(surveyor: Surveyor, fault: Fault, verdicts: list[BatchVerdict], trace: bool = True) -> FaultStudy:
     rank = surveyor.capture.rank(fault.batch.rank)
-    weights, tokenizer = weight_health(rank, fault.batch), tokenizer_for(rank, fault.finding.value)
+    weights = weight_health(rank, fault.batch)
+    tokenizer = tokenizer_for(rank, fault.finding.value)
     latest_call = next((call for batch in reversed(rank.batches) for call in batch.calls), None)
     model = Fingerprint(rank, fault.call or latest_call)
-    if not trace:
-        return FaultStudy(fault, Trace(), model, tokenizer, weights, verdicts)
-    attributor = Attributor(surveyor, fault, tokenizer, weights_are_bad=weights.finite is False)
-    return FaultStudy(fault, Tracer(attributor, model, verdicts).trace(), model, tokenizer, weights, verdicts)
+    study = FaultStudy(fault, model, tokenizer, weights, verdicts, surveyor)
+    if trace:
+        if study.can_be_replayed:
+            study.derivation = study.derive()
+        attributor = Attributor(surveyor, fault, tokenizer, weights_are_bad=weights.finite is False)
+        study.trace = Tracer(attributor, model, verdicts, study.derivation).trace()
+    return study

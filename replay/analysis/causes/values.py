@@ -7,6 +7,7 @@ import numpy as np
 from ...cuda.table import repair_for
 from ...finding import show
 from .cause import FIND_THE_REST, Cause, Fix
+from .phrases import quoted
 from .study import FaultStudy
 
 
@@ -110,7 +111,12 @@ def count_mismatch(study: FaultStudy) -> Cause | None:
                 f" A sample has features for {share.allowed} placeholders (id {share.marker} in {study.subject})."
             )
         fix = Fix(f"Give each sample as many placeholders as it has features: look for a stray marker; {FIND_THE_REST}")
+        if share and (maker := study.trace.maker):
+            summary += f" The prompts are right: {maker.name} generated the extra ones."
+            fix = Fix("Keep generation from sampling it", f"model.generate(..., suppress_tokens=[{share.marker}])")
     else:
         repair = repair_for(study.op)
         fix = Fix(repair.text, repair.code)
+        if study.derivation.index_line and study.derivation.index_roots:
+            summary += f" {quoted(study.derivation.index_line)} makes it."
     return Cause("count-mismatch", f"the counts given to {study.op} do not agree", summary, [fix])

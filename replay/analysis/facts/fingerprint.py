@@ -56,7 +56,7 @@ class Fingerprint:
         return {name: shape[0] for name in embeddings if (shape := self.weight_shape(name))}
 
     def head_of(self, size: int) -> str | None:
-        """The model's last layer, if that scores ``size`` choices."""
+        """The last layer that was registered, if it scores ``size`` choices. A replay knows better."""
         tables = self.tables()
         layers = [name for name in self.classes if len(self.weight_shape(name) or ()) > 1 and name not in tables]
         return layers[-1] if layers and (self.weight_shape(layers[-1]) or [0])[0] == size else None

@@ -1,14 +1,18 @@
-"""The tensors that a call was given, as arrays."""
+"""The tensors, NumPy arrays and lists of numbers that a call was given, as arrays."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ...store.files import DamagedRecord
 from ...store.records import CallRecord
-from ...store.tree import TreePath, leaves, path_name
+from ...store.tree import Tree, TreePath, children, leaves, path_name
+
+LIST_KEY = "list"  # stands in for a key: a list of numbers lies in the record's tree itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,4 +43,26 @@ def call_inputs(call: CallRecord | None) -> list[Input]:
         arrays = call.arrays()
     except DamagedRecord:
         return []
-    return [Input(leaf.path, leaf.key, arrays[leaf.key]) for leaf in leaves(call.inputs) if leaf.key]
+    tensors = [Input(leaf.path, leaf.key, arrays[leaf.key]) for leaf in leaves(call.inputs) if leaf.key]
+    return tensors + list(_lists_in(call.inputs, ()))
+
+
+def _lists_in(node: Tree, path: TreePath) -> Iterator[Input]:
+    """Yield each list of whole numbers, or of such lists of one length, as an array."""
+    numbers = _as_numbers(node)
+    if isinstance(numbers, list):
+        yield Input(path, LIST_KEY, np.array(numbers, np.int64))
+        return
+    for key, child in children(node):
+        yield from _lists_in(child, (*path, key))
+
+
+def _as_numbers(node: Tree) -> int | list[Any] | None:
+    if not isinstance(node, dict):
+        return node if type(node) is int and abs(node) < 2**63 else None
+    if node["t"] != "list" or "times" in node:
+        return None
+    items = [_as_numbers(item) for item in node["items"]]
+    if None in items or len({np.shape(item or 0) for item in items}) != 1:
+        return None
+    return items

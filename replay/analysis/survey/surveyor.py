@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ...cuda.table import passes_when_compiled
 from ...finding import Finding, Gap, Undecided
 from ...shadow.client import ShadowClient
-from ...shadow.protocol import USE_GUARD, Edit, Outcome, Request, Stop
+from ...shadow.edits import Edit
+from ...shadow.protocol import USE_GUARD, Derive, Outcome, Request, Stop
 from ...store.capture import Capture
 from ...store.files import DamagedRecord
 from ...store.rank import Batch, Rank
@@ -52,6 +53,7 @@ class Surveyor:
         weights: Path | None = None,
         stop_at_fault: bool = True,
         trace: bool = False,
+        derive: Derive | None = None,
     ) -> Outcome:
         if call.model is None:
             return Outcome(stop=Stop(_NO_MODEL))
@@ -69,6 +71,7 @@ class Surveyor:
             weights,
             stop_at_fault,
             trace,
+            derive=derive,
             gpu=rank.info.gpu,
             audit=None if edits else batch.audits.get(call.index),
             job_error=f"{rank.exception.type}: {rank.exception.message}" if rank.exception else None,

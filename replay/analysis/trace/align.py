@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 _IGNORED = (-100, -1)
 _MAX_STARTS = 64
+_FEWEST_ARRANGEMENTS = 500  # of the values, of which two are in order
 EXACT, SLICE, ALTERED, BY_VALUE = range(4)  # from the strongest evidence to the weakest
 
 
@@ -96,6 +98,20 @@ def align(
         matches += _inside(operand, wanted, key, flat) or _by_value(operand, wanted, key, flat, ignore)
     best = min((match.strength for match in matches), default=0)
     return [match for match in matches if match.strength == best]
+
+
+def keeps_order(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether ``after`` only rises or only falls with ``before``, in more cells than chance could explain."""
+    if not np.isfinite(before).all():
+        return False
+    order = np.argsort(before, kind="stable")
+    steps = np.diff(after[order].astype(np.float64))
+    is_function = not steps[np.diff(before[order].astype(np.float64)) == 0].any()
+    if not is_function or ((steps < 0).any() and (steps > 0).any()):
+        return False
+    counts = np.unique(after, return_counts=True)[1]
+    log_arrangements = math.lgamma(len(after) + 1) - sum(math.lgamma(count + 1) for count in counts)
+    return len(counts) > 2 and log_arrangements >= math.log(_FEWEST_ARRANGEMENTS)
 
 
 def _inside(operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray) -> list[Match]:

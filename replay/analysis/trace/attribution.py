@@ -10,16 +10,16 @@ import numpy as np
 from ...diagnosis import SampleRef
 from ...finding import Finding, Undecided
 from ...frameworks.transformers_models import BATCH_FIRST_ARGUMENTS
-from ...shadow.protocol import Cut
+from ...shadow.edits import Axis, Resize
 from ...store.files import DamagedRecord
 from ...store.rank import Batch
 from ...store.records import CallRecord
-from ...store.tree import TreePath
+from ...store.tree import TreePath, leaves
 from ..facts.inputs import Input, call_inputs
 from ..facts.tokens import Tokenizer
 from ..survey.surveyor import Surveyor
 from ..survey.verdicts import Fault
-from .align import ALTERED, EXACT, Match, align
+from .align import ALTERED, EXACT, Match, align, keeps_order
 from .layout import LoadedBatch
 from .texts import samples_holding
 from .trace import Attribution, Sequence, Source, rows_with_any
@@ -115,6 +115,15 @@ class SampleFinder:
                     return replace(found, in_loader=replace(found.in_loader, copied=False))
         return None
 
+    def by_arithmetic(self, operand: np.ndarray, wanted: np.ndarray) -> Attribution | None:
+        """For an operand that the loop scaled, rounded or put into buckets, from a field of the loader's batch."""
+        alike = (key for key, values in self.leaves.items() if values.size == operand.size)
+        keys = [key for key in alike if keeps_order(self.leaves[key].reshape(-1), operand.reshape(-1))]
+        found = self.by_matches([Match(key, np.flatnonzero(wanted), EXACT) for key in keys])
+        if found is None or found.in_loader is None:
+            return None
+        return replace(found, in_loader=replace(found.in_loader, copied=False))
+
     def _is_function_of(self, source: Source, key: LeafKey) -> bool:
         """Whether each value of that field always became the same value of the input, in all recorded batches."""
         batches = self._in_all_batches(source, key)
@@ -122,6 +131,8 @@ class SampleFinder:
         if not pairs:
             return False
         seen = np.concatenate(pairs)
+        if keeps_order(seen[:, 0], seen[:, 1]):
+            return True
         distinct = np.unique(seen, axis=0)
         is_function = len(distinct) == len(np.unique(distinct[:, 0]))
         is_informative = len(np.unique(distinct[:, 1])) > 2
@@ -259,7 +270,9 @@ class Attributor(SampleFinder):
             with contextlib.suppress(DamagedRecord):
                 fetch = batch.fetches[key[0]]
                 before = LoadedBatch(fetch, fetch.arrays()).arrays.get(key[1])
-                after = next((i.values for i in call_inputs(batch.calls[0]) if i.path == source.tensor.path), None)
+                index = self.fault.call.index if self.fault.call else 0
+                inputs = (given for call in batch.calls if call.index == index for given in call_inputs(call))
+                after = next((given.values for given in inputs if given.path == source.tensor.path), None)
                 if before is not None and after is not None and before.shape == after.shape:
                     pairs.append((before, after))
         return pairs
@@ -268,6 +281,7 @@ class Attributor(SampleFinder):
         fault = self.fault
         if fault.call is None:
             return []
-        outcome = self.surveyor.replay(fault.batch, fault.call, edits=(Cut(count, count - 1, samples=True),))
+        axes = tuple(Axis(leaf.path, 0) for leaf in leaves(fault.call.inputs) if leaf.shape[:1] == (count,))
+        outcome = self.surveyor.replay(fault.batch, fault.call, edits=(Resize(axes, most=count - 1),))
         site = fault.finding.site.op_in_module
         return [*(op.shape for op in outcome.undecided if op.site.op_in_module == site), *outcome.output_shapes]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ...store.rank import Batch
+from ...store.tree import leaves
 from ..facts.inputs import Input, call_inputs
 from ..survey.verdicts import BatchVerdict
 from .align import EXACT, Match
@@ -92,3 +95,19 @@ def is_longest_batch(failing: Batch, verdicts: list[BatchVerdict]) -> bool:
     batches = [failing, *(verdict.batch for verdict in verdicts if verdict.status == "clean")]
     sizes = [given.values.size for batch in batches for call in batch.calls[:1] for given in call_inputs(call)[:1]]
     return len(sizes) == len(batches) > 1 and sizes[0] > max(sizes[1:])
+
+
+def longest_sample(finder: SampleFinder, verdicts: list[BatchVerdict]) -> Attribution | None:
+    """The sample that the others were padded to, in the fields that are larger than in any clean batch."""
+    earlier = [leaf for v in verdicts if v.status == "clean" for f in v.batch.fetches for leaf in leaves(f.batch)]
+    matches = []
+    for (number, path), values in finder.leaves.items():
+        layout = finder.loaded[number].layout(path)
+        sizes = [math.prod(leaf.shape[1:]) for leaf in earlier if leaf.path == path]
+        if layout is None or layout.axis != 0 or layout.lengths is None or not sizes or not len(values):
+            continue
+        is_longest = layout.lengths == layout.lengths.max()
+        if values[0].size > max(sizes) and not is_longest.all():
+            matches.append(Match((number, path), np.flatnonzero(is_longest) * values[0].size, EXACT))
+    found = finder.by_matches(matches)
+    return Attribution(found.samples) if found else None

@@ -40,6 +40,8 @@ class Clues:
     model: Fingerprint
     tokenizer: Tokenizer | None
     input_tables: frozenset[str]
+    names: list[str]  # what the running functions call the operand, the innermost first
+    has_a_loss: bool
     is_first_input: bool  # the source is what the model, or else the loader, puts first
     picks_a_score: bool  # after the model ran, loader values that it never got index its output
 
@@ -60,7 +62,9 @@ def role_of(clues: Clues) -> Role:
     """For an operand that does not number positions."""
     if clues.finding.kind != "index":
         return Role()
-    return _by_structure(clues) or _by_name(clues) or _by_shape(clues) or Role()
+    role = _by_structure(clues) or _by_name(clues) or _by_shape(clues) or Role()
+    is_a_loss = takes_class_labels(clues.finding.op)
+    return Role() if role.kind == "label" and not (is_a_loss or clues.has_a_loss) else role
 
 
 def _by_structure(clues: Clues) -> Role | None:
@@ -78,17 +82,21 @@ def _by_structure(clues: Clues) -> Role | None:
 
 
 def _by_name(clues: Clues) -> Role | None:
+    """The innermost name that says anything decides: a caller may call its token types `ids`."""
     if clues.source is None or not clues.source.copied:
         return None
-    name, looks_up = clues.source.tensor.last_name, clues.finding.op == "embedding"
-    roles = [Role(kind, "argument") for kind, names in _ARGUMENTS.items() if name in names]
-    roles += [Role(kind, "seems") for kind, words in _WORDS.items() if words.search(_words(name))]
-    return next((role for role in roles if looks_up or role.kind in ("label", "other")), None)
+    looks_up = clues.finding.op == "embedding"
+    for name in (*clues.names, clues.source.tensor.last_name):
+        roles = [Role(kind, "argument") for kind, names in _ARGUMENTS.items() if name in names]
+        roles += [Role(kind, "seems") for kind, words in _WORDS.items() if words.search(_words(name))]
+        if fitting := [role for role in roles if looks_up or role.kind in ("label", "other")]:
+            return fitting[0]
+    return None
 
 
 def _by_shape(clues: Clues) -> Role | None:
     finding, source = clues.finding, clues.source
-    if finding.op == "one_hot" and not clues.is_first_input:
+    if finding.op == "one_hot" and finding.module is None and not clues.is_first_input:
         return Role("label", "seems")
     if finding.op != "embedding" or len(finding.shape) < 2 or (source and source.offset):
         return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...diagnosis import SampleRef
 from ...finding import cell
+from ...shadow.derivation.result import InputWrite
 from ..facts.inputs import Input
 
 
@@ -82,6 +83,19 @@ class Placeholders:
     allowed: int
 
 
+@dataclass(frozen=True)
+class Maker:
+    """Another model, which made the values that the failing call got."""
+
+    model: str | None  # its class
+    prompt_length: int | None = None  # it generated each row from here on
+    choices: int | None = None  # ids were drawn from so many of its scores
+
+    @property
+    def name(self) -> str:
+        return self.model or "another model"
+
+
 RoleKind = Literal["token", "position", "token-type", "label", "other"]
 
 
@@ -104,7 +118,9 @@ class Trace:
     length: Length | None = None
     placeholders: Placeholders | None = None
     # Who made the offending value, where no sample holds it.
-    made_by: Literal["generation", "loop"] | None = None
+    made_by: Literal["generation", "loop", "model"] | None = None
+    maker: Maker | None = None  # without ``made_by``, it computed the value from the sample
+    repeated_write: InputWrite | None = None  # the model has changed these very rows before
     is_input_table: bool = False  # the table is one that `get_input_embeddings()` returns
     rounded_to: str | None = None  # a half-precision dtype that changed the value on its way
 

@@ -7,21 +7,28 @@ from dataclasses import replace
 import numpy as np
 
 from ...cuda.table import takes_class_labels
+from ...shadow.derivation.result import Derivation, InputWrite
+from ...shadow.edits import is_within
 from ...shadow.protocol import Lineage
 from ..facts.fingerprint import Fingerprint
-from ..facts.inputs import call_inputs
+from ..facts.inputs import Input, call_inputs
 from ..survey.verdicts import BatchVerdict, bounds_at
 from .align import EXACT, SLICE, Match, align
 from .attribution import Attributor
 from .blame import counts_positions, rows_are_samples, samples_of, sources_of
 from .counts import trace_count
-from .length import is_longest_batch, measure_length, too_long_samples
+from .length import is_longest_batch, longest_sample, measure_length, too_long_samples
+from .makers import encoder_of, generated_part, sampler_of
 from .role import Clues, names_positions, role_of
 from .trace import Attribution, Role, Source, Trace, rows_with_any
 
 
 class Tracer:
-    def __init__(self, attributor: Attributor, model: Fingerprint, verdicts: list[BatchVerdict]) -> None:
+    def __init__(
+        self, attributor: Attributor, model: Fingerprint, verdicts: list[BatchVerdict], derivation: Derivation
+    ) -> None:
+        self.derivation = derivation
+        self.rank = attributor.surveyor.capture.rank(attributor.fault.batch.rank)
         self.attributor, self.model, self.verdicts = attributor, model, verdicts
         self.fault, self.finding = attributor.fault, attributor.finding
         self.verdict = next(verdict for verdict in verdicts if verdict.batch is self.fault.batch)
@@ -42,7 +49,7 @@ class Tracer:
         if fault.recorded and fault.recorded.where == "loader":  # it happened while the next batch was being made
             return trace
         if self.finding.kind == "count" and self.finding.operand == "mask":
-            return trace_count(attributor, trace)
+            return self._unless_generated(trace_count(attributor, trace))
         if operand is not None and not self.finding.derived:
             return self._trace_cells(trace, operand)
         rows = self.recorded.get("rows")
@@ -54,17 +61,20 @@ class Tracer:
             return trace
         matches: list[Match] = []
         if self.lineage and not self.fault.weights:  # a replay with weights keeps no tape to follow
-            sources = sources_of(attributor, self.lineage, wanted)
+            sources = sources_of(attributor, self.lineage, wanted) or self._among_arrays(operand, wanted)
         elif operand.dtype.kind == "f" and attributor.weights_are_bad:
             sources = []
         else:
             matches = attributor.find_in_loader(operand, wanted, self.finding.ignore)
-            sources = [attributor.source_of(matches[0])] if matches else self._among_inputs(operand, wanted)
+            sources = [attributor.source_of(matches[0])] if matches else []
+            sources = sources or self._among_inputs(operand, wanted, attributor.inputs)
         source = sources[0] if sources else None
         trace = replace(trace, source=source)
         if as_length := self._trace_length(trace, operand, wanted):
             return as_length
         trace = replace(trace, role=self._role(source))
+        if write := self._repeated_write():
+            return replace(trace, made_by="loop", repeated_write=write)
         if source is None:
             return self._without_source(trace, operand, wanted)
         if self._was_generated(source):
@@ -75,10 +85,63 @@ class Tracer:
         if matches:
             found = attributor.by_matches(matches + self._same_fault_in_other_samples(matches[0]), operand.size)
             return replace(trace, attribution=found)
+        if not in_loader and (made := self._from_another_model(trace, source)):
+            return made
         return self._with_samples_of(trace, sources)
 
-    def _among_inputs(self, operand: np.ndarray, wanted: np.ndarray) -> list[Source]:
-        inputs = self.attributor.inputs
+    def _unless_generated(self, trace: Trace) -> Trace:
+        """For a count: the placeholders that are too many may lie in what a model generated."""
+        source, share = trace.source, trace.placeholders
+        if source is None or share is None:
+            return trace
+        maker = generated_part(self.rank, self.fault, source.tensor.values, list(self.attributor.leaves.values()))
+        if maker is None or (source.mask[:, : maker.prompt_length].sum(1) > share.allowed).any():
+            return trace
+        return replace(trace, made_by="model", maker=maker, attribution=None)
+
+    def _from_another_model(self, trace: Trace, source: Source) -> Trace | None:
+        """For an input that the loader did not give."""
+        attributor, values = self.attributor, source.tensor.values
+        maker = generated_part(self.rank, self.fault, values, list(attributor.leaves.values()))
+        if maker:
+            is_in_a_prompt = source.mask[:, : maker.prompt_length].any()
+            return None if is_in_a_prompt else replace(trace, made_by="model", maker=maker)
+        if not attributor.loaded and self.finding.value >= 0 and (maker := sampler_of(self.rank, self.fault)):
+            return replace(trace, made_by="model", maker=maker)
+        if maker := encoder_of(self.rank, self.fault, self.verdict, values.shape):
+            rows = attributor.by_rows(rows_with_any(source.mask), by_convention=True)
+            return replace(trace, maker=maker, attribution=attributor.by_source(source) or rows)
+        return None
+
+    def _repeated_write(self) -> InputWrite | None:
+        """The model's write into its input, if undoing it once brings the input into the range of clean calls."""
+        clean = [call for verdict in self.verdicts if verdict.status == "clean" for call in verdict.batch.calls]
+        for write in self.derivation.writes:
+            given = next((given.values for given in self.attributor.inputs if given.path == write.path), None)
+            if given is None or given.shape != write.after.shape or np.array_equal(given, write.after):
+                continue
+            usual = [i.values for call in clean for i in call_inputs(call) if i.path == write.path and i.values.size]
+            undone = 2 * given.astype(np.int64) - write.after
+            if usual and undone.min() >= min(0, *map(np.min, usual)) and undone.max() <= max(map(np.max, usual)):
+                changed = given != write.after
+                if given[changed].min() > 0 and changed.sum() > 2:
+                    return write
+        return None
+
+    def _among_arrays(self, operand: np.ndarray, wanted: np.ndarray) -> list[Source]:
+        """For NumPy arrays and lists, which become tensors without any op that a tape could follow."""
+        paths = [root.path for root in self.derivation.index_roots if root.kind == "input" and root.path]
+        taped = self.lineage.depends_on if self.lineage else ()
+        inputs = [given for given in self.attributor.inputs if given.key not in taped]
+        named = [given for given in inputs if any(is_within(given.path, path) for path in paths)]
+        if found := self._among_inputs(operand, wanted, named):
+            return found
+        if self.derivation.index_line is None or len(paths) == 1:  # as where the model pads the lists itself
+            holding = (Source(given, np.flatnonzero(np.isin(given.values, operand[wanted]))) for given in named)
+            return [source for source in holding if len(source.cells)]
+        return []
+
+    def _among_inputs(self, operand: np.ndarray, wanted: np.ndarray, inputs: list[Input]) -> list[Source]:
         matches = align(operand, wanted, {n: given.values for n, given in enumerate(inputs)}, self.finding.ignore)
         return [Source(inputs[match.key], match.cells, match.offset) for match in matches[:1]]
 
@@ -111,7 +174,7 @@ class Tracer:
         if attribution is None and (
             self._bound_follows_the_batch() or is_longest_batch(self.fault.batch, self.verdicts)
         ):
-            attribution = attributor.the_only_sample()
+            attribution = attributor.the_only_sample() or longest_sample(attributor, self.verdicts)
         source = source if source and source.copied else None
         if self._bound_follows_the_batch() and self.fault.recorded:
             return replace(trace, source=source, attribution=attribution)  # the table is short, not the input long
@@ -127,6 +190,10 @@ class Tracer:
             found = attributor.by_rows(wanted, by_convention=True)
         elif rows := self._by_probes(operand, wanted):
             return replace(trace, attribution=rows, role=self._role(None, from_loader=True))
+        elif (
+            self.fault.recorded and operand.dtype.kind != "f" and (scaled := attributor.by_arithmetic(operand, wanted))
+        ):
+            return replace(trace, source=scaled.in_loader, attribution=scaled)
         elif (self.fault.recorded or self.fault.weights) and wanted.ndim and self._depends_on_weights(operand):
             found = self._by_twin(wanted) or attributor.by_rows(rows_with_any(wanted))
         return replace(trace, attribution=found)
@@ -180,7 +247,22 @@ class Tracer:
         outputs = [shape for outcome in outcomes[-1:] for shape in outcome.output_shapes]
         scores = any(self.finding.bound in (shape[1], shape[-1]) for shape in outputs if len(shape) > 1)
         picks_a_score = from_loader and scores and self.finding.module is None and self.finding.op != "embedding"
-        tokenizer = attributor.tokenizer
-        return role_of(
-            Clues(self.finding, source, self.model, tokenizer, self.input_tables, is_first_input, picks_a_score)
+        clues = Clues(
+            finding=self.finding,
+            source=source,
+            model=self.model,
+            tokenizer=attributor.tokenizer,
+            input_tables=self.input_tables,
+            names=self.derivation.index_names,
+            is_first_input=is_first_input,
+            picks_a_score=picks_a_score,
+            has_a_loss=self._has_a_loss(),
         )
+        return role_of(clues)
+
+    def _has_a_loss(self) -> bool:
+        """Whether the job trains, or scores its outputs against classes."""
+        calls = [call for batch in self.rank.batches for call in batch.calls]
+        if not calls or any(call.training is not False and call.grad is not False for call in calls):
+            return True
+        return any(takes_class_labels(op) for verdict in self.verdicts for op, _ in verdict.counts())

@@ -95,6 +95,7 @@ class Engine(torchapi.TorchDispatchMode):
         self.generator_in_step = True  # the CPU generator is where the job's was
         self.drawing_on_host = False
         self.load_weight: Callable[[Unknown], Tensor | None] | None = None
+        self.observer: Callable[[OpFacts, Any, Any, Callable[[], Any]], Any] | None = None  # it runs each op
         self._overwritten: dict[int, tuple[Contents, Tensor]] = {}  # real storages that hold unknown values
 
     @classmethod
@@ -144,7 +145,10 @@ class Engine(torchapi.TorchDispatchMode):
             if self.placement.lower_dtype and not facts.written and facts.name in POLICIES:
                 with self:
                     args, kwargs = self.placement.autocast(facts.name, args, kwargs) or (args, kwargs)
-            result = self._dispatch(op, facts, args, kwargs)
+            if self.observer:
+                result = self.observer(facts, args, kwargs, lambda: self._dispatch(op, facts, args, kwargs))
+            else:
+                result = self._dispatch(op, facts, args, kwargs)
             if facts.written:
                 named = dict(zip(facts.arguments, args), **kwargs)
                 self._count_writes(tensors_in([named.get(name) for name in facts.written]))

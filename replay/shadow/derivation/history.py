@@ -1,0 +1,392 @@
+"""Note, during one pass, what each tensor and each number was made from."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ... import torchapi
+from ...finding import show
+from ...frameworks.callsite import is_user_file, library_source
+from ...frameworks.libraries import package_of
+from ...frameworks.peek import state_of
+from ...store.tree import TreePath, path_name
+from ..engine.dispatch import Engine, OpFacts, extremes
+from ..engine.shapes import tensors_in
+from ..engine.unknown import Unknown
+from .result import Root
+from .statements import Name, Statement, statements_of
+
+_MOST_BYTES_HELD = 1 << 30
+_MOST_EXECUTIONS = 200_000
+_LONGEST_TUPLE_SHOWN = 6
+_DEEPEST_INPUT = 4
+_EXACT_UP_TO = {torch.bfloat16: 2**8, torch.float16: 2**11}
+_NARROW_DTYPES = (torch.int8, torch.uint8, torch.int16, *_EXACT_UP_TO)
+_MISSING = object()
+_NOT_MODEL_CODE = frozenset(("torch", "numpy", "sympy", package_of(__name__), *sys.stdlib_module_names))
+
+
+class HistoryTooLong(BaseException):
+    """Ends a pass that is too long to note. Not an Exception, so that the model lets it pass."""
+
+
+@dataclass(eq=False)
+class Execution:
+    """One run of one statement."""
+
+    order: int
+    source: str
+    statement: Statement
+    caller: Execution | None
+    reads: list[Read] = field(default_factory=list)
+    results: list[Execution] = field(default_factory=list)  # `return`s that gave it a number
+    tensors_read: list[TensorState] = field(default_factory=list)  # as by `item()`
+
+
+@dataclass(eq=False)
+class TensorState:
+    """A tensor as it was at one moment. A write gives it a new state."""
+
+    order: int
+    shape: tuple[int, ...]
+    shown: str
+    is_exact: bool
+    rounds_to: str | None  # its dtype, if that is too coarse for whole numbers of its size
+    op: str = ""
+    parents: list[TensorState] = field(default_factory=list)
+    execution: Execution | None = None
+    takes_numbers: bool = False  # Python's numbers went into it, such as an `arange`'s end
+    root: Root | None = None
+    written_input: TreePath | None = None  # the input that this op wrote into
+
+
+@dataclass(eq=False)
+class Read:
+    """A named value that a statement read."""
+
+    name: str
+    shown: str
+    tensor: TensorState | None = None
+    is_measured: bool = False  # the statement takes the tensor's size
+    assigned_by: Execution | None = None
+    is_argument: bool = False  # the caller gave it, and nothing has assigned it since
+    root: Root | None = None
+
+
+class LastOp(NamedTuple):
+    """The last op that began, which in a pass that ends at a fault is the faulty one."""
+
+    tensors: list[Tensor]
+    states: list[TensorState]
+    execution: Execution | None
+
+
+@dataclass
+class _Activation:
+    """One running call of a function."""
+
+    statements: dict[int, Statement]
+    caller: Execution | None
+    current: Execution | None = None
+    assigned: dict[Name, Execution] = field(default_factory=dict)
+
+
+class History:
+    """Observes one pass. ``user_lines`` holds the user's source, which a capture's code lacks."""
+
+    def __init__(self, engine: Engine, modules: dict[str, Module], user_lines: Mapping[tuple[str, int], str]) -> None:
+        self.last_op: LastOp | None = None
+        self.inputs: dict[TreePath, Any] = {}
+        self.outputs: list[Tensor] = []
+        self._engine = engine
+        self._modules = modules
+        self._module_names = {id(module): name for name, module in modules.items()}
+        self._user_lines = user_lines
+        self._statements: dict[CodeType, dict[int, Statement]] = {}
+        self._running: list[_Activation] = []
+        self._roots: dict[int, Root] = {}
+        self._held: list[object] = []  # so that no id is used twice
+        self._held_bytes = 0
+        self._states: dict[int, TensorState] = {}
+        self._last_writes: dict[int, TensorState] = {}  # by memory
+        self._input_memory: dict[int, TreePath] = {}
+        self._count = 0
+
+    @contextlib.contextmanager
+    def observing(self, arguments: dict[str, Any]) -> Iterator[None]:
+        """Note all that runs inside. ``arguments`` are the call's, by name."""
+        self._name_model_tensors()
+        self._name_inputs((), arguments)
+        self._engine.observer = self._on_op
+        before = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+    def _name_model_tensors(self) -> None:
+        for prefix, module in self._modules.items():
+            for key, tensor in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+                if not isinstance(tensor, Tensor):
+                    continue
+                name = f"{prefix}.{key}" if prefix else key
+                if key in module._parameters:
+                    root = Root("parameter", name, self._describe(tensor))
+                elif key in module._buffers:
+                    is_saved = key not in module._non_persistent_buffers_set
+                    root = Root("buffer", name, self._describe(tensor), is_saved=is_saved)
+                else:
+                    root = Root("attribute", name, self._describe(tensor), is_saved=False)
+                self._roots.setdefault(id(tensor), root)
+                self._held.append(tensor)
+
+    def _name_inputs(self, path: TreePath, value: Any) -> None:
+        shown = self._describe(value) if isinstance(value, Tensor) else _describe_numbers(value)
+        if shown is not None and path:
+            self.inputs[path] = value
+            if not isinstance(value, (int, float)):  # equal small numbers are one object
+                self._roots.setdefault(id(value), Root("input", path_name(path), shown, path))
+            if isinstance(value, Tensor):
+                self._input_memory[self.memory_of(value)] = path
+        if len(path) < _DEEPEST_INPUT and not isinstance(value, (Tensor, Module, np.ndarray)):
+            for key, child in _children(value):
+                self._name_inputs((*path, key), child)
+
+    # Tensors
+
+    def _on_op(self, facts: OpFacts, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        tensors = tensors_in((args, kwargs))
+        parents = [self.state_of(tensor) for tensor in tensors]
+        self.last_op = LastOp(tensors, parents, self._current())
+        result = run()
+        named = dict(zip(facts.arguments, args), **kwargs)
+        written = tensors_in([named.get(name) for name in facts.written])
+        if _holds_a_number(result) and (execution := self._current()):
+            execution.tensors_read += parents
+        for tensor in written or tensors_in(result):
+            state = self._new_state(tensor)
+            state.op = facts.name
+            state.parents = parents
+            state.execution = self._current()
+            state.takes_numbers = facts.name.startswith("lift") or _holds_a_number(list(named.values()))
+            if written:
+                self._last_writes[self.memory_of(tensor)] = state
+                state.written_input = self._input_memory.get(self.memory_of(tensor))
+        return result
+
+    def state_of(self, tensor: Tensor) -> TensorState:
+        """Return a tensor's present state, which includes writes through its views."""
+        state = self._states.get(id(tensor))
+        write = self._last_writes.get(self.memory_of(tensor))
+        is_new = state is None
+        if state is None:
+            state = self._new_state(tensor)
+            state.root = self._roots.get(id(tensor))
+            if state.root is None and state.is_exact:  # made without an op, as from a list
+                state.execution = self._current()
+                state.takes_numbers = True
+        if write is None or (write.order <= state.order and not (is_new and state.root)):
+            return state
+        rewritten = self._new_state(tensor)
+        rewritten.parents = [write, state]
+        return rewritten
+
+    def _new_state(self, tensor: Tensor) -> TensorState:
+        is_exact = self._engine.contents(tensor) is None
+        if is_exact and torchapi.base_of(tensor) is tensor:
+            self._held_bytes += tensor.numel() * tensor.element_size()
+        self._count += 1
+        if self._held_bytes > _MOST_BYTES_HELD or self._count > _MOST_EXECUTIONS:
+            raise HistoryTooLong
+        self._held.append(tensor)
+        state = TensorState(self._count, tuple(tensor.shape), self._describe(tensor), is_exact, None)
+        if is_exact and tensor.dtype in _EXACT_UP_TO:
+            with torchapi.unobserved():
+                span = extremes(tensor)
+            if span and span[1] >= _EXACT_UP_TO[tensor.dtype]:
+                state.rounds_to = _name_of(tensor.dtype)
+        self._states[id(tensor)] = state
+        return state
+
+    def memory_of(self, tensor: Tensor) -> int:
+        if isinstance(tensor, Unknown):
+            return id(tensor.contents)
+        return torchapi.storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
+
+    def _describe(self, tensor: Tensor) -> str:
+        """Return its shape and its extremes. Single ids stay out, since they spell the user's text."""
+        with torchapi.unobserved():
+            shape = f"shape {list(tensor.shape)}"
+            if self._engine.contents(tensor) is not None or tensor.is_quantized:
+                return shape
+            span = extremes(tensor)
+            if span is None:
+                return shape
+            values = _span(*span)
+            if tensor.dtype in _NARROW_DTYPES:
+                values += f" in {_name_of(tensor.dtype)}"
+            return values if tensor.dim() == 0 else f"{values}, {shape}"
+
+    # Statements
+
+    def _current(self) -> Execution | None:
+        return self._running[-1].current if self._running else None
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        code = frame.f_code
+        is_comprehension = code.co_name.startswith("<") and code.co_name != "<lambda>"
+        module = str(frame.f_globals.get("__name__"))
+        if is_comprehension or not _is_model_code(code.co_filename, module):
+            return None
+        if code not in self._statements:
+            self._statements[code] = statements_of(code, lambda number: self._text_of(code, module, number))
+        self._running.append(_Activation(self._statements[code], self._current()))
+        return self._on_line
+
+    def _text_of(self, code: CodeType, module: str, number: int) -> str | None:
+        if (code.co_filename, number) in self._user_lines:
+            return self._user_lines[code.co_filename, number]
+        # Any other file of the user's may have been edited since, or be another one of that name.
+        is_imported = os.path.isabs(code.co_filename) and not is_user_file(code.co_filename, module)
+        return linecache.getline(code.co_filename, number) if is_imported else None
+
+    def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
+        activation = self._running[-1]
+        if event == "return":
+            self._running.pop()
+            if activation.caller and activation.current and _holds_a_number(arg):
+                activation.caller.results.append(activation.current)
+        elif event == "line":
+            statement = activation.statements.get(frame.f_lineno) or Statement(frame.f_lineno)
+            if activation.current is None or activation.current.statement is not statement:
+                self._begin(activation, statement, frame)
+        return self._on_line
+
+    def _begin(self, activation: _Activation, statement: Statement, frame: FrameType) -> None:
+        if activation.current:
+            for name in activation.current.statement.assigns:
+                activation.assigned[name] = activation.current
+        self._count += 1
+        execution = Execution(self._count, library_source(frame, statement.number), statement, activation.caller)
+        activation.current = execution
+        with torchapi.unobserved():
+            reads = (self._read(activation, name, frame) for name in statement.reads)
+            execution.reads = [read for read in reads if read]
+
+    def _read(self, activation: _Activation, name: Name, frame: FrameType) -> Read | None:
+        """Return what a dotted name holds, as far as it leads to a tensor or to numbers."""
+        is_local = name[0] in frame.f_locals
+        value = frame.f_locals[name[0]] if is_local else frame.f_globals.get(name[0], _MISSING)
+        length = 1
+        owner = None
+        while length < len(name) and not isinstance(value, (Tensor, np.ndarray, list, tuple)):
+            owner, value = value, _attribute(value, name[length])
+            length += 1
+        known = name[:length]
+        is_measured = activation.current is not None and name in activation.current.statement.measures
+        if isinstance(value, Tensor):
+            state = self.state_of(value)
+            return Read(".".join(known), state.shown, state, is_measured)
+        shown = _describe_numbers(value)
+        if shown is None:
+            return None
+        read = Read(".".join(known), shown, is_measured=is_measured, assigned_by=activation.assigned.get(known))
+        read.root = self._roots.get(id(value))
+        if read.assigned_by or read.root:
+            return read
+        if length == 1 and is_local:
+            read.is_argument = True
+        elif id(owner) in self._module_names:
+            prefix = self._module_names[id(owner)]
+            read.root = Root("attribute", f"{prefix}.{known[-1]}" if prefix else known[-1], shown)
+        else:
+            read.root = Root("attribute", read.name.removeprefix("self."), shown)
+        return read
+
+
+@functools.cache
+def _is_model_code(filename: str, module: str) -> bool:
+    """Return whether a function is the user's, or a library's other than torch, NumPy and Python."""
+    if is_user_file(filename, module):
+        return True
+    return package_of(module) not in _NOT_MODEL_CODE and not filename.startswith("<")
+
+
+def _attribute(owner: object, name: str) -> Any:
+    """Look an attribute up without running a property, which would change the pass."""
+    state = state_of(owner)
+    if isinstance(owner, Module):
+        for table in (owner._parameters, owner._buffers, owner._modules):
+            if name in table:
+                return table[name]
+    return state.get(name, _MISSING)
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, (list, tuple)):
+        return [] if all(type(item) in (int, float) for item in value) else list(enumerate(value))
+    if isinstance(value, dict):
+        return list(dict.items(value))
+    state = state_of(value)
+    if isinstance(value, Mapping) and isinstance(state.get("data"), dict):
+        return list(state["data"].items())
+    return list(state.items())
+
+
+def _holds_a_number(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_a_number, value))
+    return type(value) in (int, float) or isinstance(value, (np.ndarray, np.number))
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _span(lowest: float, highest: float) -> str:
+    return show(lowest) if lowest == highest else f"{show(lowest)}..{show(highest)}"
+
+
+def _describe_numbers(value: Any) -> str | None:
+    """Return a number, an array or a list of numbers in a few words. Return None for all else."""
+    if type(value) in (int, float):
+        return show(value)
+    if isinstance(value, np.number):
+        return show(value.item())
+    is_short_tuple = isinstance(value, tuple) and 0 < len(value) <= _LONGEST_TUPLE_SHOWN
+    if is_short_tuple and all(type(item) is int for item in value):
+        return str(tuple(value))
+    if isinstance(value, (list, tuple)):
+        numbers = list(_numbers_in(value))
+        if not numbers or None in numbers:
+            return None
+        return f"{_span(min(numbers), max(numbers))}, length {len(value)}"
+    if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "iuf":
+        return f"{_span(value.min().item(), value.max().item())}, shape {list(value.shape)}"
+    return None
+
+
+def _numbers_in(value: Any) -> Iterator[Any]:
+    """Yield the numbers of nested lists. The first item that is no number ends that with a None."""
+    for item in value:
+        if isinstance(item, (list, tuple)):
+            yield from _numbers_in(item)
+        elif type(item) in (int, float):
+            yield item
+        else:
+            yield None
+            return
