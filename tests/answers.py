@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-_NOT_ABOUT_THE_REPORT = ("needs_weights", "scan", "all_rows")
+_NOT_ABOUT_THE_REPORT = ("scan", "all_rows")
 
 
 def _column(samples, key):
@@ -38,6 +38,13 @@ def _agrees(got, want):
     return got == (pytest.approx(want, rel=1e-3) if isinstance(want, float) else want)
 
 
+def _evidence_fits(got, needs_weights):
+    """A fault that needs the weights cannot come from a replay. Any other inside a module must."""
+    if needs_weights:
+        return got["evidence"] != "replay"
+    return got["evidence"] == "replay" or not got["module"] or got["verdict"] == "inconclusive"
+
+
 def mismatches(report, expect):
     """By key, what the report has in place of the answer."""
     got, text, wrong = _observed(report), json.dumps(report, ensure_ascii=False), {}
@@ -47,6 +54,9 @@ def mismatches(report, expect):
         elif key == "never_says":
             seen = re.search(want, text)
             right = seen is None
+        elif key == "needs_weights":
+            seen = got["evidence"]
+            right = _evidence_fits(got, want)
         elif key == "first_fix":
             seen = report["cause"]["fixes"][0]
             right = re.search(want, seen)

@@ -1,6 +1,11 @@
 import contextlib
 import os
 import re
+import shlex
+import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +30,33 @@ def private_home(tmp_path_factory):
     os.makedirs(os.path.join(cache, "simgpu"), exist_ok=True)  # and so does the simulated device, built once
     (home / "cache" / "simgpu").symlink_to(os.path.join(cache, "simgpu"))
     os.environ.update(REPLAY_KEY_FILE=str(home / "key"), XDG_CACHE_HOME=str(home / "cache"), OMP_NUM_THREADS="1")
+
+
+def pytest_report_header():
+    return f"replay: {Path(replay.__file__).parent}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def commands(tmp_path_factory):
+    """Make the commands that tests type run this Python, whatever is on PATH or installed."""
+    folder = tmp_path_factory.mktemp("bin")
+    targets = {entry.name: entry.value for entry in metadata.entry_points(group="console_scripts")}
+    targets["replay"] = "replay.cli:main"
+    installed = Path(sysconfig.get_path("scripts"))
+    for name in ("replay", "torchrun", "accelerate"):
+        if name in targets and not (installed / name).exists():
+            module, function = targets[name].split(":")
+            code = f"import sys; from {module} import {function}; sys.exit({function}())"
+            (folder / f"{name}_command.py").write_text(code)
+            _write_command(folder / name, sys.executable, str(folder / f"{name}_command.py"))
+    if not (installed / "python").exists():
+        _write_command(folder / "python", sys.executable)
+    os.environ["PATH"] = os.pathsep.join([str(folder), str(installed), os.environ["PATH"]])
+
+
+def _write_command(path, *words):
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    path.chmod(0o755)
 
 
 @pytest.fixture(scope="session")

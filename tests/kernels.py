@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import nbformat
 from jupyter_client.manager import start_new_kernel
 
-from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, JOB_ENVIRONMENT
+from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, JOB_ENVIRONMENT, skip_without_its_device
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Gives the kernel a `cuda` device, where the machine has none.
@@ -83,6 +83,8 @@ class Kernel:
 
 @contextlib.contextmanager
 def kernel_in(folder, on_device=False):
+    if on_device:
+        skip_without_its_device(DEVICE_RUNNER)
     environment = {**os.environ, **JOB_ENVIRONMENT, **(DEVICE_ENVIRONMENT if on_device else {})}
     manager, client = start_new_kernel(cwd=str(folder), env=environment, startup_timeout=300)
     try:

@@ -6,9 +6,11 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,16 +28,41 @@ JOB_ENVIRONMENT = {
 SILENT_DEATH = {"CUDALIKE_DEATH": "kill", "CUDALIKE_QUIET": "1", "SIMGPU_DEATH": "kill", "SIMGPU_QUIET": "1"}
 # What runs a job on `cuda`: a real GPU where there is one, and the simulated device otherwise.
 HAS_GPU = torch.cuda.is_available()
+DEVICES = torch.cuda.device_count() if HAS_GPU else 2
 DEVICE_RUNNER = [] if HAS_GPU else [SIMGPU]
+_ALL_DEVICES = ",".join(map(str, range(DEVICES)))
 DEVICE_ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "0,1",
+    # A scheduler may have given us only some of the machine's GPUs.
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", _ALL_DEVICES) if HAS_GPU else _ALL_DEVICES,
     "SIMGPU_DEVICES": "2",
     "DS_ACCELERATOR": "cuda",
     "USE_HUB_KERNELS": "0",
 }
+simulated_only = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated device's counters or switches")
+real_only = pytest.mark.skipif(not HAS_GPU, reason="only a real GPU can settle this")
+two_devices = pytest.mark.skipif(DEVICES < 2, reason="it needs two GPUs")
+
+
+def why_no_simulated_device():
+    """What keeps this machine from running it, or None."""
+    if torch.version.cuda or torch.version.hip:
+        return f"the simulated device needs a CPU build of torch, and {torch.__version__} is a build for GPUs"
+    if sys.platform != "linux":
+        return "the simulated device needs Linux"
+    if not shutil.which("g++"):
+        return "the simulated device needs g++"
+    return None
+
+
+def skip_without_its_device(command):
+    """Skip the test if the command names the simulated device, and this machine cannot run it."""
+    reason = why_no_simulated_device()
+    if reason and any(SIMGPU in str(word) for word in command):
+        pytest.skip(reason)
 
 
 def start(command, cwd, env=None, **options):
+    skip_without_its_device(command)
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     environment = {**os.environ, **JOB_ENVIRONMENT, **(env or {})}
     words = [str(word) for word in command]

@@ -2,15 +2,17 @@
 
 import importlib.util
 import json
+import os
 import re
+import subprocess
 
 import pytest
 
 from tests.answers import mismatches
-from tests.support import CRASHES, SILENT_DEATH, capture, copy_case, diagnose, picked, run
+from tests.support import CRASHES, ROOT, SILENT_DEATH, capture, copy_case, diagnose, picked, run
 
 CASES = {path.parent.name: json.loads(path.read_text()) for path in sorted(CRASHES.glob("*/case.json"))}
-# The others run in `make test-all`. tests/golden diagnoses stored captures of many of them.
+# `make test-wheel` runs one share of the others. tests/golden diagnoses stored captures of many of them.
 EVERY_RUN = (
     *("llama-pad-token-deepspeed", "bert-long-text-eval", "lightning-void-pixels"),
     *("ddp-rotary-cache", "gnn-batched-edges", "bce-unbounded-output", "moe-skip-route", "fsdp-cast-timestep"),
@@ -18,10 +20,32 @@ EVERY_RUN = (
     *("getitems-whole-batch", "edge-type-keys", "nan-without-an-assert", "tabnet-nan-guarded"),
 )
 KILLED_EVERY_RUN = ("bce-unbounded-output", "gnn-batched-edges", "ddp-rotary-cache", "half-precision-sampling")
+SHARES = 8
+
+
+def share_of_the_commit():
+    """From 1 to SHARES. It follows from the commit's hash, so every checkout of one commit runs the same cases."""
+    try:
+        commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        return 1
+    return int(commit, 16) % SHARES + 1
+
+
+SHARE = os.environ.get("REPLAY_TEST_SHARE") or str(share_of_the_commit())
+if SHARE not in ("all", "none", *map(str, range(1, SHARES + 1))):
+    raise ValueError(f"SHARE is {SHARE!r}, and must be all, none or a number from 1 to {SHARES}")
 
 
 def chosen(names, quick):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+    """The ``quick`` cases always run. The others are slow, and are dealt into the shares in turn."""
+    cases = [pytest.param(name) for name in names if name in quick]
+    for place, name in enumerate(name for name in names if name not in quick):
+        marks = [pytest.mark.slow]
+        if SHARE in ("all", str(place % SHARES + 1)):
+            marks.append(pytest.mark.wheel)
+        cases.append(pytest.param(name, marks=marks))
+    return cases
 
 
 def arguments(code):

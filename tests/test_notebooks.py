@@ -12,7 +12,16 @@ from nbclient import NotebookClient
 import replay
 from replay.store.capture import is_paused, open_capture
 from tests.kernels import DEVICE, kernel_in
-from tests.support import CUDALIKE, DEVICE_ENVIRONMENT, HAS_GPU, JOB_ENVIRONMENT, ROOT, SAMPLE, free_port
+from tests.support import (
+    CUDALIKE,
+    DEVICE_ENVIRONMENT,
+    HAS_GPU,
+    JOB_ENVIRONMENT,
+    ROOT,
+    SAMPLE,
+    free_port,
+    skip_without_its_device,
+)
 
 pytestmark = pytest.mark.xdist_group("notebooks")
 
@@ -240,6 +249,7 @@ with replay.capture():
     ],
 )
 def test_the_example_goes_from_an_unplanned_crash_to_a_checked_fix(tmp_path, setup, environment, error):
+    skip_without_its_device([setup])
     shutil.copytree(SAMPLE, tmp_path / "captures" / SAMPLE.name)
     (tmp_path / "examples").mkdir()
     notebook = nbformat.read(ROOT / "examples" / "post-mortem.ipynb", 4)

@@ -3,24 +3,22 @@
 import json
 
 import pytest
-import torch
 
 from tests.support import (
     CRASHES,
     DEVICE_ENVIRONMENT,
     DEVICE_RUNNER,
-    HAS_GPU,
     capture,
     copy_case,
     picked,
     rows,
     run,
     script,
+    simulated_only,
+    two_devices,
 )
 
 pytestmark = pytest.mark.gpu
-simulated_only = pytest.mark.skipif(HAS_GPU, reason="it reads the simulated device's counters")
-two_devices = pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two devices")
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_launchers(name, tmp_path, investigate):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["zero2", "zero3"])
+@pytest.mark.parametrize("strategy", ["zero2", pytest.param("zero3", marks=pytest.mark.wheel)])
 def test_zero_losses_are_unchanged_and_its_checkpoint_serves_as_weights(strategy, tmp_path, investigate):
     command = [*TORCHRUN, *JOB, strategy]
     bare, wrapped = run(command, tmp_path, SILENT_DEATH), capture(command, tmp_path, env=SILENT_DEATH)
@@ -79,6 +79,7 @@ def test_zero_losses_are_unchanged_and_its_checkpoint_serves_as_weights(strategy
 
 
 @pytest.mark.slow
+@pytest.mark.wheel
 @pytest.mark.parametrize("folders", [("crash_dir", "crash_dir"), ("node0", "node1")], ids=["shared", "separate"])
 def test_two_nodes_merge_without_clocks(folders, tmp_path):
     node = ["torchrun", "--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
