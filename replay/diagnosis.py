@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .finding import Gap, Phase
+from .finding import DerivationLine, Gap, Phase
 from .jsonform import INTERNAL, ONLY_IF_SET, Json, to_json
 
 Verdict = Literal["reproduced", "not-reproduced", "inconclusive"]
@@ -13,7 +13,6 @@ Ended = Literal["assert", "illegal-access", "out-of-memory", "timeout", "excepti
 BatchStatus = Literal["fails", "clean", "undecided", "unchecked"]
 RankRole = Literal["faulty", "asserted", "bystander", "clean", "undecided", "unchecked", "missing"]
 Proof = Literal["passed", "second-fault", "failed", "untested"]
-DerivationPart = Literal["op", "index", "bound"]
 Evidence = Literal["replay", "recorded"]
 CauseId = Literal[
     "token-outside-vocab",
@@ -143,16 +142,6 @@ class NextFault:
     position: tuple[int, ...]
     source: str | None
     summary: str
-
-
-@dataclass(frozen=True)
-class DerivationLine:
-    """A line of code that took part in making an index or its bound."""
-
-    source: str
-    text: str | None  # None where the capture does not hold the line
-    values: dict[str, str]  # what it read, by name
-    part: DerivationPart
 
 
 @dataclass(frozen=True)

@@ -184,6 +184,19 @@ class Finding:
         return f"{self.site.describe()}: {self.describe_value()}"
 
 
+DerivationPart = Literal["op", "index", "bound"]
+
+
+@dataclass(frozen=True)
+class DerivationLine:
+    """A line of code that took part in making an index or its bound."""
+
+    source: str
+    text: str | None  # None where the capture does not hold the line
+    values: dict[str, str]  # what it read, by name
+    part: DerivationPart
+
+
 GapKind = Literal[
     "weights",  # an operand or a branch depends on weights or chance
     "unreplayable",  # the model cannot be rebuilt, or stops in replay

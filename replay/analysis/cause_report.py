@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..diagnosis import CauseReport, DerivationLine, FaultReport
-from ..finding import show
+from ..diagnosis import CauseReport, FaultReport
+from ..finding import DerivationLine, show
 from .causes import find_cause, usual_why_now
 from .causes.proof import as_sentence, prove
 from .causes.study import FaultStudy
@@ -35,7 +35,7 @@ def report_cause(study: FaultStudy, scanned: Scanned | None, origin: Origin | No
         fixes=list(map(as_sentence, remedies)),
         remedies=remedies,
         next_fault=waiting,
-        derivation=study.derivation.lines or _lines_without_a_replay(study),
+        derivation=[*(study.derivation.lines or _faulty_line(study)), *_lines_of_the_scores(study)],
     )
 
 
@@ -57,15 +57,18 @@ def _which_model(study: FaultStudy) -> str | None:
     return f"The fault is in {failing}, and not in {' or '.join(sorted(map(str, others)))}." if others else None
 
 
-def _lines_without_a_replay(study: FaultStudy) -> list[DerivationLine]:
-    """Return the faulty line with its operand and, where a model's scores set the bound, the line that made those."""
+def _lines_of_the_scores(study: FaultStudy) -> list[DerivationLine]:
+    """Return the model's lines that set the bound of a loss in the loop."""
+    is_in_the_loop = study.trace.role.kind == "label" and study.finding.module is None
+    return study.output_derivation.lines if is_in_the_loop else []
+
+
+def _faulty_line(study: FaultStudy) -> list[DerivationLine]:
+    """Return the line with its operand, where nothing more is known."""
     fault, finding = study.fault, study.finding
     if fault.source is None:
         return []
     text = with_code(FaultReport(rank=fault.batch.rank, source=fault.source), study.surveyor.capture).source_text
     name = study.trace.source.name if study.trace.source and study.trace.source.is_direct else finding.operand
     values = {name: f"{show(finding.min)}..{show(finding.max)}, shape {list(finding.shape)}"}
-    lines = [DerivationLine(fault.source, text, values, "op")]
-    if study.trace.role.kind == "label" and finding.module is None:
-        lines += study.output_derivation.lines
-    return lines
+    return [DerivationLine(fault.source, text, values, "op")]

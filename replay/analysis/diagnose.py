@@ -174,6 +174,8 @@ def _fault(study: FaultStudy) -> FaultReport:
     fault, finding, source, tokenizer = study.fault, study.finding, study.trace.source, study.tokenizer
     token = tokenizer.token(finding.value) if tokenizer and study.is_vocabulary else None
     first_cell = source.first if source and len(source.cells) else None
+    # A job that is a library's command has no line of the user's.
+    library_line = None if fault.source else next(iter(study.derivation.lines), None)
     return FaultReport(
         rank=fault.batch.rank,
         step=fault.batch.step,
@@ -186,7 +188,8 @@ def _fault(study: FaultStudy) -> FaultReport:
         bound=finding.bound,
         position=finding.position,
         token=token,
-        source=fault.source,
+        source=library_line.source if library_line else fault.source,
+        source_text=library_line.text if library_line else None,
         token_role=tokenizer.role(study.index) if tokenizer and token is not None else None,
         input=first_cell,
         count=finding.count,

@@ -20,6 +20,10 @@ from .libraries import KERNEL_LIBRARIES, LIBRARIES, is_installed, package_of
 
 _OURS = PACKAGE_FOLDER + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep
+_COMMAND_FOLDERS = {
+    os.path.realpath(sysconfig.get_path("scripts", scheme))
+    for scheme in (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+}
 
 
 @functools.lru_cache(maxsize=8192)
@@ -28,7 +32,15 @@ def is_user_file(filename: str, module: str) -> bool:
         return False
     if filename.startswith("<"):
         return filename.startswith(("<ipython", "<stdin", "<cell")) or (filename == "<string>" and module == "__main__")
+    if _is_installed_command(filename):
+        return False
     return not (is_installed(filename, module) or "torchinductor_" in filename)
+
+
+def _is_installed_command(filename: str) -> bool:
+    """Whether pip wrote this file for a package's command, such as `trl`. It only calls that package's `main()`."""
+    folder, name = os.path.split(filename)
+    return "." not in name and os.path.realpath(folder) in _COMMAND_FOLDERS
 
 
 def short_path(filename: str, root: str) -> str:
@@ -36,9 +48,13 @@ def short_path(filename: str, root: str) -> str:
     return cell_name(filename) or (filename.removeprefix(root + os.sep) if root else filename)
 
 
-def library_source(frame: FrameType, line: int, root: str = "") -> str:
+def library_place(filename: str, line: int, root: str = "") -> str:
     """``file:line``, with an installed file named from its package on."""
-    return place(short_path(frame.f_code.co_filename.rpartition("site-packages/")[2], root), line)
+    return place(short_path(filename.rpartition("site-packages/")[2], root), line)
+
+
+def library_source(frame: FrameType, line: int, root: str = "") -> str:
+    return library_place(frame.f_code.co_filename, line, root)
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -81,7 +97,7 @@ def user_source(frame: FrameType | None, root: str) -> str | None:
     return None if frame is None else place(short_path(frame.f_code.co_filename, root), frame.f_lineno)
 
 
-def _first_outside_torch(frame: FrameType | None) -> FrameType | None:
+def first_outside_torch(frame: FrameType | None) -> FrameType | None:
     while frame is not None:
         is_torchs = package_of(frame.f_globals.get("__name__")) == "torch"
         if not (is_torchs or is_replay_frame(frame) or frame.f_code.co_name == "__torch_function__"):
@@ -92,13 +108,13 @@ def _first_outside_torch(frame: FrameType | None) -> FrameType | None:
 
 def nearest_source(frame: FrameType | None, root: str) -> str | None:
     """``file:line`` of the innermost frame that is not torch's, be it the user's or a library's."""
-    frame = _first_outside_torch(frame)
+    frame = first_outside_torch(frame)
     return None if frame is None else library_source(frame, frame.f_lineno, root)
 
 
 def library_caller(frame: FrameType | None) -> str | None:
     """The library's function that made a call, as ``Class.method``. None where the user's own code made it."""
-    frame = _first_outside_torch(frame)
+    frame = first_outside_torch(frame)
     if frame is None or is_user_file(frame.f_code.co_filename, frame.f_globals.get("__name__") or ""):
         return None
     if frame.f_code.co_varnames[:1] == ("self",):

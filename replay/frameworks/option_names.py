@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
+import re
+import sys
 from collections.abc import Iterable
+from types import FrameType
+from typing import Literal
 
 from .libraries import package_of
 
@@ -17,6 +22,47 @@ _CLASS_COUNTS = {
 _WRAP_OTHERS = ("fastai",)  # their models are plain Sequentials
 # These call the tokenizer themselves, with a length that the model holds.
 _LENGTH_LIMITS = {"sentence_transformers": "model.max_seq_length"}
+
+FlagPurpose = Literal["length", "target-length", "new-tokens", "pad-token", "classes"]
+# What commands call each setting, the likeliest first. Dashes count as underscores.
+_FLAGS: dict[FlagPurpose, str] = {
+    "length": "max_seq_length max_seq_len max_source_length max_length block_size cutoff_len model_max_length seq_len",
+    "target-length": "max_target_length max_label_length",
+    "new-tokens": "max_new_tokens max_completion_length",
+    "pad-token": "pad_token",
+    "classes": "num_classes num_labels n_classes",
+}
+_MOST_FLAGS = 2000
+_PLAIN_FLAG = re.compile(r"--[A-Za-z][\w-]{0,60}")
+
+
+def flag_for(purpose: FlagPurpose, flags: Iterable[str]) -> str | None:
+    """Return the one of a command's flags that sets this."""
+    spelled = {flag.removeprefix("--").replace("-", "_"): flag for flag in sorted(flags) if _PLAIN_FLAG.fullmatch(flag)}
+    return next((spelled[name] for name in _FLAGS[purpose].split() if name in spelled), None)
+
+
+def flags_on_stack(frame: FrameType | None) -> list[str]:
+    """Return the long options of the parsers that the running functions hold."""
+    flags: dict[str, None] = {}
+    while frame is not None:
+        # Reading a frame's variables keeps them alive for longer, so other frames are left alone.
+        if any("parse" in name.lower() for name in frame.f_code.co_names):
+            for value in list(frame.f_locals.values()):
+                if issubclass(type(value), argparse.ArgumentParser):
+                    flags.update(dict.fromkeys(_flags_of(value)))
+        frame = frame.f_back
+    return list(flags)[:_MOST_FLAGS]
+
+
+def _flags_of(parser: argparse.ArgumentParser) -> list[str]:
+    flags: list[str] = []
+    for action in parser._actions:
+        flags += filter(_PLAIN_FLAG.fullmatch, action.option_strings)
+        if isinstance(action, argparse._SubParsersAction):
+            chosen = (command for name, command in action.choices.items() if name in sys.orig_argv)
+            flags += [flag for command in chosen for flag in _flags_of(command)]
+    return flags
 
 
 def class_count_argument(root_class: str, all_classes: Iterable[str]) -> str | None:

@@ -47,7 +47,7 @@ def check_op(
 ) -> GuardError | None:
     """Returns the error to raise in place of the op, under the guard."""
     op, limits = readable_limits(recorder, rule, args, kwargs, frame)
-    return check_limits(recorder, op, limits, frame, where)
+    return check_limits(recorder, op, limits, frame, where, arguments=args)
 
 
 def readable_limits(
@@ -64,7 +64,13 @@ def readable_limits(
 
 
 def check_limits(
-    recorder: Recorder, op: str, limits: list[Limit], frame: FrameType, where: Where, caller: Caller | None = None
+    recorder: Recorder,
+    op: str,
+    limits: list[Limit],
+    frame: FrameType,
+    where: Where,
+    caller: Caller | None = None,
+    arguments: tuple[Any, ...] = (),
 ) -> GuardError | None:
     """``caller`` is given where the stack no longer shows it."""
     if not limits:
@@ -82,6 +88,8 @@ def check_limits(
         if len(passing) == len(measured):
             return None
         limit, extremes = measured[len(passing)]
+        if caller is None:
+            recorder.sources.note_fault(caller_of_op(frame), op, limit, extremes, arguments)
         _send_breach(recorder, op, limit, limits, extremes, frame, where, caller or locate(recorder, frame))
     fault = recorder.journal.clerk.last_fault
     refuses = recorder.settings.guard and not limit.unchecked

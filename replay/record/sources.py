@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import linecache
 import os
 import sys
 from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType
+from typing import Any
 
+from ..cuda.limit import Limit
+from ..finding import Extremes
 from ..frameworks.callsite import is_user_file, short_path, user_frame
 from ..frameworks.cells import notebook_name, place, running_cell, running_shell, timed_line
+from ..frameworks.option_names import flags_on_stack
 from ..store.records import SourceLine, SourcesRecord
 from ..store.secrets import known_secrets, redact, redact_code
+from .fault_lines import FaultyOperand, lines_behind
 from .journal import Journal
 
 _MAX_LINES, _LONGEST_LINE = 20_000, 200
+_MAX_FAULTS = 16
 _CELL_MAGIC = "get_ipython().run_cell_magic("  # what IPython makes of such a cell: all of it in one string
 
 
@@ -49,10 +56,22 @@ class Sources:
 
     def note_functions(self, functions: Iterable[FunctionType]) -> None:
         """A replay may stop at any line of these, and their bytecode is in the capture already."""
+        if not self._record.flags:
+            self._record.flags = flags_on_stack(sys._getframe())
+            self._saved_in = None
         for function in functions:
             if is_user_file(function.__code__.co_filename, function.__globals__.get("__name__") or ""):
                 linecache.checkcache(function.__code__.co_filename)
                 self._keep_whole(function.__code__)
+
+    def note_fault(self, frame: FrameType, op: str, limit: Limit, seen: Extremes, arguments: tuple[Any, ...]) -> None:
+        """Keep the lines behind an operand that breaks its rule. Only the first faults can have ended the job."""
+        if len(self._record.faults) >= _MAX_FAULTS or limit.derive:
+            return
+        operand = FaultyOperand(op, self.place_of(frame), limit.operand, seen, arguments)
+        with contextlib.suppress(Exception):  # the fault's own record must be written whatever the source is like
+            self._record.faults += filter(None, [lines_behind(frame, operand, self._root, self._shown)])
+            self._saved_in = None
 
     def record(self) -> SourcesRecord:
         self._record.lines = list(self._lines.values())
@@ -82,9 +101,12 @@ class Sources:
         if len(self._lines) >= _MAX_LINES:
             return
         text = (text or linecache.getline(code.co_filename, number)).rstrip()
-        text = "" if text.startswith(_CELL_MAGIC) else _cut(redact_code(text, self._secrets))
+        text = "" if text.startswith(_CELL_MAGIC) else self._shown(text)
         self._lines[file, number] = SourceLine(file, number, _name_of(code), text)
         self._saved_in = None
+
+    def _shown(self, code: str) -> str:
+        return _cut(redact_code(code, self._secrets))
 
 
 def _cut(text: str) -> str:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from ..cuda.failures import HARDWARE_XIDS
 from ..diagnosis import (
     CauseReport,
-    DerivationLine,
     FaultReport,
     GpuReport,
     Proof,
@@ -20,6 +19,7 @@ from ..diagnosis import (
     Suspect,
     Unusual,
 )
+from ..finding import DerivationLine
 from ..text import counted, number_ranges
 from .occasion import describe_occasion
 from .view import Code, Section, View

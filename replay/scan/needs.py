@@ -13,12 +13,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..analysis.facts.fingerprint import Fingerprint
-from ..analysis.facts.inputs import Input, call_inputs
+from ..analysis.facts.inputs import Input, axes_of_length, call_inputs
 from ..analysis.investigation import Investigation
 from ..analysis.survey.verdicts import BatchVerdict, bounds_at
 from ..cuda.table import takes_class_labels
 from ..finding import Finding, Site
-from ..shadow.protocol import Cut, Outcome, Replace
+from ..shadow.edits import Replace, Resize
+from ..shadow.protocol import Outcome
 from ..store.records import CallRecord
 from .criterion import LABEL_COLUMNS, TOKEN_COLUMNS, Criterion
 from .loop_length import with_loop_length
@@ -86,7 +87,7 @@ class _CallProbe:
         planted = min(2 * (largest + _LARGEST_OFFSET), int(np.iinfo(given.values.dtype).max))
         flat = given.values.reshape(-1)
         old = int(flat[flat >= 0][-1]) if (flat >= 0).any() else int(flat[-1])
-        edit = Replace((str(given.key),), old, planted)
+        edit = Replace((given.path,), old, planted)
         outcome = self.investigation.surveyor.replay(self.verdict.batch, self.call, edits=(edit,), stop_at_fault=False)
         faults = []
         for fault in filter(None, (outcome.fault, *outcome.later_faults)):
@@ -126,7 +127,8 @@ class _CallProbe:
         if not tables or width < 3:
             return
         surveyor = self.investigation.surveyor
-        short, longer = (surveyor.replay(batch, self.call, edits=(Cut(width, to),)).checked for to in (2, 3))
+        axes = axes_of_length(self.call, width)
+        short, longer = (surveyor.replay(batch, self.call, edits=(Resize(axes, most=to),)).checked for to in (2, 3))
         model = Fingerprint(self.investigation.capture.rank(batch.rank), self.call)
         for key in tables:
             bound = self.outcome.checked[key].bound

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from ..finding import Extremes, Finding, Phase
+from ..finding import DerivationLine, Extremes, Finding, Phase
 from ..jsonform import Json, to_json
 from .format import MAX_RANKS
 from .nan import Birth, Lasted
@@ -371,6 +371,18 @@ class SourceLine(NamedTuple):
     text: str
 
 
+@dataclass(frozen=True)
+class FaultLines:
+    """The lines behind an operand that was recorded breaking its rule, the faulty line first."""
+
+    op: str
+    source: str | None
+    extremes: Extremes  # with the op and its line, they tell which fault this is
+    index: str | None  # what that line calls the operand
+    indexed: str | None  # and the tensor that it indexes
+    lines: list[DerivationLine]
+
+
 @dataclass(eq=False, kw_only=True)
 class SourcesRecord(Record):
     """What the process ran, and those lines of the user's code that a report may name."""
@@ -381,6 +393,8 @@ class SourcesRecord(Record):
     cell: str | None = None  # the last one in which anything was recorded
     cell_step: int = 0  # the first step of that cell
     lines: list[SourceLine] = field(default_factory=list)
+    faults: list[FaultLines] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)  # the options that the command takes, without any value
 
 
 @dataclass(eq=False, kw_only=True)

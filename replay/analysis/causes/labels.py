@@ -115,7 +115,7 @@ def label_outside_classes(study: FaultStudy) -> Cause | None:
     if study.trace.made_by == "loop":
         summary += " No sample holds it: the loop writes it over the loader's labels."
         repair = Fix(f"Or make the loop write a label within 0..{bound - 1}")
-    elif study.derivation.index_line and not (source and source.is_direct):
+    elif study.is_computed:
         summary += f" {describe_index(study)}"
     elif source and source.offset:
         added = int(source.offset)
@@ -148,7 +148,9 @@ def _more_classes(study: FaultStudy) -> Fix:
         return replace(resize_fix(study, None, "the output layer"), text=text)
     growth = growth_to(study, size)
     code = f"{_class_count_argument(study)}={size}"
-    if study.is_table or (len(growth.layers) > 1 and not study.model.config):
+    if flag := study.flag("classes"):
+        code = f"{flag} {size}"
+    elif study.is_table or (len(growth.layers) > 1 and not study.model.config):
         code = describe_growth(study, growth) or code
     return Fix(text, code, checkpoint_price(study, "the table" if study.is_table else "the output layer"), (growth,))
 

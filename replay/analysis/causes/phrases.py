@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from ...diagnosis import DerivationLine
-from ...finding import show
+from ...finding import DerivationLine, show
 from ...shadow.derivation.result import Root
 from .study import FaultStudy
 
 _MOST_ROOTS = 4
-_LONGEST_QUOTE = 90
+_MOST_LINES_QUOTED = 3
+_LONGEST_QUOTE = 110
 _MOST_TELLING_FIRST = ("input", "size", "buffer", "attribute", "parameter")
+
+
+def _code_of(line: DerivationLine) -> str | None:
+    """Return a line without its comment, if it is short enough for a sentence."""
+    code = (line.text or "").partition("  #")[0]
+    return code if 0 < len(code) <= _LONGEST_QUOTE and "`" not in code else None
 
 
 def quoted(line: DerivationLine) -> str:
     """Return a line as a sentence's subject."""
-    code = (line.text or "").partition("  #")[0]
-    if not code or len(code) > _LONGEST_QUOTE or "`" in code:
-        return f"The line at {line.source}"
-    return f"`{code}`, at {line.source},"
+    code = _code_of(line)
+    return f"`{code}`, at {line.source}," if code else f"The line at {line.source}"
 
 
 def _listed(roots: list[Root]) -> str:
@@ -39,18 +43,33 @@ def describe_index(study: FaultStudy) -> str:
     """Return a sentence on what a computed index was made from."""
     derivation = study.derivation
     source = study.trace.source
+    if not study.can_be_replayed:
+        return _describe_recorded_index(study)
     line = derivation.index_line
     sentence = f"{quoted(line)} makes the index {study.index}" if line else f"The index is {study.index}"
     if derivation.index_roots:
         sentence += f"{'' if line else ', made'} from {_listed(derivation.index_roots)}"
     elif source:
         sentence += f"{'' if line else ', made'} from `{source.name}`"
-    elif not study.can_be_replayed:
-        sentence += ". No field of the batch holds it, and the code that computed it cannot be replayed"
     if source and len(source.cells) and source.offset:
         held = show(source.held[0].item())
         return f"{sentence}: `{source.first}` is {held}, and {show(int(source.offset))} is added to it."
     return f"{sentence}."
+
+
+def _describe_recorded_index(study: FaultStudy) -> str:
+    derivation = study.derivation
+    source = study.trace.source
+    name = f"`{derivation.index_names[0]}`" if derivation.index_names else "The index"
+    sentence = f"{name} holds {study.index}" if derivation.index_names else f"{name} is {study.index}"
+    if source and len(source.cells):
+        sentence += f", made from `{source.first}`, which is {show(source.held[0].item())}"
+    lines = [_code_of(line) for line in derivation.lines if line.part == "index"]
+    if nearest := [f"`{code}`" for code in lines if code][:_MOST_LINES_QUOTED]:
+        return f"{sentence}. It goes back to {', and to '.join(nearest)}."
+    if source or derivation.lines:
+        return f"{sentence}."
+    return f"{sentence}. The code that computed it is not part of any replay."
 
 
 def describe_bound(study: FaultStudy) -> str:

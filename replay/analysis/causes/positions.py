@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ...frameworks.option_names import length_limit_setting
 from ...frameworks.transformers_models import is_cache_argument
-from ...shadow.edits import Axis, Resize
-from ...store.tree import children, class_name, leaves
+from ...shadow.edits import Resize
+from ...store.tree import children, class_name
+from ..facts.inputs import axes_of_length
 from ..trace.trace import Length
 from .cause import Cause, Fix, checkpoint_price, first_batch_that
 from .experiments import find_difference
@@ -24,7 +25,9 @@ def sequence_too_long(study: FaultStudy) -> Cause | None:
     one_past = length.actual == length.limit + 1
     if length.actual is None or (study.fault.record.phase == "generate" and one_past):
         return _generated_too_far(study, length, title)
-    truncation = Resize(_axes_of_length(study, length.actual), most=length.limit)
+    fetches = study.fault.batch.fetches
+    is_the_batch_size = any(fetch.size == length.actual and fetch.collation != "none" for fetch in fetches)
+    truncation = Resize(axes_of_length(study.fault.call, length.actual, is_the_batch_size), most=length.limit)
     if study.can_be_replayed and (not truncation.axes or try_edits(study, (truncation,)).proof == "failed"):
         difference = find_difference(study)  # it counts something else, such as patches, samples or steps
         is_length = difference is not None and difference.is_size and difference.features[0].axis != 0
@@ -35,7 +38,9 @@ def sequence_too_long(study: FaultStudy) -> Cause | None:
             f" Its table has {study.bound} rows, but the input's positions start at {study.bound - length.limit}."
         )
     code = f"tokens = tokens[:{length.limit}]"
-    if setting := length_limit_setting(study.model.classes.values()):
+    if flag := study.flag("target-length" if _is_the_decoders(study) else "length"):
+        code = f"{flag} {length.limit}"
+    elif setting := length_limit_setting(study.model.classes.values()):
         code = f"{setting} = {length.limit}"
     elif study.tokenizer:
         code = f"tokenizer(..., truncation=True, max_length={length.limit})"
@@ -48,16 +53,9 @@ def sequence_too_long(study: FaultStudy) -> Cause | None:
     )
 
 
-def _axes_of_length(study: FaultStudy, length: int) -> tuple[Axis, ...]:
-    """Return the axes of the call's inputs that are so long, other than one that holds the loader's samples."""
-    holds_samples = any(fetch.size == length and fetch.collation != "none" for fetch in study.fault.batch.fetches)
-    axes = []
-    for leaf in leaves(study.fault.call.inputs if study.fault.call else None):
-        dims = [dim for dim, size in enumerate(leaf.shape) if size == length]
-        if len(dims) > 1 or holds_samples:
-            dims = [dim for dim in dims if dim != 0]
-        axes += [Axis(leaf.path, dim) for dim in dims]
-    return tuple(axes)
+def _is_the_decoders(study: FaultStudy) -> bool:
+    """Return whether the positions are those of an encoder-decoder's targets."""
+    return bool(study.model.config.get("is_encoder_decoder")) and "decoder" in (study.finding.module or "").split(".")
 
 
 def _generated_too_far(study: FaultStudy, length: Length, title: str) -> Cause:
@@ -65,6 +63,8 @@ def _generated_too_far(study: FaultStudy, length: Length, title: str) -> Cause:
     if stated and study.bound - 2 <= stated <= limit:
         limit = stated
     code = f"model.generate(..., max_length={limit}, min_length=0, max_new_tokens=None)"
+    if flag := study.flag("new-tokens"):
+        code = f"{flag} N  # {limit} less the longest prompt"
     fix = Fix(f"Stop generating at {limit} tokens, prompt included", code, "longer outputs are cut off")
     skipped = f" ({study.bound} rows, of which it skips {study.bound - limit})" if limit < study.bound else ""
     summary = f"Generation ran past the model's {limit} positions{skipped}."

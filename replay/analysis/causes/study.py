@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from ...diagnosis import WeightsReport
 from ...finding import Extremes, Finding
+from ...frameworks.option_names import FlagPurpose, flag_for
 from ...shadow.derivation.result import Derivation
 from ...shadow.edits import Edit, Grow
 from ...shadow.protocol import Derive, InternalError, Outcome
+from ...store.rank import Rank
 from ...store.records import CallRecord
 from ...store.sources import sources_of
 from ...store.tree import TreePath
@@ -39,7 +41,7 @@ class FaultStudy:
     verdicts: list[BatchVerdict]
     surveyor: Surveyor
     trace: Trace = field(default_factory=Trace)
-    derivation: Derivation = field(default_factory=Derivation)  # empty where the op cannot be replayed
+    derivation: Derivation = field(default_factory=Derivation)
     lowest_in_data: float | None = None  # of the operand's values, once the whole dataset has been scanned
 
     @property
@@ -150,6 +152,18 @@ class FaultStudy:
             raise InternalError(outcome.stop.traceback)
         return outcome.derivation or Derivation()
 
+    def flag(self, purpose: FlagPurpose) -> str | None:
+        """Return the flag of the job's own command that sets this, if it has one."""
+        return flag_for(purpose, sources_of(self.surveyor.capture.rank(self.fault.batch.rank)).flags)
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether the derivation shows code that worked the index out, which is then no value of the batch."""
+        source = self.trace.source
+        if self.can_be_replayed:
+            return self.derivation.index_line is not None and not (source and source.is_direct)
+        return source is not None and not source.copied and bool(self.derivation.lines)
+
     @property
     def is_table(self) -> bool:
         return self.op in ("embedding", "embedding_bag")
@@ -181,6 +195,16 @@ class FaultStudy:
         return self.model.head_of(self.bound)
 
 
+def _recorded_derivation(rank: Rank, fault: Fault) -> Derivation:
+    """Return the lines that the job noted as the operand broke its rule."""
+    finding = fault.finding
+    for noted in sources_of(rank).faults:
+        if (noted.op, noted.source, noted.extremes) == (finding.op, finding.source, finding.extremes):
+            names = [noted.index.rpartition(".")[2]] if noted.index else []
+            return Derivation(noted.lines, index_names=names, indexed=noted.indexed)
+    return Derivation()
+
+
 def study_fault(surveyor: Surveyor, fault: Fault, verdicts: list[BatchVerdict], trace: bool = True) -> FaultStudy:
     rank = surveyor.capture.rank(fault.batch.rank)
     weights = weight_health(rank, fault.batch)
@@ -191,6 +215,8 @@ def study_fault(surveyor: Surveyor, fault: Fault, verdicts: list[BatchVerdict], 
     if trace:
         if study.can_be_replayed:
             study.derivation = study.derive()
+        else:
+            study.derivation = _recorded_derivation(rank, fault)
         attributor = Attributor(surveyor, fault, tokenizer, weights_are_bad=weights.finite is False)
         study.trace = Tracer(attributor, model, verdicts, study.derivation).trace()
     return study

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 
 from ...frameworks.transformers_models import TOKEN_SETTINGS
 from ...shadow.edits import Configure, Replace
@@ -73,9 +74,7 @@ def _outside(study: FaultStudy, summary: str, fixes: list[Fix], why_now: str | N
 def token_outside_vocabulary(study: FaultStudy) -> Cause | None:
     if study.trace.role.kind != "token" or study.trace.maker:
         return None
-    source = study.trace.source
-    is_computed = study.derivation.index_line is not None and not (source and source.is_direct)
-    if study.index < 0 and is_computed:
+    if study.index < 0 and study.is_computed:
         return computed_index(study, find_difference(study), "token-outside-vocab")
     if study.index < 0:
         repair = Fix(f"Repair the ids where the dataset makes them; {FIND_THE_REST}")
@@ -94,7 +93,7 @@ def token_outside_vocabulary(study: FaultStudy) -> Cause | None:
     if study.trace.made_by == "loop":
         summary += " No sample holds it: the loop writes it over the loader's ids."
         return _outside(study, summary, [*resize, Fix(f"Make the loop write an id below {study.bound}")])
-    if is_computed:
+    if study.is_computed:
         return computed_index(study, find_difference(study), "token-outside-vocab")
     if tokenizer:
         redo = Fix(f"Tokenise the data again: the tokenizer in use has {tokenizer.size} tokens, and none with this id")
@@ -115,7 +114,7 @@ def _known_to_the_tokenizer(study: FaultStudy, tokenizer: Tokenizer) -> Cause:
         is_eos = existing == tokenizer.roles.get("eos")
         reuse = Fix(
             "Pad with an existing token; your checkpoints still load",
-            f"tokenizer.pad_token = {json.dumps(tokenizer.token(existing), ensure_ascii=False)}",
+            _pad_with(study, tokenizer.token(existing) or ""),
             "a collator that masks labels by the pad id will mask the end-of-text token too" if is_eos else None,
             (Replace(study.paths_holding(study.index), study.index, existing),),
         )
@@ -123,6 +122,12 @@ def _known_to_the_tokenizer(study: FaultStudy, tokenizer: Tokenizer) -> Cause:
     added = counted(sum(index >= study.bound for index in tokenizer.added), "token was", "tokens were")
     why_now = first_batch_that(study, "that uses an added token")
     return _outside(study, f"{summary} {added} added without resizing.", [resize], why_now)
+
+
+def _pad_with(study: FaultStudy, token: str) -> str:
+    if flag := study.flag("pad-token"):
+        return shlex.join([flag, token])
+    return f"tokenizer.pad_token = {json.dumps(token, ensure_ascii=False)}"
 
 
 def _put_in_by_a_setting(study: FaultStudy, setting: str | None, resize: list[Fix]) -> Cause:

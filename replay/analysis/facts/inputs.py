@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...shadow.edits import Axis
 from ...store.files import DamagedRecord
 from ...store.records import CallRecord
 from ...store.tree import Tree, TreePath, children, leaves, path_name
@@ -66,3 +67,14 @@ def _as_numbers(node: Tree) -> int | list[Any] | None:
     if None in items or len({np.shape(item or 0) for item in items}) != 1:
         return None
     return items
+
+
+def axes_of_length(call: CallRecord | None, length: int, spare_the_first: bool = False) -> tuple[Axis, ...]:
+    """Return the axes of a call's tensors that are so long. Of several in one tensor, the first holds the samples."""
+    axes = []
+    for leaf in leaves(call.inputs if call else None):
+        dims = [dim for dim, size in enumerate(leaf.shape) if size == length]
+        if len(dims) > 1 or spare_the_first:
+            dims = [dim for dim in dims if dim != 0]
+        axes += [Axis(leaf.path, dim) for dim in dims]
+    return tuple(axes)

@@ -18,24 +18,22 @@ from torch import Tensor
 from torch.nn import Module
 
 from ... import torchapi
-from ...finding import show
 from ...frameworks.callsite import is_user_file, library_source
 from ...frameworks.libraries import package_of
 from ...frameworks.peek import state_of
+from ...frameworks.statements import Name, Statement, statements_of
+from ...frameworks.variables import describe_numbers, describe_span, look_up
 from ...store.tree import TreePath, path_name
 from ..engine.dispatch import Engine, OpFacts, extremes
 from ..engine.shapes import tensors_in
 from ..engine.unknown import Unknown
 from .result import Root
-from .statements import Name, Statement, statements_of
 
 _MOST_BYTES_HELD = 1 << 30
 _MOST_EXECUTIONS = 200_000
-_LONGEST_TUPLE_SHOWN = 6
 _DEEPEST_INPUT = 4
 _EXACT_UP_TO = {torch.bfloat16: 2**8, torch.float16: 2**11}
 _NARROW_DTYPES = (torch.int8, torch.uint8, torch.int16, *_EXACT_UP_TO)
-_MISSING = object()
 _NOT_MODEL_CODE = frozenset(("torch", "numpy", "sympy", package_of(__name__), *sys.stdlib_module_names))
 
 
@@ -155,7 +153,7 @@ class History:
                 self._held.append(tensor)
 
     def _name_inputs(self, path: TreePath, value: Any) -> None:
-        shown = self._describe(value) if isinstance(value, Tensor) else _describe_numbers(value)
+        shown = self._describe(value) if isinstance(value, Tensor) else describe_numbers(value)
         if shown is not None and path:
             self.inputs[path] = value
             if not isinstance(value, (int, float)):  # equal small numbers are one object
@@ -236,7 +234,7 @@ class History:
             span = extremes(tensor)
             if span is None:
                 return shape
-            values = _span(*span)
+            values = describe_span(*span)
             if tensor.dtype in _NARROW_DTYPES:
                 values += f" in {_name_of(tensor.dtype)}"
             return values if tensor.dim() == 0 else f"{values}, {shape}"
@@ -289,26 +287,19 @@ class History:
 
     def _read(self, activation: _Activation, name: Name, frame: FrameType) -> Read | None:
         """Return what a dotted name holds, as far as it leads to a tensor or to numbers."""
-        is_local = name[0] in frame.f_locals
-        value = frame.f_locals[name[0]] if is_local else frame.f_globals.get(name[0], _MISSING)
-        length = 1
-        owner = None
-        while length < len(name) and not isinstance(value, (Tensor, np.ndarray, list, tuple)):
-            owner, value = value, _attribute(value, name[length])
-            length += 1
-        known = name[:length]
+        known, value, owner = look_up(name, frame.f_locals, frame.f_globals)
         is_measured = activation.current is not None and name in activation.current.statement.measures
         if isinstance(value, Tensor):
             state = self.state_of(value)
             return Read(".".join(known), state.shown, state, is_measured)
-        shown = _describe_numbers(value)
+        shown = describe_numbers(value)
         if shown is None:
             return None
         read = Read(".".join(known), shown, is_measured=is_measured, assigned_by=activation.assigned.get(known))
         read.root = self._roots.get(id(value))
         if read.assigned_by or read.root:
             return read
-        if length == 1 and is_local:
+        if owner is None and name[0] in frame.f_locals:
             read.is_argument = True
         elif id(owner) in self._module_names:
             prefix = self._module_names[id(owner)]
@@ -324,16 +315,6 @@ def _is_model_code(filename: str, module: str) -> bool:
     if is_user_file(filename, module):
         return True
     return package_of(module) not in _NOT_MODEL_CODE and not filename.startswith("<")
-
-
-def _attribute(owner: object, name: str) -> Any:
-    """Look an attribute up without running a property, which would change the pass."""
-    state = state_of(owner)
-    if isinstance(owner, Module):
-        for table in (owner._parameters, owner._buffers, owner._modules):
-            if name in table:
-                return table[name]
-    return state.get(name, _MISSING)
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:
@@ -355,38 +336,3 @@ def _holds_a_number(value: Any) -> bool:
 
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _span(lowest: float, highest: float) -> str:
-    return show(lowest) if lowest == highest else f"{show(lowest)}..{show(highest)}"
-
-
-def _describe_numbers(value: Any) -> str | None:
-    """Return a number, an array or a list of numbers in a few words. Return None for all else."""
-    if type(value) in (int, float):
-        return show(value)
-    if isinstance(value, np.number):
-        return show(value.item())
-    is_short_tuple = isinstance(value, tuple) and 0 < len(value) <= _LONGEST_TUPLE_SHOWN
-    if is_short_tuple and all(type(item) is int for item in value):
-        return str(tuple(value))
-    if isinstance(value, (list, tuple)):
-        numbers = list(_numbers_in(value))
-        if not numbers or None in numbers:
-            return None
-        return f"{_span(min(numbers), max(numbers))}, length {len(value)}"
-    if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "iuf":
-        return f"{_span(value.min().item(), value.max().item())}, shape {list(value.shape)}"
-    return None
-
-
-def _numbers_in(value: Any) -> Iterator[Any]:
-    """Yield the numbers of nested lists. The first item that is no number ends that with a None."""
-    for item in value:
-        if isinstance(item, (list, tuple)):
-            yield from _numbers_in(item)
-        elif type(item) in (int, float):
-            yield item
-        else:
-            yield None
-            return

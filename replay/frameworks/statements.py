@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dis
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from types import CodeType
 Name = tuple[str, ...]  # `self.config.size` is ("self", "config", "size")
 
 _SIZE_ATTRIBUTES = ("shape", "size", "numel", "ndim", "dim")
+_IN_PLACE_METHOD = re.compile(r"[a-z]\w*[a-z0-9]_")
+_LIST_CHANGES = ("append", "extend", "insert", "update")
 _BODIES = ("body", "orelse", "finalbody", "handlers", "cases")
 # A function's last lines have no bytecode if they only close brackets, so they may be missing.
 _ENDINGS = ("", "\n)", "\n))", "\n]", "\n}")
@@ -26,7 +29,13 @@ class Statement:
     reads: tuple[Name, ...] = ()
     measures: tuple[Name, ...] = ()  # of the names that it reads, those whose size it takes
     assigns: tuple[Name, ...] = ()
+    changes: tuple[Name, ...] = ()  # in place, as `x[0] = 1` and `x.clamp_(0)` do
     forwards: bool = False  # it hands on `*args` or `**kwargs`, as a decorator does
+    last_number: int = 0
+
+    @property
+    def writes(self) -> tuple[Name, ...]:
+        return self.assigns + self.changes
 
 
 def statements_of(code: CodeType, text_of: Callable[[int], str | None]) -> dict[int, Statement]:
@@ -54,14 +63,14 @@ def _parse(lines: list[str], first_number: int) -> dict[int, Statement]:
         found = {}
         for node in ast.walk(tree):  # outer statements come first, and inner ones replace them
             if isinstance(node, ast.stmt):
-                statement, last = _statement(node, all_lines, first_number - 1)
-                found.update(dict.fromkeys(range(statement.number, last + 1), statement))
+                statement = statement_of(node, all_lines, first_number - 1)
+                found.update(dict.fromkeys(range(statement.number, statement.last_number + 1), statement))
         return found
     return {}
 
 
-def _statement(node: ast.stmt, lines: list[str], offset: int) -> tuple[Statement, int]:
-    """Return the statement, and the number of its last line."""
+def statement_of(node: ast.stmt, lines: list[str], offset: int = 0) -> Statement:
+    """``lines`` are those that ``node`` was parsed from, and ``offset`` lines of the file come before them."""
     parts = list(_own_parts(node))
     last = node.end_lineno or node.lineno
     if hasattr(node, "body") or hasattr(node, "cases"):
@@ -73,15 +82,16 @@ def _statement(node: ast.stmt, lines: list[str], offset: int) -> tuple[Statement
     if isinstance(node, ast.AugAssign):
         names.reads[:0] = names.assigns
     own_lines = [line.strip() for line in lines[node.lineno - 1 : last]]
-    statement = Statement(
+    return Statement(
         number=node.lineno + offset,
         text=own_lines[0] if len(own_lines) == 1 else _on_one_line(node, own_lines),
         reads=tuple(dict.fromkeys(names.reads)),
         measures=tuple(names.measures),
         assigns=tuple(names.assigns),
+        changes=tuple(names.changes),
         forwards=names.forwards,
+        last_number=last + offset,
     )
-    return statement, last + offset
 
 
 def _on_one_line(node: ast.stmt, lines: list[str]) -> str:
@@ -112,6 +122,7 @@ class _Names(ast.NodeVisitor):
         self.reads: list[Name] = []
         self.measures: list[Name] = []
         self.assigns: list[Name] = []
+        self.changes: list[Name] = []
         self.forwards = False
 
     def visit_Name(self, node: ast.Name | ast.Attribute) -> None:
@@ -127,8 +138,16 @@ class _Names(ast.NodeVisitor):
 
     visit_Attribute = visit_Name
 
+    def visit_Subscript(self, node: ast.Subscript) -> None:
+        if isinstance(node.ctx, ast.Store) and (name := _dotted(node.value)):
+            self.changes.append(name)
+        self.generic_visit(node)
+
     def visit_Call(self, node: ast.Call) -> None:
-        if _dotted(node.func) == ("len",):
+        called = _dotted(node.func) or ()
+        if len(called) > 1 and (called[-1] in _LIST_CHANGES or _IN_PLACE_METHOD.fullmatch(called[-1])):
+            self.changes.append(called[:-1])
+        if called == ("len",):
             self.measures += filter(None, map(_dotted, node.args))
         self.forwards |= any(isinstance(argument, ast.Starred) for argument in node.args)
         self.forwards |= any(keyword.arg is None for keyword in node.keywords)
