@@ -19,7 +19,7 @@ from replay.launch.job import JobExit, write_ending
 from replay.report.terminal import plain_text
 from replay.store.settings import Settings
 from tests.models import Custom, Lookup
-from tests.support import DEVICE_ENVIRONMENT, HAS_GPU, SIMGPU, picked, rows, run, script
+from tests.support import DEVICE_ENVIRONMENT, SIMGPU, picked, rows, run, script, simulated_only
 
 NO_MEMORY = "CUDA out of memory. Tried to allocate 18.55 GiB."
 TIMED_OUT = "Timed out waiting 20000ms for recv operation to complete"
@@ -149,7 +149,8 @@ def test_a_batch_that_never_reached_the_model(launch, investigate):
         return batch
 
     launch(until_full(DataLoader(sequences(lengths_with({37: 4000})), 4, collate_fn=padded), inputs=to_the_gpu))
-    assert leads(investigate().report()) == [(0, 9, [37])]
+    report = investigate().report()
+    assert leads(report) == [(0, 9, [37])] and "no model had got it yet" in words(report)
 
 
 def test_one_large_image_in_a_list(launch, investigate):
@@ -399,7 +400,7 @@ torch.cuda.synchronize()
 """
 
 
-@pytest.mark.skipif(HAS_GPU, reason="a real GPU may read a stray target and go on")
+@simulated_only  # a real GPU may read a stray target and go on
 @pytest.mark.parametrize("flags", [[], ["--no-sync"]])
 def test_a_ctc_target_on_the_device(tmp_path, investigate, flags):
     job = [sys.executable, SIMGPU, script(tmp_path, CTC_JOB)]

@@ -104,6 +104,7 @@ def test_it_says_why_nothing_was_recorded(tmp_path, command, status, said):
 
 
 @pytest.mark.slow
+@pytest.mark.wheel
 def test_another_interpreter_and_a_rerun_that_keeps_the_first_crash(tmp_path):
     """The job's Python has torch and what torch needs: no replay, NumPy, safetensors or cloudpickle."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)

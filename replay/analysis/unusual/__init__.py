@@ -55,6 +55,8 @@ def compare_batches(capture: Capture, ending: Ending) -> Comparison:
     threshold = AFTER_OUT_OF_MEMORY if is_out_of_memory else AFTER_ANY_DEATH
     tries = len({row.batch for row in last_rows})
     oversized = _largest_first([find_oversize(row, others, threshold, tries) for row, others in pairs])
+    stepped = {(batch.rank, batch.step) for batch in candidates}
+    oversized.sort(key=lambda oversize: (oversize.lead.rank, oversize.lead.step) not in stepped)
     leads = [*_across_ranks(ranks, rows, ending), *(oversize.lead for oversize in oversized)]
     if ending.kind not in ("signal", "unknown"):  # which come at any batch
         leads += filter(None, (find_odd_inputs(row, others, not is_out_of_memory) for row, others in pairs))

@@ -62,6 +62,8 @@ def rows_of(batch: Batch) -> Iterator[Row]:
 
 def unusual(batch: Batch, what: str, samples: list[Sample]) -> Unusual:
     """Return the report's entry for a batch that stands out."""
+    if not batch.records:
+        what += "; it had been loaded, but no model had got it yet"
     return Unusual(batch.rank, batch.step, batch.global_step, what, samples)
 
 

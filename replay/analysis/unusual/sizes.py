@@ -18,6 +18,8 @@ from ..features import Feature
 from ..trace.layout import LoadedBatch
 from .rows import Others, Row, Spread, other_batches, unusual
 
+_ENOUGH_OTHERS = 7
+
 
 class Threshold(NamedTuple):
     """How far a number must lie above the others to stand out. It must meet both parts."""
@@ -27,14 +29,15 @@ class Threshold(NamedTuple):
 
     def is_met(self, value: float, spread: Spread, tries: int) -> bool:
         """``tries`` is how many numbers had the chance to stand out."""
-        if spread.growth(value) <= self.growth:
+        # The fewer were seen, the likelier it is that they missed a second, longer kind of sample.
+        if spread.growth(value) <= self.growth ** max(1, _ENOUGH_OTHERS / spread.seen):
             return False
         return spread.chance_of(value) * tries < self.chance
 
 
 # Size is the usual cause of that death, so less is enough than where it would be a coincidence.
-AFTER_OUT_OF_MEMORY = Threshold(chance=0.03, growth=1.2)
-AFTER_ANY_DEATH = Threshold(chance=0.01, growth=2)
+AFTER_OUT_OF_MEMORY = Threshold(chance=0.02, growth=1.2)
+AFTER_ANY_DEATH = Threshold(chance=0.005, growth=2)
 
 
 @dataclass(frozen=True)
