@@ -54,8 +54,6 @@ from .unusual.kernels import find_kernel_suspects
 from .unusual.ranks import where_it_stood
 
 _BEST_FIRST: list[BatchStatus] = ["clean", "unchecked", "undecided", "fails"]
-
-
 _CUSTOM_KERNEL = Gap(
     "unseen",
     "whether a custom kernel survives what it was given cannot be checked on a CPU",
@@ -209,9 +207,10 @@ def _asserted_rank(investigation: Investigation) -> Rank | None:
 
 
 def _what_is_known(investigation: Investigation) -> FaultReport:
+    ending = investigation.ending
     rank = _asserted_rank(investigation)
     if rank is None:
-        return FaultReport(rank=next(iter(investigation.ending.asserted), None))
+        return FaultReport(rank=next(iter(ending.struck), None) if ending.kind != "exception" else None)
     last = rank.batches[-1]
     return FaultReport(rank=rank.number, step=last.step, global_step=last.global_step, phase=last.phase)
 

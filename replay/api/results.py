@@ -38,6 +38,7 @@ class Diagnosis:
     samples: list[Fields]
     cause: Fields | None
     suspects: list[Fields]
+    unusual: list[Fields]
     nan_origin: Fields | None
     checked: list[Fields]
     not_checked: list[Fields]

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ..cuda.failures import is_device_failure
+from ..cuda.failures import classify, is_device_failure
 from ..errors import GuardError, ReplayError
 from ..launch.run_folder import RunFolder
 from ..store.capture import open_capture
@@ -77,7 +77,8 @@ class CellWatcher:
                 say_already_dead("this cell")
             return
         on_device = self._recording.catch_up() if self._recording else device_error(self.options.no_sync)
-        if self._lent is not None and (on_device or _is_an_assert(raised) or _is_refused_by_a_model(raised)):
+        has_a_report = _is_an_assert(raised) or _is_refused_by_a_model(raised) or _is_out_of_memory(raised)
+        if self._lent is not None and (on_device or has_a_report):
             _show_diagnosis(self._lent, on_device is not None)
         elif self._recording is not None:
             self._settle(self._recording, raised, on_device)
@@ -86,7 +87,8 @@ class CellWatcher:
         """An attempt goes on only while it holds nothing that could be taken for a later cell's crash."""
         has_faults, is_refused = recording.folder.has_faults(), _is_refused_by_a_model(raised)
         is_in_child = recording.has_other_processes and _is_an_assert(raised)
-        if on_device or is_in_child or (raised and has_faults) or (is_refused and recording.is_on_host):
+        is_fatal = on_device or is_in_child or _is_out_of_memory(raised)
+        if is_fatal or (raised and has_faults) or (is_refused and recording.is_on_host):
             self._show_crash(recording, what_ended_it(raised, on_device), on_device is not None)
         elif is_refused:  # a model on the CPU beside a GPU: its traceback is exact, and nothing would have asserted
             self._finish(recording, None)
@@ -120,6 +122,13 @@ def _is_an_assert(error: BaseException | None) -> bool:
     return isinstance(error, GuardError) or (isinstance(error, Exception) and explain(error).is_device_assert)
 
 
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    if not isinstance(error, RuntimeError):
+        return False
+    symptom = classify(str(error))
+    return symptom is not None and symptom.kind == "out-of-memory"
+
+
 def _is_refused_by_a_model(error: BaseException | None) -> bool:
     """Whether a module on the CPU raised over data that a GPU would assert on."""
     if not isinstance(error, Exception):
@@ -134,7 +143,7 @@ def _show_diagnosis(folder: RunFolder, is_dead: bool) -> None:
     from .crash import Crash
 
     restart = f"{RESTART} " if is_dead else ""
-    say(f"replay: {restart}Replaying the last batches on the CPU; replay.load() opens them later.")
+    say(f"replay: {restart}Diagnosing the last batches; replay.load() opens them later.")
     try:
         display(Crash(open_capture([folder.final]), trust=False).diagnose())
     except ReplayError as error:

@@ -203,7 +203,7 @@ def _numbers_with(cause: CauseReport, proof: Proof) -> list[str]:
 
 
 def _no_fault(report: Report) -> Iterator[Section]:
-    if report.fault.rank is not None:
+    if report.ended == "assert" and report.fault.rank is not None:
         yield Section("Where", [f"The assert came from {_moment(report)}."])
     suspects = _capped(list(map(_suspect, report.suspects)), "ops")
     if report.suspects:

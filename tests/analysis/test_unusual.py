@@ -18,6 +18,7 @@ from replay.analysis.diagnose import diagnose
 from replay.launch.job import JobExit, write_ending
 from replay.report.terminal import plain_text
 from replay.store.settings import Settings
+from tests.kernels import kernel_in
 from tests.models import Custom, Lookup
 from tests.support import DEVICE_ENVIRONMENT, SIMGPU, picked, rows, run, script, simulated_only
 
@@ -235,7 +236,7 @@ def test_a_difference_that_the_job_got_past_is_no_lead(launch, investigate):
     assert investigate().report()["unusual"] == []
 
 
-@pytest.mark.parametrize(("error", "ended"), [(TIMED_OUT, "timeout"), (PEER_GONE, "unknown")])
+@pytest.mark.parametrize(("error", "ended"), [(TIMED_OUT, "timeout"), (PEER_GONE, "exception")])
 def test_the_rank_that_ran_out_of_batches(launch, investigate, error, ended):
     launch(steps(pictures(6), 5, RuntimeError(error)), steps(pictures(5)))
     report = investigate().report()
@@ -407,3 +408,17 @@ def test_a_ctc_target_on_the_device(tmp_path, investigate, flags):
     run(["replay", "capture", "--no-diagnose", *flags, *job], tmp_path, DEVICE_ENVIRONMENT)
     report = investigate().report()
     assert picked(report, "verdict ended") == ("reproduced", "illegal-access") and rows(report) == [13]
+
+
+@pytest.mark.slow
+def test_a_cell_that_runs_out_of_memory_shows_the_report(tmp_path):
+    loop = """
+model = torch.nn.Embedding(9, 2)
+for ids in torch.utils.data.DataLoader([torch.ones(n).long() for n in (5, 6, 5, 7, 900)]):
+    if model(ids).numel() > 1000:
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+"""
+    with kernel_in(tmp_path) as kernel:
+        kernel.run("import torch\n%load_ext replay\n%replay on")
+        shown = kernel.run(loop, fails=True).text
+    assert "OUT OF MEMORY" in shown and "dataset row 4" in shown and "CUDA context" not in shown

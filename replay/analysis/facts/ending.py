@@ -97,9 +97,8 @@ def _account_for_ranks(ending: Ending, capture: Capture, log: Explanation) -> No
     finished = {rank.number for rank in capture.ranks if has_finished(rank)}
     ending.waiting = sorted(waiting)
     ending.unaccounted = sorted(set(range(capture.world_size)) - waiting - finished)
-    # Where NCCL would wait for a peer that has left, gloo notices the closed connection at once.
-    was_left_behind = bool(waiting and finished) and ending.kind in ("exception", "signal", "unknown")
-    ending.is_a_hang = ending.kind == "timeout" or (was_left_behind and not ending.struck)
+    was_left_behind = ending.kind == "exception" and bool(waiting and finished) and not ending.struck
+    ending.is_a_hang = ending.kind == "timeout" or was_left_behind
     raised_for_memory = any(rank.exception and _lacked_memory(rank.exception) for rank in capture.ranks)
     if ending.kind == "out-of-memory" and raised_for_memory:
         ending.needs_replay = False
@@ -154,6 +153,10 @@ def _classify(capture: Capture, log: Explanation, text: str) -> _Death:
         return _raised_by("exception", errors)
     if timeout := _timeout(raised, log, text):
         return timeout
+    # Where NCCL would wait for a peer that has left, gloo notices the closed connection at once.
+    left_behind = {rank: error for rank, error in raised.items() if rank not in own}
+    if left_behind and any(map(has_finished, capture.ranks)):
+        return _raised_by("exception", left_behind)._replace(struck=())
     if signals := _signals(capture, statuses, text):
         return _Death("signal", signals[0])
     if log.failure in ("exception", "hardware", "timeout"):
