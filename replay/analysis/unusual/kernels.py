@@ -119,8 +119,10 @@ def _overrun(call: KernelCall, earlier: list[KernelCall], batch: Batch) -> Suspe
     for number, offsets in enumerate(call.arguments):
         end = offsets.offsets_end
         extents = _extents(call, but=number)
-        divided = None if end is None or end in extents.values() else _divided(call, number, earlier)
-        if end is None or divided not in extents or divided is None or end <= extents[divided]:
+        if end is None or end in extents.values():
+            continue
+        divided = _divided(call, number, earlier)
+        if divided is None or end <= extents.get(divided, end):
             continue
         tensor = _described(call.arguments[divided[0]])
         why = f"{offsets.name or 'a list of offsets'} ends at {end:,}, past the {extents[divided]:,} rows of {tensor}"
