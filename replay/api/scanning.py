@@ -53,22 +53,29 @@ def loader_table(data: Iterable[Any], criteria: list[Criterion], column: str | N
 
     if column is not None:
         criteria = tests_of_column(criteria, column)
-    if isinstance(data, Iterator) and len(criteria) > 1:
-        data = list(data)
+    # An iterator can be read only once.
+    held = list(data) if isinstance(data, Iterator) and len(criteria) > 1 else None
     results = []
     for criterion in criteria:
-        try:
-            with progress_bar("Scanning") as progress:
-                results.append((criterion, scan_loader(data, criterion, column, progress)))
-        except ReplayError as refusal:
-            if not (results and criterion.needs_own_column):
-                raise
-            say(f"replay: Not tested, whether {criterion.field} {criterion.describe()}: {refusal}")
+        # Unless a field is named, a sample's only field would be taken for this one.
+        names = criterion.columns if criterion.needs_own_column and column is None else (column,)
+        for name in names:
+            try:
+                with progress_bar("Scanning") as progress:
+                    hits = scan_loader(data if held is None else iter(held), criterion, name, progress)
+            except ReplayError:
+                if name == column:
+                    raise
+            else:
+                results.append((criterion, hits))
+                break
+        else:
+            say(f"replay: Not tested, whether {criterion.field} {criterion.describe()}: the data has no such field.")
     criterion, hits = next((result for result in results if result[1]), results[0])
     largest = max((hit["largest"] for hit in hits if not math.isnan(hit["largest"])), default=None)
     if len(results) > 1:
         by_sample = {_sample_key(hit): hit for _, found in reversed(results) for hit in found}
-        hits = sorted(by_sample.values(), key=lambda hit: hit.get("dataset_index") or 0)
+        hits = sorted(by_sample.values(), key=_sample_key)
     if criterion.kind == "length":
         for doubt in criterion.doubts:
             say(f"replay: The list may not be complete. {doubt}")
@@ -78,8 +85,8 @@ def loader_table(data: Iterable[Any], criteria: list[Criterion], column: str | N
     return frame
 
 
-def _sample_key(hit: dict[str, Any]) -> tuple[object, ...]:
+def _sample_key(hit: dict[str, Any]) -> tuple[int, ...]:
     """A shuffling loader puts a sample into another batch on each pass."""
     if hit.get("dataset_index") is not None:
         return (hit["dataset_index"],)
-    return hit["batch"], hit.get("batch_row")
+    return hit["batch"], hit.get("batch_row") or 0

@@ -6,20 +6,20 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import ReplayError
 from ..opening import open_binary
-from ..overwriting import refuse_overwrite
+from ..overwriting import refuse_overwrite, replacing
 from ..text import counted
 from .criterion import Criterion
-from .drafts import draft_of, writing
+from .export import writing
 from .files import FileScan, distinct_shards, reading_errors
 from .formats import compression_by_name, format_by_name, format_of, module_for
-from .formats.reading import writing_bytes
 from .hits import Hit
 from .request import ScanRequest
 from .shards import TOOL_FOLDERS, Shard
@@ -58,9 +58,7 @@ class CleanCopy:
         if self._is_one_file:
             self._refuse_other_format(ScanRequest(data[0], _ANY_TEST, format=format))
         with writing(target):
-            if not os.access(target.resolve().parent, os.W_OK):
-                target.resolve().parent.stat()
-                raise PermissionError(0, "Permission denied")
+            tempfile.TemporaryFile(dir=target.resolve().parent).close()
 
     def _refuse_bad_target(self, shards: list[Path]) -> None:
         target = self._target
@@ -129,44 +127,58 @@ class CleanCopy:
         changed = {shard.path: shard for shard in scan.shards if shard.path in scan.files_with_hits}
         for shard in changed.values():
             _refuse_without_rows(scan.request_for(shard))
-        with draft_of(self._target) as draft, writing(self._target):
+        with writing(self._target):
             if self._is_one_file:
-                self._write_one_file(scan, draft)
+                self._write_file(scan)
             else:
-                draft.mkdir()
-                for source, copy in self._files(draft, {shard.path for shard in scan.shards}):
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    if source in changed:
-                        self._copy_rows(scan, changed[source], copy)
-                    elif source.name == "state.json" and any(path.parent == source.parent for path in changed):
-                        self._copy_state(source, copy)
-                    else:
-                        shutil.copyfile(source, copy)
-            if moved := next((path for path, version in self._versions.items() if _version(path) != version), None):
-                raise ReplayError(f"{moved} changed while it was read, so no copy was written. Scan it again.")
+                self._write_folder(scan, changed)
         unchecked_rows = max(test.not_checked("row") for test in scan.tests)
         unchecked_files = max(test.not_checked("file") for test in scan.tests)
         kept = _rows_in(scan) - scan.found
         return Copied(str(self._target), scan.found, kept, unchecked_rows, unchecked_files, self.warnings(scan))
 
-    def _write_one_file(self, scan: FileScan, draft: Path) -> None:
+    def _write_file(self, scan: FileScan) -> None:
         (shard,) = scan.shards
         # A name that says nothing leaves the compression as it was.
-        says_how = format_by_name(draft) or compression_by_name(draft)
-        named = draft if says_how else draft.with_name(f"{draft.name}{shard.path.suffix}")
-        if self._dropped:
-            self._copy_rows(scan, shard, named)
-        else:
-            with open_binary(shard.path) as stream, writing_bytes(named) as sink:
-                shutil.copyfileobj(stream, sink)
-        named.rename(draft)
+        says_how = format_by_name(self._target) or compression_by_name(self._target)
+        with replacing(self._target) as draft:
+            self._copy_rows(scan, shard, draft, compression_by_name(self._target if says_how else shard.path))
+            self._refuse_if_changed()
 
-    def _copy_rows(self, scan: FileScan, shard: Shard, copy: Path) -> None:
+    def _write_folder(self, scan: FileScan, changed: dict[Path, Shard]) -> None:
+        target = self._target.resolve()
+        changed_folders = {path.parent for path in changed}
+        with tempfile.TemporaryDirectory(".tmp", ".replay-", target.parent) as holder:
+            draft = Path(holder, "copy")
+            for source, copy in self._files(draft, {shard.path for shard in scan.shards}):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                if source in changed:
+                    self._copy_rows(scan, changed[source], copy, compression_by_name(source))
+                elif source.name == "state.json" and source.parent in changed_folders:
+                    self._copy_state(source, copy)
+                else:
+                    shutil.copyfile(source, copy)
+            self._refuse_if_changed()
+            draft.replace(target)
+
+    def _copy_rows(self, scan: FileScan, shard: Shard, copy: Path, compression: Any) -> None:
+        from xopen import xopen
+
         request = scan.request_for(shard)
-        try:
-            module_for(request).copy(request, self._dropped[str(shard.path)], copy)
-        except (ValueError, NotImplementedError) as error:  # in a part that the scan had no need to read
-            raise request.damaged(error) from None
+        with copy.open("wb") as file, xopen(file, "wb", threads=0, format=compression) as sink:
+            if shard.path not in scan.files_with_hits:
+                with open_binary(shard.path) as stream:
+                    shutil.copyfileobj(stream, sink)
+                return
+            try:
+                module_for(request).copy(request, self._dropped[str(shard.path)], sink)
+            except (ValueError, NotImplementedError) as error:  # in a part that the scan had no need to read
+                raise request.damaged(error) from None
+
+    def _refuse_if_changed(self) -> None:
+        for path, version in self._versions.items():
+            if _version(path) != version:
+                raise ReplayError(f"{path} changed while it was read, so no copy was written. Scan it again.")
 
     def _files(self, draft: Path, scanned: set[Path]) -> Iterator[tuple[Path, Path]]:
         """Yield each file to copy, with its place in the copy."""

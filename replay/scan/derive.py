@@ -14,11 +14,18 @@ from .needs import needs_of
 
 _LARGEST_START = 2  # OPT and BART skip two rows of their positions
 _FILLER_LABELS = (-100, -1, 255, 65535)
+_OUT_OF_MEMORY = (
+    "The job ran out of memory. These rows are closer in length to that batch than to any that passed, "
+    "so some of them may still fit."
+)
 _NO_FAULT = "The capture shows no fault, so the data was tested for what its models need of their inputs."
 
 
 def criteria_for(investigation: Investigation) -> list[Criterion]:
     """Return the test for the capture's fault or, without one, for all that its models need."""
+    if rows := investigation.long_rows:
+        columns = tuple(dict.fromkeys(filter(None, (rows.field, rows.input, *TOKEN_COLUMNS))))
+        return [Criterion("length", columns, rows.limit, field=rows.input, tokens=rows.tokens, note=_OUT_OF_MEMORY)]
     if study := investigation.study:
         return [criterion_for(study)]
     needs = needs_of(investigation)

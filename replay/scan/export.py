@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import ReplayError
-from .drafts import draft_of, writing
+from ..overwriting import replacing
 from .hits import HIT_FIELDS, Hit
 
 Append = Callable[[list[Hit]], None]
@@ -27,15 +27,23 @@ def hit_writer(path: Path) -> Iterator[Append]:
     open_table = _FORMATS.get(path.suffix.lower())
     if open_table is None:
         raise ReplayError(f"cannot tell which format to write to {path}. End its name with .csv, .jsonl or .parquet.")
-    if path.is_dir():
-        raise ReplayError(f"cannot write {path}: it is a folder. Name a file.")
-    with draft_of(path) as draft, writing(path), open_table(draft) as append:
+    with writing(path), replacing(path) as draft, open_table(draft) as append:
         yield append
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's errors into one line that names ``path``."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise ReplayError(f"cannot write {path}: {reason}. Choose a place in a writable folder with space.") from None
+
+
+@contextmanager
 def _csv_table(path: Path) -> Iterator[Append]:
-    with path.open("x", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
         # Quoted, so that a spreadsheet that splits on semicolons or tabs cannot start a cell inside the text.
         writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
         stream.write(",".join(HIT_FIELDS) + "\r\n")
@@ -50,7 +58,7 @@ def _cell(value: object) -> object:
 
 @contextmanager
 def _json_lines_table(path: Path) -> Iterator[Append]:
-    with path.open("x", encoding="ascii", newline="\n") as stream:
+    with path.open("w", encoding="ascii", newline="\n") as stream:
         yield lambda hits: stream.writelines(json.dumps(hit.to_json()) + "\n" for hit in hits)
 
 
@@ -68,7 +76,7 @@ def _parquet_table(path: Path) -> Iterator[Append]:
     schema = pa.schema([(name, types.get(name, pa.int64())) for name in HIT_FIELDS])
     waiting: list[dict[str, object]] = []
 
-    with path.open("xb") as stream, pq.ParquetWriter(stream, schema) as writer:
+    with path.open("wb") as stream, pq.ParquetWriter(stream, schema) as writer:
 
         def flush() -> None:
             writer.write_table(pa.Table.from_pylist(waiting, schema))

@@ -104,9 +104,9 @@ def _slack(length: int | np.ndarray) -> np.ndarray:
 
 
 def _one_a_row(matches: Iterable[_Match]) -> list[_Match]:
-    """A row that is the best of several samples is the true row of the shortest at most."""
-    longest_first = sorted(matches, key=lambda match: -match.added)
-    return list({match.row: match for match in longest_first}.values())
+    """A row that is the best of several samples is the true row of the closest at most."""
+    closest_last = sorted(matches, key=lambda match: (match.score, -match.added))
+    return list({match.row: match for match in closest_last}.values())
 
 
 def _borne_out(matches: list[_Match], samples: int) -> list[_Match]:

@@ -1,7 +1,7 @@
 """The data formats. A new one is a module here and an entry in FORMATS.
 
 The module's `read(request)` yields chunks. If rows can be left out of its files, it also has
-`copy(request, dropped, target)`, where ``dropped`` has a byte for each row, set for those to go.
+`copy(request, dropped, sink)`, where ``dropped`` has a byte for each row, set for those to go.
 """
 
 from __future__ import annotations

@@ -8,8 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ..chunks import Chunk
 from ..records import Row, RowReader, batched
@@ -63,11 +62,11 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
                 yield chunk._replace(notes=(*chunk.notes, *notes), is_totals=is_totals)
 
 
-def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
+def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
     with _open_table(request) as table:
         assert table is not None
         records = itertools.compress(table.records, dropped)
-        copy_without_lines(request.path, target, (line for record in records for line in record.lines))
+        copy_without_lines(request.path, sink, (line for record in records for line in record.lines))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
@@ -25,8 +24,8 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
         raise request.damaged(error) from None
 
 
-def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
-    with request.path.open("rb") as stream, target.open("wb") as sink:
+def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
+    with request.path.open("rb") as stream:
         new = pa.ipc.new_file if _is_file_format(stream) else pa.ipc.new_stream
         schema, batches = _open(stream)
         with new(sink, schema) as writer:

@@ -12,7 +12,6 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ...errors import ReplayError
@@ -274,10 +273,10 @@ def _is_column(main: Any, document: dict[str, Any], request: ScanRequest) -> boo
     return not (are_numbers and (request.criterion.holds_tokens or request.criterion.kind != "range"))
 
 
-def copy_document(request: ScanRequest, dropped: bytearray, target: Path) -> None:
+def copy_document(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
     with exact_text(request.path) as text:
         cuts = sorted(_cuts(itertools.compress(document_rows(text, request), dropped)))
-    with copying_text(request.path, target) as (text, copy):
+    with copying_text(request.path, sink) as (text, copy):
         at = 0
         for start, end in cuts:
             while at < start:

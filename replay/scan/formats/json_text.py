@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from ..chunks import Chunk
@@ -37,13 +36,13 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
             yield reader.chunk(batch, fraction())
 
 
-def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
+def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
     if not _is_by_line(request):
-        copy_document(request, dropped, target)
+        copy_document(request, dropped, sink)
         return
     with reading_text(request.path) as (text, _):
         numbers = (number for number, _ in _filled_lines(text, request))
-        copy_without_lines(request.path, target, itertools.compress(numbers, dropped))
+        copy_without_lines(request.path, sink, itertools.compress(numbers, dropped))
 
 
 def has_object_lines(request: ScanRequest) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -39,7 +39,7 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
         raise request.damaged(error) from None
 
 
-def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
+def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
     with _open(request.path) as file:
         first = file.metadata.row_group(0)
         leaves = [first.column(number) for number in range(first.num_columns)]
@@ -48,7 +48,7 @@ def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
             "compression": {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4"}.get(codec, codec),
             "use_deprecated_int96_timestamps": any(leaf.physical_type == "INT96" for leaf in leaves),
         }
-        with pq.ParquetWriter(target, file.schema_arrow, **options) as writer:
+        with pq.ParquetWriter(sink, file.schema_arrow, **options) as writer:
             done = 0
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
+from typing import IO
 
 from ..chunks import Chunk
 from ..records import Row, RowReader, batched
@@ -25,8 +25,8 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
             yield reader.chunk(batch, fraction())
 
 
-def copy(request: ScanRequest, dropped: bytearray, target: Path) -> None:
+def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
     if json_text.has_object_lines(request):
-        json_text.copy(request, dropped, target)
+        json_text.copy(request, dropped, sink)
     else:
-        copy_without_lines(request.path, target, itertools.compress(itertools.count(1), dropped))
+        copy_without_lines(request.path, sink, itertools.compress(itertools.count(1), dropped))

@@ -12,7 +12,6 @@ from typing import IO
 
 from ...opening import as_text, open_binary, unpacked
 from ..request import LONGEST_ROW, ScanRequest
-from . import compression_by_name
 
 Fraction = Callable[[], float]
 
@@ -54,26 +53,21 @@ def exact_text(path: Path) -> Iterator[io.TextIOWrapper]:
 
 
 @contextlib.contextmanager
-def copying_text(source: Path, target: Path) -> Iterator[tuple[IO[str], IO[str]]]:
-    """Yield a file's exact text, and a file to copy it to, which is compressed as its name says."""
-    with exact_text(source) as text, writing_bytes(target) as sink:
+def copying_text(source: Path, sink: IO[bytes]) -> Iterator[tuple[IO[str], IO[str]]]:
+    """Yield a file's exact text, and the sink as text in the same encoding."""
+    with exact_text(source) as text:
         copy = io.TextIOWrapper(sink, text.encoding, text.errors, newline="")
-        yield text, copy
-        copy.detach()
+        try:
+            yield text, copy
+        finally:
+            copy.detach()
 
 
-def writing_bytes(target: Path) -> IO[bytes]:
-    """Return a new file, which is compressed as its name says."""
-    from xopen import xopen
-
-    return xopen(target, "wb", threads=0, format=compression_by_name(target))
-
-
-def copy_without_lines(source: Path, target: Path, numbers: Iterable[int]) -> None:
+def copy_without_lines(source: Path, sink: IO[bytes], numbers: Iterable[int]) -> None:
     """Copy a text file but for the lines with these ascending numbers, which count from 1."""
     dropped = iter(numbers)
     upcoming = next(dropped, None)
-    with copying_text(source, target) as (text, copy):
+    with copying_text(source, sink) as (text, copy):
         for number, line in enumerate(text, 1):
             if number != upcoming:
                 copy.write(line)
