@@ -16,7 +16,10 @@ def updated(page: str) -> str:
     rows = [_HEADER, "|---|---|---|---|\n"]
     for rule in RULES.values():
         files = ", ".join(f"`{file}`" for file in rule.source.split())
-        rows.append(f"| `{rule.op}` | {rule.valid} | {files} | {_WHEN_COMPILED[rule.compiled]} |\n")
+        compiled = _WHEN_COMPILED[rule.compiled]
+        if rule.compiled_wraps_before:
+            compiled = "Wraps before torch {}.{}".format(*rule.compiled_wraps_before)
+        rows.append(f"| `{rule.op}` | {rule.valid} | {files} | {compiled} |\n")
     return re.sub(rf"{re.escape(_HEADER)}(\|.*\n)*", lambda _: "".join(rows), page)
 
 

@@ -93,7 +93,7 @@ def _doubted(here: Suspect, verdict: BatchVerdict) -> Suspect:
 
 
 def _undecided(here: Suspect, call: CallRecord, op: Undecided) -> Suspect:
-    why = "its operand depends on the weights"
+    why = "its operand depends on weights or chance"
     if op.range and op.bound:
         why = f"its index {possible_values(op.range, op.bound)}"
     source = op.site.source or call.source
@@ -134,7 +134,7 @@ class _Culprits(NamedTuple):
 
 def _facts(integers: list[Input], model: Fingerprint) -> str:
     ranges = [f"{i.name} {list(i.values.shape)} holds {i.values.min()}..{i.values.max()}" for i in integers]
-    tables = [f"{name} has {rows} rows" for name, rows in model.tables().items()]
+    tables = [f"{name or 'the model'} has {rows} rows" for name, rows in model.tables().items()]
     return "; ".join([*ranges[:_MOST_FACTS], *tables[:_MOST_FACTS]])
 
 
@@ -178,7 +178,8 @@ def _misfits(here: Suspect, integers: list[Input], model: Fingerprint) -> Iterat
             why = f"{name} reaches {highest}, and {evidence}"
             yield _Misfit(replace(here, op="nll_loss", bound=classes, why=why), given)
         elif largest is not None and highest >= tables[largest]:
-            why = f"{name} reaches {highest}, and the largest table, {largest}, has {tables[largest]} rows"
+            table = largest or "the model"
+            why = f"{name} reaches {highest}, and the largest table, {table}, has {tables[largest]} rows"
             op, module = ("nll_loss", None) if is_label else ("embedding", largest)
             suspect = replace(here, op=op, module=module, bound=tables[largest], why=why)
             yield _Misfit(suspect, given if is_label or is_token else None)

@@ -12,7 +12,7 @@ _UTILITIES = "transformers.modeling_flash_attention_utils"
 _PACKAGES = ("flash_attn", "flash_attn_interface")
 IMPLEMENTATION = "flash_attention_2"
 
-Attention = Callable[[Any, Any], Any]  # from the queries and the values to the output
+Attention = Callable[[Any, Any, dict[str, Any]], Any]  # takes the queries, the values and all arguments
 _current: list[Attention] = []
 
 
@@ -20,7 +20,8 @@ def _kernel(
     q: Any, k: Any, v: Any, *args: Any, softcap: Any = None, s_aux: Any = None, dropout_p: Any = 0, **kwargs: Any
 ) -> Any:
     """transformers reads the signature, to learn what the kernel supports."""
-    return _current[-1](q, v)
+    offsets = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), args))
+    return _current[-1](q, v, {"q": q, "k": k, "v": v, **offsets, **kwargs})
 
 
 def stand_in_for(module: str, name: str) -> Callable[..., Any] | None:

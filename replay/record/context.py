@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from .. import torchapi
+from ..cuda.failures import is_device_failure as is_device_failure
 from ..frameworks.launchers import JOB_VARIABLES, RANK_VARIABLES, RESTART_VARIABLES, SIZE_VARIABLES
 from ..frameworks.libraries import LIBRARIES
 from ..store.records import Gpu, RankRecord
@@ -69,13 +70,6 @@ def has_gpu() -> bool:
 
 def is_capturing_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def is_device_failure(error: Exception) -> bool:
-    if type(error).__module__ not in ("builtins", "torch") or not isinstance(error, RuntimeError):
-        return False
-    text = str(error)
-    return ("CUDA error" in text or "HIP error" in text) and "of memory" not in text
 
 
 def current_device() -> int:

@@ -102,6 +102,8 @@ def first_difference(audit: AuditRecord, runs: list[Pass]) -> Difference | None:
         del rest[twin]
     if first.guesses:
         return _difference_after_guesses(rest, runs, job_is_whole)
+    # CUDA's kernel for an op such as topk calls asserting ops of its own, at the line of that op.
+    rest = [op for op in rest if op.source is None or op.source not in first.ledger.hiding_lines]
     ended_early = first.stop is not None or first.ledger.faults
     if rest and not ended_early and first.ledger.trail[-1:] != [None]:
         return Difference(f"the job ran {_at(rest[0])}, and the replay does not", None)

@@ -8,11 +8,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..finding import Finding, Gap, Passed, Undecided
-from .engine.guesses import Guesses
+from .engine.guesses import Branch, Guesses
 from .protocol import USE_GUARD, Outcome, Stop, Tally
 from .run import Pass
+from .stops import branch_that_raised
 
 _MAX_ALTERNATIVES = 12
+_MAX_FAILED_CHECKS = 16
+_MAX_KERNEL_CALLS = 200
 AtSite = TypeVar("AtSite", Finding, Undecided)
 
 
@@ -29,6 +32,7 @@ def outcome_of(run: Pass) -> Outcome:
         warnings=_distinct(ledger.warnings),
         stepped_over=list(dict(ledger.skipped)),
         unchecked_kernels=list(dict.fromkeys(name for name, may_assert in ledger.skipped if may_assert)),
+        kernel_calls=list(ledger.kernel_calls)[:_MAX_KERNEL_CALLS],
         repeated_layers=run.repeated_layers,
         skipped_dropout=run.skipped_dropout,
         first_non_finite=run.first_non_finite,
@@ -53,20 +57,53 @@ def passes_under_all_guesses(first: Pass, rerun: Callable[[Guesses], Pass]) -> l
     """Only ``first``, if it guessed nothing before its fault."""
     if not first.guesses or (first.ledger.faults and not first.ledger.faults[0].after_guess):
         return [first]
-    return [first, *map(rerun, first.guesses.alternatives()[:_MAX_ALTERNATIVES])]
+    first = _past_checks(first, rerun)
+    others = first.guesses.alternatives()[:_MAX_ALTERNATIVES]
+    return [first, *(_past_checks(rerun(guesses), rerun) for guesses in others)]
+
+
+def _past_checks(run: Pass, rerun: Callable[[Guesses], Pass]) -> Pass:
+    """Where a guess failed a check of values, the job that went on had the other answer.
+
+    Returns a pass that gives those answers, or ``run`` if they do not help.
+    """
+    current = run
+    for _ in range(_MAX_FAILED_CHECKS):
+        guesses = current.guesses
+        branch = _failed_check(current)
+        if branch is None or branch.key in guesses.forced:
+            break
+        other = rerun(Guesses({**guesses.forced, branch.key: not branch.answer}, guesses.lean, guesses.seed))
+        other.guesses.checks = guesses.checks | {branch.key}
+        other.ledger.undecided += current.ledger.undecided
+        current = other
+    return run if _ended_on_a_check(current) else current
+
+
+def _failed_check(run: Pass) -> Branch | None:
+    if run.stop is None or run.stopped_by is None or run.ledger.faults:
+        return None
+    return branch_that_raised(run.stopped_by, bool(run.stop.raised), run.guesses.latest)
+
+
+def _ended_on_a_check(run: Pass) -> bool:
+    """Whether the model raised on purpose, or torch did on its behalf."""
+    return bool(run.stop and not run.ledger.faults and (run.stop.raised or _failed_check(run)))
 
 
 def outcome_of_all(runs: list[Pass]) -> Outcome:
     """A result stands only if every guess leads to it. A path on which the model itself raises is no rival."""
     first = runs[0]
     finished = [run for run in runs if run.stop is None or run.ledger.faults]
-    if len(runs) == 1 or not finished:
+    if not first.guesses or not finished or (first.ledger.faults and not first.ledger.faults[0].after_guess):
         return outcome_of(first)
     # Extreme stand-ins often contradict each other, so their errors say nothing about the model.
-    unfinished = [run.stop for run in runs if run not in finished and not run.guesses.lean]
-    broken = [stop for stop in unfinished if stop and not stop.raised]
-    new_branches = any(run.guesses.branches.keys() - first.guesses.branches.keys() for run in finished)
+    unfinished = [run for run in runs if run not in finished and not run.guesses.lean]
+    broken = [run.stop for run in unfinished if not _ended_on_a_check(run)]
+    met = first.guesses.branches.keys()
+    new_branches = any(run.guesses.branches.keys() - met - run.guesses.checks for run in finished)
     unexplored = new_branches or len(first.guesses.alternatives()) > _MAX_ALTERNATIVES
+    unsized = next((run.guesses.unsized for run in finished if run.guesses.unsized), None)
 
     outcomes = [outcome_of(run) for run in finished]
     outcome = replace(next((other for other in outcomes if other.fault), outcomes[0]))
@@ -75,18 +112,25 @@ def outcome_of_all(runs: list[Pass]) -> Outcome:
     line = min([*first.guesses.branches, *first.guesses.numbers])
     if outcome.fault:
         unanimous = all(other.fault and other.fault.is_same_fault(outcome.fault) for other in outcomes)
-        if broken or unexplored or not unanimous:
+        if broken or unexplored or unsized or not unanimous:
             why = f"it is reached only for some values of what {line} reads, and those depend on the weights"
             outcome.doubt = Gap("weights", why, USE_GUARD)
     elif broken:
         outcome.stop = broken[0]
+    elif unsized:
+        what = f"the size of the result of {unsized} depends on the weights, so what follows it is not certain"
+        outcome.stop = Stop(Gap("weights", what, USE_GUARD))
     elif unexplored:
         outcome.stop = Stop(Gap("unreplayable", f"too many branches depend on the weights, as at {line}", USE_GUARD))
     if first.guesses.numbers and not outcome.fault:
-        undecided += _sized_by_guesses([run for run in finished if not run.guesses.forced])
+        undecided += _sized_by_guesses([run for run in finished if _forces_only_checks(run, first)])
     outcome.undecided = _distinct(undecided)
     outcome.unchecked_kernels = list(dict.fromkeys(name for other in outcomes for name in other.unchecked_kernels))
     return outcome
+
+
+def _forces_only_checks(run: Pass, first: Pass) -> bool:
+    return run.guesses.forced.keys() <= run.guesses.checks | first.guesses.checks
 
 
 def _sized_by_guesses(runs: list[Pass]) -> list[Undecided]:

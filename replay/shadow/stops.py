@@ -8,14 +8,11 @@ from types import FrameType, TracebackType
 
 from ..finding import Gap
 from ..frameworks.callsite import is_replay_frame, is_user_file, library_source
-from .engine.shapes import Unreplayable
+from .engine.guesses import Branch, Line, is_torchs
+from .engine.shapes import HANDING_ON, Unreplayable
 from .protocol import USE_GUARD, InternalError, Stop
 
-# Our code hands the model's calls on to torch, whose complaints then seem to come from our frames.
 _TORCH_COMPLAINTS = (RuntimeError, IndexError, TypeError, ValueError, OverflowError)
-_HANDS_ON = frozenset(
-    ("__torch_function__", "_run", "_run_exactly", "run", "_run_sized_by_data", "_read", "_masked_meta")
-)
 
 
 def describe_stop(error: BaseException) -> Stop:
@@ -23,15 +20,27 @@ def describe_stop(error: BaseException) -> Stop:
     last = frames[-1][0]
     if _is_ours(error, last):
         return InternalError("".join(traceback.format_exception(error))).as_stop()
-    theirs = [(frame, line) for frame, line in frames if not is_replay_frame(frame) and not _is_torch(frame)]
+    theirs = [(frame, line) for frame, line in frames if not is_replay_frame(frame) and not is_torchs(frame)]
     users = [(f, line) for f, line in theirs if is_user_file(f.f_code.co_filename, f.f_globals.get("__name__", ""))]
     where = f" at {library_source(*(users or theirs)[-1])}" if theirs else ""
     message = headline(error)
     gap = Gap("unreplayable", f"the replay stopped{where}: {message}", USE_GUARD)
     on_purpose = _is_raise(error) and not is_replay_frame(last)
-    if _is_torch(last) and not _validates(last):  # an op could not run
+    if is_torchs(last) and not _validates(last):  # an op could not run
         on_purpose = False
     return Stop(gap, raised=message if on_purpose else None)
+
+
+def branch_that_raised(error: BaseException, on_purpose: bool, latest: dict[Line, Branch]) -> Branch | None:
+    """The guess that failed a check of values, if that is why ``error`` was raised."""
+    entries = [entry for entry in _entries(error) if not is_replay_frame(entry.tb_frame)]
+    lines = [(entry.tb_frame.f_code, entry.tb_lineno) for entry in entries if not is_torchs(entry.tb_frame)]
+    if not lines or isinstance(error, Unreplayable):
+        return None
+    if branch := latest.get(lines[-1]):
+        in_one_call = (entries[-1].tb_frame.f_code, entries[-1].tb_lasti) == branch.instruction
+        return branch if in_one_call or _is_raise(error) else None
+    return next(reversed(latest.values()), None) if on_purpose else None  # an `if`, and then a `raise`
 
 
 def headline(error: BaseException) -> str:
@@ -42,11 +51,7 @@ def headline(error: BaseException) -> str:
 def _is_ours(error: BaseException, last: FrameType) -> bool:
     if isinstance(error, Unreplayable) or not is_replay_frame(last):
         return False
-    return not (isinstance(error, _TORCH_COMPLAINTS) and last.f_code.co_name in _HANDS_ON)
-
-
-def _is_torch(frame: FrameType) -> bool:
-    return bool(frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "contextlib", "unittest"))
+    return not (isinstance(error, _TORCH_COMPLAINTS) and last.f_code in HANDING_ON)
 
 
 def _validates(frame: FrameType) -> bool:
@@ -56,7 +61,14 @@ def _validates(frame: FrameType) -> bool:
 
 def _is_raise(error: BaseException) -> bool:
     """Whether a `raise` statement made the error, and not a call or an operator."""
-    entry: TracebackType | None = error.__traceback__
-    while entry and entry.tb_next:
+    last = _entries(error)[-1]
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        entries.append(entry)
         entry = entry.tb_next
-    return entry is not None and dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    return entries

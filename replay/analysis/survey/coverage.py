@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...finding import Gap
 from ...store.capture import Capture
@@ -16,6 +18,8 @@ from .surveyor import damage_gap
 from .verdicts import BatchVerdict
 
 _RANKS_READ_WHOLE = 8
+_FIGURE = re.compile(r"(?<![\w:])-?\d+")  # but not a line's number, or the end of a name
+_LAYER = re.compile(r"(?<=[A-Za-z_]\.)\d+\b|(?<= in )\d+\b")
 _BLIND_SPOTS = {
     "compiled-loop": Gap(
         "unseen",
@@ -69,11 +73,24 @@ def find_gaps(capture: Capture, ending: Ending, verdicts: list[BatchVerdict]) ->
             what = f"{fault.finding.site.describe()} fails in replay, but {doubt.what}"
             gaps.append(Gap(doubt.kind, what, doubt.remedy))
     gaps += [gap for verdict in verdicts for gap in verdict.gaps]
-    return list(
-        dict.fromkeys(
-            [*gaps, *_in_capture(capture, ending), *_in_verdicts(ending, verdicts), *unvouched(capture, verdicts)]
-        )
-    )
+    gaps += [*_in_capture(capture, ending), *_in_verdicts(ending, verdicts), *unvouched(capture, verdicts)]
+    return each_once(gaps)
+
+
+def each_once(gaps: list[Gap]) -> list[Gap]:
+    """The first of the gaps that differ only in a batch's sizes and values, or in a layer's number."""
+    groups: dict[tuple[str, str], list[Gap]] = {}
+    for gap in gaps:
+        wording = gap.what if gap.kind == "damaged" else _FIGURE.sub("", gap.what)
+        groups.setdefault((wording, gap.remedy), []).append(gap)
+    return [_standing_for(group) for group in groups.values()]
+
+
+def _standing_for(group: list[Gap]) -> Gap:
+    layers = {tuple(_LAYER.findall(gap.what)) for gap in group}
+    if len(layers) == 1:
+        return group[0]
+    return replace(group[0], what=f"{group[0].what} (and likewise in {counted(len(layers) - 1, 'other layer')})")
 
 
 def _in_capture(capture: Capture, ending: Ending) -> Iterator[Gap]:

@@ -135,7 +135,7 @@ class Surveyor:
             what = f"{name} could not run here, and it gets indices that its kernel may assert on"
             verdict.gaps.append(Gap("unseen", what, "rerun with CUDA_LAUNCH_BLOCKING=1, which blames the right line"))
         if outcome.fault:
-            doubt = outcome.doubt or _compiled_doubt(outcome.fault, compiled)
+            doubt = outcome.doubt or (_compiled_doubt(outcome.fault, rank) if compiled else None)
             if not (doubt and guarded):
                 verdict.fault = Fault(outcome.fault, verdict.batch, call, doubt=doubt)
         for op in outcome.undecided:
@@ -166,8 +166,8 @@ def _replay_came_first(fault: Fault | None, recorded: FaultRecord, rank: Rank) -
     return fault.finding.is_same_fault(recorded.finding) or not rank.info.guard  # the guard stops at the first fault
 
 
-def _compiled_doubt(finding: Finding, compiled: bool) -> Gap | None:
-    if compiled and passes_when_compiled(finding):
+def _compiled_doubt(finding: Finding, rank: Rank) -> Gap | None:
+    if passes_when_compiled(finding, rank.info.libraries.get("torch")):
         why = "the model was compiled, and Inductor's kernel accepts what the eager one does not"
         return Gap("differs", why, "capture the job with TORCHDYNAMO_DISABLE=1")
     return None

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import re
+
 from ...finding import Finding
 from . import counts, grouped, indexing, losses, sampling
 from .entry import Example, Repair, Rule
@@ -24,10 +26,17 @@ def repair_for(op: str) -> Repair:
     return own or Repair("Compute the sizes and their total from the same data")
 
 
-def passes_when_compiled(finding: Finding) -> bool:
-    """Whether Inductor's kernel for the op may accept this operand, on which the eager kernel asserts."""
+def passes_when_compiled(finding: Finding, torch_version: str | None = None) -> bool:
+    """Whether Inductor's kernel for the op may accept this operand, on which the eager kernel asserts.
+
+    ``torch_version`` is the job's. Without it, the newest release is meant.
+    """
     rule = RULES.get(finding.op)
-    if rule is None or rule.compiled == "same":
+    if rule is None:
+        return False
+    release = tuple(map(int, re.findall(r"\d+", torch_version or "")[:2]))
+    wrapped_then = bool(release and rule.compiled_wraps_before and release < rule.compiled_wraps_before)
+    if rule.compiled == "same" and not wrapped_then:
         return False
     if rule.compiled == "unchecked":
         return True

@@ -55,6 +55,7 @@ class Rule:
     examples: tuple[Example, ...] = ()  # the first that fits is exported
     # What Inductor's kernel does: the same, count a negative index from the end, or check nothing.
     compiled: Literal["same", "wraps", "unchecked"] = "same"
+    compiled_wraps_before: tuple[int, int] | None = None  # the torch release in which that ended
     takes_class_labels: bool = False
     # Its operand comes from the weights, so no replay can decide it: it is recorded inside the model too.
     needs_recording: bool = False

@@ -135,6 +135,7 @@ RULES = (
         source="cuda/Indexing.cu cuda/IndexKernelUtils.cu cuda/ScatterGatherKernel.cu cuda/Embedding.cu",
         valid="0..n-1. `padding_idx` exempts nothing.",
         examples=(Example(f"F.embedding(operand, {_TABLE})"),),
+        compiled_wraps_before=(2, 13),
     ),
     Rule(
         "embedding_bag",
@@ -220,6 +221,7 @@ RULES = (
         source="cuda/ScatterGatherKernel.cu cuda/IndexKernelUtils.cu",
         valid="0..n-1",
         examples=(Example(f"{_VECTOR}.gather(0, {_FLAT})"),),
+        compiled_wraps_before=(2, 13),
     ),
     Rule(
         "scatter",

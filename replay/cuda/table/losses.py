@@ -78,6 +78,7 @@ RULES = (
         source="cuda/Loss.cu cuda/NLLLoss2d.cu",
         valid="0..classes-1, or `ignore_index`. Cross entropy uses it.",
         examples=(Example(f"F.nll_loss({_SCORES}, operand.flatten(), ignore_index=ignore_index)"),),
+        compiled_wraps_before=(2, 13),
         takes_class_labels=True,
     ),
     Rule(

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -14,20 +17,14 @@ import torch
 from ...cuda.rules import rules_of_gpu
 from ...store.records import Gpu
 
-_LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
-_IDLE = (
-    *("synchronize", "set_device", "set_stream", "empty_cache", "init", "manual_seed", "manual_seed_all"),
-    *("set_rng_state", "reset_peak_memory_stats", "set_sync_debug_mode"),
-)
-_COUNTERS = (
-    "memory_allocated",
-    "max_memory_allocated",
-    "memory_reserved",
-    "max_memory_reserved",
-    "get_sync_debug_mode",
+_IDLE = re.compile(r"synchronize|init|empty_cache|ipc_collect|_sleep|(manual_)?seed(_all)?|(re)?set_\w+")
+_COUNTERS = re.compile(
+    r"(max_)?memory_(allocated|reserved|cached|usage)|utilization|temperature|power_draw|clock_rate"
+    r"|get_sync_debug_mode|initial_seed"
 )
 _MEMORY = 80 << 30
 _HostGenerator = torch.Generator
+_HostStream: Any = torch.Stream
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -47,13 +44,18 @@ class Event:
         return 1.0
 
 
-class Stream(contextlib.nullcontext[None]):
+class Stream(_HostStream):
+    """It is a stream of the CPU, so that torch accepts it as an argument."""
+
     cuda_stream = 0
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _HostStream.__new__(cls, stream_id=0, device_index=0, device_type=0)
 
-    wait_event = wait_stream = synchronize = _nothing
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __enter__ = __exit__ = wait_event = wait_stream = synchronize = _nothing
 
     def query(self) -> bool:
         return True
@@ -69,16 +71,45 @@ class _Generator(torch.Generator):
         return _HostGenerator()
 
 
-def _is_available() -> bool:
-    asker = str(sys._getframe(1).f_globals.get("__name__"))
+class LegacyCudaType(type):
+    """A type such as `torch.cuda.LongTensor`. What it makes lies on the GPU, and so do its draws."""
+
+    host_type: Any
+
+    def __call__(cls, *args: Any, device: object = None) -> Any:
+        return cls.host_type(*(arg.cpu() if torch.is_tensor(arg) else arg for arg in args)).cuda()
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.host_type) and value.is_cuda
+
+
+def _legacy_cuda_type(name: str) -> LegacyCudaType:
+    host_type = getattr(torch, name)
+    return LegacyCudaType(name, (), {"host_type": host_type, "dtype": host_type.dtype, "is_cuda": True})
+
+
+LEGACY_TYPES = {
+    f"{kind}Tensor": _legacy_cuda_type(f"{kind}Tensor")
+    for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+}
+
+
+@functools.cache
+def _functions_named(pattern: re.Pattern[str]) -> list[str]:
+    return [name for name in dir(torch.cuda) if pattern.fullmatch(name)]
+
+
+def _is_available(depth: int = 1) -> bool:
+    """Only for the model's code. torch's own would go on to look for kernels and generators."""
+    asker = str(sys._getframe(depth).f_globals.get("__name__"))
     return not asker.startswith("torch.") or asker.startswith(("torch.amp", "torch.cuda.amp"))
 
 
 @contextlib.contextmanager
 def pretend_cuda(gpu: Gpu | None) -> Iterator[None]:
     """Without ``gpu`` the job had none, and only calls that are harmless there too are answered."""
-    answers: dict[str, Any] = {f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _LEGACY_TYPES}
-    answers |= dict.fromkeys(_IDLE, _nothing)
+    answers: dict[str, Any] = dict(LEGACY_TYPES)
+    answers |= dict.fromkeys(_functions_named(_IDLE), _nothing)
     answers |= dict.fromkeys(("device", "device_of", "stream", "Stream", "current_stream", "default_stream"), Stream)
     answers |= {"Event": Event, "current_device": lambda: (gpu and gpu.index) or 0}
     with contextlib.ExitStack() as stack:
@@ -88,8 +119,28 @@ def pretend_cuda(gpu: Gpu | None) -> Iterator[None]:
             stack.enter_context(patch.object(torch, "Generator", _Generator))
             marks: dict[str, Any] = dict.fromkeys(("range_push", "range_pop", "mark"), _nothing)
             stack.enter_context(patch.multiple(torch.cuda.nvtx, **marks))
+            stack.enter_context(patch.multiple(torch.cuda.profiler, start=_nothing, stop=_nothing))
+            stack.enter_context(patch.multiple(torch, Stream=Stream, Event=Event, create=True))
+            if accelerator := sys.modules.get("torch.accelerator"):
+                stack.enter_context(patch.multiple(accelerator, **_as_accelerator(vars(accelerator), answers)))
         stack.enter_context(patch.multiple(torch.cuda, **answers))
         yield
+
+
+def _as_accelerator(functions: dict[str, Any], answers: dict[str, Any]) -> dict[str, Any]:
+    """`torch.accelerator` has the functions of `torch.cuda`, a few of them under other names."""
+    real = functions["current_accelerator"]
+
+    def current_accelerator(*args: Any, **kwargs: Any) -> Any:
+        return torch.device("cuda") if _is_available(depth=2) else real(*args, **kwargs)
+
+    renamed = {
+        "current_accelerator": current_accelerator,
+        "current_device_index": answers["current_device"],
+        "device_index": Stream,
+        "set_device_index": _nothing,
+    }
+    return {name: answer for name, answer in (answers | renamed).items() if name in functions}
 
 
 def _about(gpu: Gpu) -> dict[str, Any]:
@@ -106,7 +157,9 @@ def _about(gpu: Gpu) -> dict[str, Any]:
         "get_device_properties": card,
         "mem_get_info": (_MEMORY, _MEMORY),
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
-        **dict.fromkeys(_COUNTERS, 0),
+        **dict.fromkeys(_functions_named(_COUNTERS), 0),
+        "memory_stats": collections.defaultdict(int),
+        "memory_summary": "",
     }
     answers = {name: lambda *args, fact=fact, **kwargs: fact for name, fact in facts.items()}
     return {**answers, "is_available": _is_available}

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine.ledger import Ledger
 from ..engine.shapes import tensors_in
+from ..engine.unknown import unknown
 
 _MARK = "needs_grad"
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
+_GRAD: Any = Tensor.grad
 _CUT_OFF = frozenset(
     (
         *(Tensor.detach, torch.detach, _DATA.__get__, torch.zeros_like, torch.ones_like, torch.empty_like),
@@ -48,10 +51,50 @@ def pass_on(function: Any, args: Any, kwargs: Any, result: Any) -> None:
                 set_needs_grad(output)
 
 
+class BackwardPasses:
+    """Stands in for a backward pass inside a call, as a gradient penalty runs one.
+
+    Its gradients are unknown. It checks only the indices that its forward pass has checked.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._has_run = False
+
+    def stand_ins(self) -> dict[Any, Callable[..., Any]]:
+        return {
+            Tensor.backward: self._backward,
+            torch.autograd.backward: self._backward,
+            torch.autograd.grad: self._gradients,
+            _GRAD.__get__: self._gradient,
+        }
+
+    def _backward(self, *args: Any, **kwargs: Any) -> None:
+        self._has_run = True
+        self._ledger.stepped_over(None, may_assert=False)
+
+    def _gradients(self, outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor, ...]:
+        self._backward()
+        batch: tuple[int, ...] = ()
+        if options.get("is_grads_batched"):
+            batch = tensors_in(options["grad_outputs"])[0].shape[:1]
+        return tuple(unknown([*batch, *tensor.shape], tensor.dtype) for tensor in tensors_in(inputs))
+
+    def _gradient(self, tensor: Tensor) -> Tensor | None:
+        if tensor.grad is None and self._has_run and needs_grad(tensor):
+            return unknown(tensor.shape, tensor.dtype)
+        return tensor.grad
+
+
+def _idle_hook(tensor: Tensor, hook: Callable[..., Any]) -> torch.utils.hooks.RemovableHandle:
+    return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
+
+
 # No backward pass follows, so no hook would run.
 STAND_INS: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad_: set_needs_grad,
     _REQUIRES_GRAD.__set__: set_needs_grad,
     Tensor.retain_grad: lambda tensor: None,
-    Tensor.register_hook: lambda tensor, hook: torch.utils.hooks.RemovableHandle(collections.OrderedDict()),
+    Tensor.register_hook: _idle_hook,
+    getattr(Tensor, "register_post_accumulate_grad_hook", None): _idle_hook,
 }

@@ -13,16 +13,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ... import torchapi
-from ..engine.dispatch import Engine
-from ..engine.shapes import Unreplayable, tensors_in
+from ...frameworks.callsite import is_replay_frame, stack
+from ..engine.dispatch import Engine, has_indices
+from ..engine.placement import Placement
+from ..engine.shapes import Unreplayable, hands_on, tensors_in
 from ..engine.sparing import refuse_spared
 from ..engine.unknown import Unknown, unknown
+from ..kernels import higher_order
 from . import gradients
+from .addresses import RAW_MEMORY, Address, compares_on_its_line
+from .cuda_calls import LegacyCudaType
 
 _CPU = torch.device("cpu")
-_HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they reach memory without any op
+_ARRAY_READS = (Tensor.numpy, Tensor.__array__)
+_HOST_READS = (Tensor.tolist, *_ARRAY_READS)  # they reach memory without any op
+_NUMBER_READS = (Tensor.__index__, Tensor.__int__, Tensor.__float__, Tensor.__bool__)
 _RANDOM_FACTORIES = (torch.rand, torch.randn, torch.randint, torch.randperm)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+# Each takes its data at this position, and reads the tensors in a list without any op.
+_FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 _TAKE_THE_DEVICE_OF_THEIR_FIRST = (Tensor.new_tensor, Tensor.new, torch.as_tensor, torch.tensor, torch.asarray)
 
 
@@ -30,12 +39,25 @@ def _getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
+_DATA: Any = Tensor.data
+# Where memory lies, and which stream or process uses it, changes no value.
+_DEVICE_ONLY: dict[Any, Callable[..., Any]] = {
+    Tensor.pin_memory: lambda tensor, *args, **kwargs: tensor,
+    Tensor.share_memory_: lambda tensor: tensor,
+    Tensor.record_stream: lambda tensor, stream: None,
+}
 _METADATA = frozenset((*map(_getter, ("shape", "dtype", "ndim")), Tensor.size, Tensor.dim, Tensor.numel))
 
 
 def _is_asked_by_torch() -> bool:
     """Its own code would go on to choose kernels, generators and graphs that are not here."""
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith("torch.")
+    asker = next(frame for frame in stack(sys._getframe(1)) if frame.f_code.co_name != "__torch_function__")
+    return str(asker.f_globals.get("__name__")).startswith("torch.")
+
+
+def _is_hidden_from_dispatch() -> bool:
+    """As it is while a constructor such as `torch.LongTensor` reads the tensors in a list."""
+    return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python))
 
 
 def _names_a_device(value: object) -> bool:
@@ -67,9 +89,9 @@ class Stage(TorchFunctionMode):
             Tensor.cpu: lambda tensor, *args, **kwargs: self._moved(tensor, tensor, False),
             Tensor.type: self._type,
             Tensor.type_as: lambda tensor, other: self._to(tensor, other),
-            Tensor.pin_memory: lambda tensor, *args: tensor,
-            Tensor.record_stream: lambda tensor, stream: None,
-            Tensor.backward: lambda tensor, *args, **kwargs: None,  # in a step function; it holds no assert of its own
+            **_DEVICE_ONLY,
+            _DATA.__set__: self._set_data,
+            **gradients.BackwardPasses(engine.ledger).stand_ins(),
             Tensor.data_ptr: self._data_ptr,
             Tensor.tensor_split: self._tensor_split,
             torch.tensor_split: self._tensor_split,
@@ -78,6 +100,7 @@ class Stage(TorchFunctionMode):
             F.scaled_dot_product_attention: self._attention,
         }
 
+    @hands_on
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, placement = kwargs or {}, self._placement
         if function in _METADATA:
@@ -93,6 +116,7 @@ class Stage(TorchFunctionMode):
             gradients.pass_on(function, args, kwargs, result)
         return result
 
+    @hands_on
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         placement = self._placement
         if function in _HOST_READS:
@@ -100,13 +124,23 @@ class Stage(TorchFunctionMode):
         if function in _DROPOUTS and self._engine.load_weight and not self._engine.on_host:
             self.skipped_dropout |= bool(kwargs.get("training", True) and kwargs.get("p", 0.5))
             return args[0]  # a GPU's mask cannot be drawn again, and an unknown one would waste the weights
-        if function is not Tensor.to and (kwargs.get("device") is not None or "pin_memory" in kwargs):
+        if function in _FROM_DATA:
+            args = _with_tensors_stacked(args, _FROM_DATA[function], placement)
+        if function in _NUMBER_READS and _is_hidden_from_dispatch():
+            return self._read(function, args, kwargs)
+        names_a_place = kwargs.get("device") is not None or "pin_memory" in kwargs
+        if names_a_place and function not in self._special:
             return self._made_on_a_device(function, args, kwargs)
         if function in _RANDOM_FACTORIES:
             return self._drawn_on_host(function, args, kwargs)
         if function in _TAKE_THE_DEVICE_OF_THEIR_FIRST and args and isinstance(args[0], Tensor):
             return self._moved(args[0], function(*args, **kwargs), placement.is_on_device(args[0]))
         run = self._special.get(function, function)
+        if getattr(function, "namespace", None) == "higher_order" and function.name() in higher_order.STAND_INS:
+            with self:  # its functions are the model's own code
+                return higher_order.STAND_INS[function.name()](self._engine, *args, **kwargs)
+        if self._engine.has_sparse and run is function and (found := self._on_sparse(function, args, kwargs)):
+            return found[0]
         placement.lower_dtype = torchapi.autocast_dtype("cuda") if placement.device else None
         try:
             if cast := placement.autocast(getattr(function, "__name__", ""), args, kwargs):
@@ -115,6 +149,7 @@ class Stage(TorchFunctionMode):
         finally:
             placement.lower_dtype = None
 
+    @hands_on
     def _made_on_a_device(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
         device = kwargs.get("device")
@@ -128,6 +163,7 @@ class Stage(TorchFunctionMode):
             return result
         return self._moved(args[0] if args else None, result, on_gpu)
 
+    @hands_on
     def _drawn_on_host(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with patch.object(self._engine, "drawing_on_host", True):
             return function(*args, **kwargs)
@@ -142,6 +178,7 @@ class Stage(TorchFunctionMode):
         placement.put([result], on_gpu)
         return result
 
+    @hands_on
     def _to(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         target = args[0] if args else kwargs.get("device")
         on_gpu = self._placement.is_on_device(tensor)
@@ -155,13 +192,17 @@ class Stage(TorchFunctionMode):
                 kwargs["device"] = _here(target)
         return self._moved(tensor, tensor.to(*args, **kwargs), on_gpu)
 
+    @hands_on
     def _type(self, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if dtype is None:
             return tensor.type().replace("torch.", "torch.cuda." if self._placement.is_on_device(tensor) else "torch.")
+        if isinstance(dtype, LegacyCudaType):
+            dtype = f"torch.cuda.{dtype.__name__}"
         if not isinstance(dtype, str):
             return tensor.type(dtype, *args, **kwargs)
         return self._moved(tensor, tensor.type(dtype.replace(".cuda", ""), *args, **kwargs), ".cuda" in dtype)
 
+    @hands_on
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
         engine, tensor = self._engine, args[0]
         if isinstance(tensor, Unknown) and engine.load_weight:
@@ -169,20 +210,49 @@ class Stage(TorchFunctionMode):
         with torchapi.unobserved():
             if engine.contents(tensor) is None:
                 engine.tape.add_guard(tensor, Tensor.tolist)
-                engine.tape.reusable &= function is Tensor.tolist  # an array can be written through
+                engine.tape.reusable &= function not in _ARRAY_READS  # an array can be written through
             else:
                 refuse_spared([tensor])
                 engine.guesses.note_number()
             return function(engine.stand_in(tensor), *args[1:], **kwargs)
 
+    @hands_on
     def _tensor_split(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Tensor):
             args = (self._read(Tensor.tolist, args[:1], {}), *args[1:])
         return tensor.tensor_split(*args, **kwargs)
 
-    def _data_ptr(self, tensor: Tensor) -> int:
+    def _on_sparse(self, function: Any, args: Any, kwargs: Any) -> tuple[Any] | None:
+        """The result of a function of an unknown sparse tensor, which to torch looks dense."""
+        tensors = tensors_in((args, kwargs))
+        sparse = [tensor for tensor in tensors if isinstance(tensor, Unknown) and tensor.sparse]
+        name = getattr(function, "__name__", "")
+        writes = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+        if not sparse or writes or "out" in kwargs or has_indices(tensors):
+            return None  # op by op, so that writes are followed and indices judged
+        with torchapi.unobserved():
+            answer = self._engine.run_on_stand_ins(function, args, kwargs, is_torchs=True)
+            if answer is None:
+                return None
+            result = self._engine.unknowns_of(answer)
+            if name in ("indices", "_indices"):
+                result.contents.range = (0, max(sparse[0].shape) - 1)
+        self._engine.ledger.stepped_over(None, may_assert=False)
+        return (result,)
+
+    @hands_on
+    def _set_data(self, tensor: Tensor, source: Tensor) -> None:
+        if isinstance(tensor, Unknown) or isinstance(source, Unknown):
+            self._engine.rebind(tensor, source)
+        else:
+            tensor.data = source
+
+    def _data_ptr(self, tensor: Tensor) -> object:
         if isinstance(tensor, Unknown):
-            raise Unreplayable("it hands raw memory to a custom kernel")
+            caller = next(frame for frame in stack(sys._getframe()) if not is_replay_frame(frame))
+            if compares_on_its_line(caller):
+                return Address(tensor, self._engine.guesses)
+            raise Unreplayable(RAW_MEMORY)
         self._engine.tape.reusable = False
         return tensor.data_ptr()
 
@@ -194,6 +264,7 @@ class Stage(TorchFunctionMode):
         with patch.object(self._engine.ledger, "renamed", "one_hot"):
             return tensor.new_zeros(*tensor.shape, classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
+    @hands_on
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """It holds no assert, and its CPU kernel would convert the whole mask in every layer."""
         engine = self._engine
@@ -202,10 +273,29 @@ class Stage(TorchFunctionMode):
         drops = bool(kwargs.get("dropout_p") or args[1:2] > (0,))
         with torchapi.unobserved():
             exact = all(engine.contents(tensor) is None for tensor in tensors_in((query, key, value)))
-        if exact and (engine.on_host or not drops):
+        has_kernel = engine.on_host or torch.backends.cuda.math_sdp_enabled()
+        if exact and has_kernel and (engine.on_host or not drops):
             return F.scaled_dot_product_attention(query, key, value, *args, **kwargs)
         engine.generator_in_step &= not (engine.on_host and drops)
         return unknown(_attention_shape(query, key, value, kwargs.get("enable_gqa", False)), query.dtype)
+
+
+def _with_tensors_stacked(args: Any, at: int, placement: Placement) -> Any:
+    """``args``, with a tensor on the host in place of a list that holds tensors."""
+    if len(args) <= at or not isinstance(args[at], (list, tuple)) or not tensors_in(args[at]):
+        return args
+    data = _stacked(args[at])
+    placement.put([data], on_device=False)
+    return (*args[:at], data, *args[at + 1 :])
+
+
+@hands_on
+def _stacked(data: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.detach().reshape(())
+    if isinstance(data, (list, tuple)) and data:
+        return torch.stack([_stacked(item) for item in data])
+    return torch.tensor(data)
 
 
 def _attention_shape(query: Tensor, key: Tensor, value: Tensor, shares_heads: bool) -> list[int]:

@@ -1,4 +1,15 @@
-"""Run a forward pass op by op: exactly where the values are known, by shape and range where they are not."""
+"""Run a forward pass op by op, without its weights.
+
+Most indices come from the batch and from sizes, and not from the weights. So a tensor is one of two
+kinds. An exact one is a real CPU tensor with the job's values. An `Unknown` has a shape and perhaps
+a range. An op on exact tensors runs for real, and any other gives `Unknown`s, by its meta kernel or
+else by fallback.py. In ``table(ids + offset)`` the sum is exact, the lookup is judged on its true
+indices, and the result is unknown.
+
+Before an op runs, the `Ledger` judges its operands by CUDA's rule. An exact one passes or is the
+fault. An unknown one passes if its range fits, and is undecided otherwise. Where Python reads an
+unknown value, `Guesses` answers, and the pass is run again with other answers.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +27,14 @@ from torch import Tensor
 from ... import torchapi
 from ...cuda.autocast import POLICIES
 from ...cuda.rules import rules_by_op
+from ..protocol import KernelArgument
 from .conditions import implications_of
+from .fallback import Answer, Fallback
 from .guesses import Guesses
 from .ledger import Ledger
 from .placement import Placement
 from .ranges import RANGES, Call, dtype_range, fit, union
-from .shapes import TensorMeta, Unreplayable, map_leaves, predict, tensors_in
+from .shapes import TensorMeta, Unreplayable, hands_on, map_leaves, predict, tensors_in
 from .sparing import FEWEST_SPARED_ELEMENTS, ValuesNeeded, is_spared, is_worth_sparing, mark_spared, refuse_spared
 from .tape import Tape
 from .unknown import Contents, Range, Unknown
@@ -39,13 +52,16 @@ _SHAPED_LIKE = {
 _SIZED_BY_DATA = frozenset(
     ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount", "_pack_padded_sequence")
 )
-# Their kernels call asserting ops, which the job's recorder sees and a replay does not.
+# Their kernels call asserting ops, on CUDA if not here. The job's recorder sees those, and a replay does not.
 _INDEX_INSIDE = (
-    *("_unique", "unique_", "isin", "median", "nanmedian", "mode", "linalg_", "_linalg_", "_embedding_bag", "_ctc"),
-    *("_sparse", "_coalesce", "_to_sparse", "_to_dense", "masked_select", "_pack_padded", "mkldnn_rnn", "_unsafe_"),
+    *("_unique", "unique_", "isin", "median", "nanmedian", "mode", "topk", "sort", "kthvalue", "randperm"),
+    *("linalg_", "_linalg_", "_embedding_bag", "_ctc", "masked_select", "_pack_padded", "mkldnn_rnn"),
+    *("_sparse", "_coalesce", "_to_sparse", "_to_dense", "_unsafe_index", "_unsafe_masked"),
 )
+# In deterministic mode, torch computes these by indexing on CUDA alone.
+_INDEX_INSIDE_IF_DETERMINISTIC = ("upsample_", "replication_pad", "reflection_pad")
 _HALF = (torch.float16, torch.bfloat16)
-_HOST_TESTS = frozenset(("equal", "allclose", "is_nonzero"))
+_HOST_TESTS = frozenset(("equal", "allclose", "is_nonzero", "is_set_to"))
 
 
 @dataclass(frozen=True)
@@ -88,6 +104,7 @@ class Engine(torchapi.TorchDispatchMode):
         self.zeroes_empty = False  # otherwise `torch.empty` holds a filler
         self.used_filler = False
         self.may_spare = self.has_spared = False
+        self.has_sparse = False  # some `Unknown` stands for a sparse tensor
         self.writes: Counter[int] = Counter()  # by the storage of a real tensor
         super().__init__()
         self.ledger, self.guesses, self.tape = ledger, guesses, tape
@@ -155,10 +172,50 @@ class Engine(torchapi.TorchDispatchMode):
             if self.placement.device and not facts.is_view and not facts.written:
                 inputs = tensors_in((args, kwargs))
                 self.placement.put(tensors_in(result), any(map(self.placement.is_on_device, inputs)))
-            if facts.is_foreign or facts.name.startswith(_INDEX_INSIDE):
-                takes_indices = any(tensor.dtype in (torch.int64, torch.int32) for tensor in tensors_in((args, kwargs)))
-                self.ledger.stepped_over(op.name() if facts.is_foreign else None, may_assert=takes_indices)
+            if facts.is_foreign:
+                self.step_over(op.name(), dict(zip(facts.arguments, args), **kwargs))
+            elif _calls_asserting_ops(facts):
+                self.ledger.stepped_over(None, may_assert=False)
             return result
+
+    def step_over(self, kernel: str, arguments: dict[str, Any], may_assert: bool = False) -> None:
+        """Account for a custom kernel, into which no rule can see. With indices, it may assert."""
+        self.ledger.stepped_over(kernel, may_assert or has_indices(arguments))
+        self.note_kernel_call(kernel, arguments)
+
+    def note_kernel_call(self, kernel: str, arguments: dict[str, Any]) -> None:
+        given = []
+        with torchapi.unobserved():
+            for name, value in arguments.items():
+                for tensor in tensors_in(value):
+                    end = None
+                    if self.contents(tensor) is None and tensor.dim() == 1 and has_indices(tensor):
+                        self.tape.add_guard(tensor, _end_of_offsets)
+                        end = _end_of_offsets(tensor)
+                    given.append(KernelArgument(name if name.isidentifier() else "", tuple(tensor.shape), end))
+        self.ledger.note_kernel_call(kernel, tuple(given))
+
+    def run_on_stand_ins(self, function: Any, args: Any, kwargs: Any, is_torchs: bool) -> Answer | None:
+        """What ``function`` gives, where no meta kernel says. None if that cannot be found out."""
+        spans = {}
+        for tensor in tensors_in((args, kwargs)):
+            if self.contents(tensor) is not None:
+                spans[id(tensor)] = self.range_of(tensor)
+            elif self.tape.is_live(tensor) and not (is_torchs and tensor.is_floating_point()):
+                self.tape.reusable = False  # its values may have set a size
+        answer = Fallback(function, args, kwargs, spans).answer(is_torchs)
+        if answer and not answer.is_steady:
+            self.guesses.note_number()
+            self.guesses.unsized = self.guesses.unsized or getattr(function, "__name__", "an op").partition(".")[0]
+        return answer
+
+    def unknowns_of(self, answer: Answer) -> Any:
+        result = map_leaves(Unknown, answer.metas, TensorMeta)
+        outputs: list[Any] = tensors_in(result)
+        for output, sparse in zip(outputs, answer.sparse):
+            output.sparse = sparse
+            self.has_sparse |= bool(sparse)
+        return result
 
     def forget_values(self, tensor: Tensor) -> None:
         """For memory that a kernel may have written, which did not run."""
@@ -248,6 +305,7 @@ class Engine(torchapi.TorchDispatchMode):
         mark_spared(outputs, inputs)
         return result
 
+    @hands_on
     def _run_exactly(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         if any(self.contents(tensor) is not None for tensor in inputs):
             return op(*args, **kwargs)
@@ -282,21 +340,34 @@ class Engine(torchapi.TorchDispatchMode):
         sizers = _sizing_operands(facts, named) if _is_sized_by_data(facts, args, kwargs) else []
         if sizers:
             return self._run_sized_by_data(op, facts, args, kwargs, named, sizers)
-        metas = predict(op, args, kwargs)
+        if facts.name == "_is_all_true" and self.range_of(args[0]) != (0, 0):
+            return torch.tensor(True)  # how torch validates arguments. A job that went on passed.
+        answer = self._shapes(op, facts, args, kwargs)
         if facts.written:
-            return self._write(op, facts, args, kwargs, named, metas)
+            return self._write(op, facts, args, kwargs, named, answer.metas)
         if facts.is_view:
-            result = map_leaves(lambda meta: self._view(args[0], meta), metas, TensorMeta)
+            result = map_leaves(lambda meta: self._view(args[0], meta), answer.metas, TensorMeta)
             _follow_columns(facts, named, tensors_in(result))
         else:
-            result = map_leaves(Unknown, metas, TensorMeta)
+            result = self.unknowns_of(answer)
             self._set_ranges(facts, named, tensors_in(result))
         outputs = tensors_in(result)
         if any(map(_keeps_stand_in, outputs)) and not (facts.is_random or any(map(is_spared, outputs))):
             self._carry_stand_ins(op, args, kwargs, inputs, outputs)
-        if facts.name == "_is_all_true":  # how torch validates arguments, which invented values would seldom pass
-            result.stand_in = torch.tensor(True)
         return result
+
+    def _shapes(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any) -> Answer:
+        makes_sparse = kwargs.get("layout") not in (None, torch.strided)  # which a meta tensor would not keep
+        if makes_sparse and (answer := self.run_on_stand_ins(op, args, kwargs, is_torchs=True)):
+            return answer
+        try:
+            return Answer(predict(op, args, kwargs), is_steady=True, sparse=[])
+        except Exception:
+            answer = self.run_on_stand_ins(op, args, kwargs, is_torchs=not facts.is_foreign)
+            if answer is None:
+                raise
+        self.ledger.stepped_over(None, may_assert=False)
+        return answer
 
     def _view(self, base: Tensor, meta: TensorMeta) -> Unknown:
         if meta.dtype == base.dtype:
@@ -344,9 +415,17 @@ class Engine(torchapi.TorchDispatchMode):
 
     def _write(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, named: dict[str, Any], metas: Any) -> Any:
         targets = [tensor for name in facts.written for tensor in tensors_in(named.get(name))]
-        if torch.Tag.inplace_view in op.tags:
-            torchapi.restride(targets[0], metas.shape, metas.stride)
+        if torch.Tag.inplace_view in op.tags and facts.name != "set":
+            self.reshape(targets[0], metas)
             return targets[0]
+        if facts.name == "set" and isinstance(named.get("source"), Tensor):
+            self.rebind(targets[0], named["source"])
+            return targets[0]
+        results: list[TensorMeta] = []
+        map_leaves(results.append, metas if torchapi.returns_argument(op) else (), TensorMeta)
+        for target, meta in zip(targets, results):
+            if target.shape != meta.shape:  # torch resizes an `out=`
+                self.reshape(target, meta)
         for target, known in zip(targets, self._ranges(facts, named, targets)):
             contents = self._made_unknown(target)
             contents.writes += 1
@@ -364,14 +443,43 @@ class Engine(torchapi.TorchDispatchMode):
             return returned[0]
         return tuple(returned) if torchapi.returns_argument(op) else map_leaves(Unknown, metas, TensorMeta)
 
+    def reshape(self, tensor: Tensor, meta: TensorMeta) -> None:
+        """Give ``tensor`` another shape in place. If it grows, its values are unknown."""
+        grows = math.prod(meta.shape) > tensor.numel()
+        if isinstance(tensor, Unknown):
+            torchapi.restride(tensor, meta.shape, meta.stride)
+            if grows:
+                tensor.contents = Contents(tensor.numel(), on_host=tensor.contents.on_host)
+        elif grows:
+            tensor.resize_(meta.shape)
+            self._overwritten.pop(torchapi.storage_id(tensor), None)
+            self.forget_values(tensor)
+        else:
+            tensor.as_strided_(meta.shape, meta.stride)
+
+    def rebind(self, tensor: Tensor, source: Tensor) -> None:
+        """As ``tensor.data = source``, where one of the two is unknown."""
+        with torchapi.unobserved():
+            contents = self.contents(source) or Contents(source.numel(), self.range_of(source))
+            if isinstance(tensor, Unknown):
+                tensor.data = Unknown(TensorMeta.of(source))
+                tensor.contents, tensor.stand_in, tensor.weight_names = contents, None, ()
+            else:
+                self.tape.reusable = False
+                tensor.data = torch.empty(source.shape, dtype=source.dtype)
+                self._overwritten[torchapi.storage_id(tensor)] = contents, tensor
+
     def _write_to_unwritten(self, contents: Contents, facts: OpFacts, named: dict[str, Any], target: Tensor) -> None:
         """Until every cell is written, ``range`` is that of the written ones."""
         given = (named.get(name) for name in ("src", "values", "value", "source"))
         written = fit(self.range_of(next((value for value in given if value is not None), None)), target.dtype)
+        if facts.is_random:
+            written = self._ranges(facts, named, [target])[0]
         is_first = contents.unwritten == contents.size and contents.writes == 1
         contents.range = written if is_first else union(contents.range, written)
         contents.unwritten = max(0, contents.unwritten - cells_surely_written(facts.name, named, target))
 
+    @hands_on
     def _run_sized_by_data(
         self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, named: dict[str, Any], sizers: list[Tensor]
     ) -> Any:
@@ -419,6 +527,23 @@ def _results_if_large(op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tens
     return metas
 
 
+def _calls_asserting_ops(facts: OpFacts) -> bool:
+    if facts.name.startswith(_INDEX_INSIDE_IF_DETERMINISTIC):
+        return torch.are_deterministic_algorithms_enabled()
+    return facts.name.startswith(_INDEX_INSIDE)
+
+
+def has_indices(value: Any) -> bool:
+    return any(tensor.dtype in (torch.int64, torch.int32) and tensor.numel() for tensor in tensors_in(value))
+
+
+def _end_of_offsets(vector: Tensor) -> int | None:
+    """Its last value, if it rises from 0 or more as offsets do."""
+    if vector.layout is not torch.strided or len(vector) < 2 or vector[0] < 0 or (vector.diff() < 0).any():
+        return None
+    return int(vector[-1])
+
+
 def _only_computes(facts: OpFacts, args: Any, kwargs: Any) -> bool:
     """Whether the op's values go nowhere but into the values of its result."""
     is_read = facts.name == "_local_scalar_dense" or facts.name in _HOST_TESTS
@@ -460,6 +585,7 @@ def _sizing_operands(facts: OpFacts, named: dict[str, Any]) -> list[Tensor]:
     return [named.get("mask", named.get("lengths", next(iter(named.values()))))]
 
 
+@hands_on
 def _masked_meta(facts: OpFacts, named: dict[str, Any], stand_in: Callable[[Tensor], Tensor]) -> TensorMeta:
     table = named["self"]
     if facts.name == "masked_select":

@@ -5,17 +5,28 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...frameworks.callsite import is_replay_frame, library_source, stack
-from .shapes import Unreplayable
+from ...frameworks.libraries import package_of
+from .shapes import TensorMeta, Unreplayable
 from .unknown import Range
 
+Line = tuple[CodeType, int]
 _MAX_READS_AT_ONE_LINE = 20_000
 _WIDEST_GUESSED_RANGE = 1 << 16
+
+
+class Branch(NamedTuple):
+    """A guessed truth value, and who read it."""
+
+    key: str  # as in `Guesses.forced`
+    answer: bool
+    instruction: tuple[CodeType, int]  # the innermost, be it torch's, and its offset
 
 
 @dataclass
@@ -27,6 +38,9 @@ class Guesses:
     seed: int = 0
     branches: dict[str, set[bool]] = field(default_factory=dict)  # the answers given at each line
     numbers: set[str] = field(default_factory=set)  # lines that read a guessed number or size
+    checks: frozenset[str] = frozenset()  # forced lines at which the other answer raises
+    unsized: str | None = None  # the first op whose result has a size that no guess covers
+    latest: dict[Line, Branch] = field(default_factory=dict)  # at each line outside torch, in order
     _reads: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -35,9 +49,7 @@ class Guesses:
     def __bool__(self) -> bool:
         return bool(self.branches or self.numbers)
 
-    def _line(self) -> str:
-        frames = (f for f in stack(sys._getframe()) if not is_replay_frame(f))
-        frame = next(f for f in frames if not f.f_globals.get("__name__", "").startswith("torch"))
+    def _count_read(self, frame: FrameType) -> str:
         line = library_source(frame, frame.f_lineno)
         self._reads[line] += 1
         if self._reads[line] > _MAX_READS_AT_ONE_LINE:
@@ -45,9 +57,15 @@ class Guesses:
         return line
 
     def branch(self, plausible: bool) -> bool:
-        line = self._line()
-        answer = self.forced.get(line, plausible)
-        self.branches.setdefault(line, set()).add(answer)
+        reader, caller = _readers()
+        key = self._count_read(caller)
+        if reader is not caller:  # one call into torch may make several tests
+            key += f" (in {library_source(reader, reader.f_lineno)})"
+        answer = self.forced.get(key, plausible)
+        self.branches.setdefault(key, set()).add(answer)
+        line = caller.f_code, caller.f_lineno
+        self.latest.pop(line, None)
+        self.latest[line] = Branch(key, answer, (reader.f_code, reader.f_lasti))
         return answer
 
     def number(self, plausible: Any, known: Range | None) -> Any:
@@ -57,12 +75,12 @@ class Guesses:
         return plausible + (self.lean > 0) * 7
 
     def note_number(self) -> None:
-        self.numbers.add(self._line())
+        self.numbers.add(self._count_read(_readers()[1]))
 
-    def invent(self, like: Tensor, known: Range | None) -> Tensor:
+    def invent(self, like: Tensor | TensorMeta, known: Range | None) -> Tensor:
         """Values within ``known`` for a tensor that has none."""
         low, high = known if known and known[1] - known[0] <= 1 << 32 else (0, 1)
-        if like.is_floating_point() or like.is_complex():
+        if like.dtype.is_floating_point or like.dtype.is_complex:
             return (torch.rand(like.shape, generator=self._generator) * (high - low) + low).to(like.dtype)
         if self.lean:
             return torch.full(like.shape, high if self.lean > 0 else low).to(like.dtype)
@@ -70,10 +88,29 @@ class Guesses:
 
     def alternatives(self) -> list[Guesses]:
         """The other ways to go, judging by what this run met."""
-        others = [
-            Guesses({line: answer})
-            for line, given in self.branches.items()
-            for answer in (False, True)
-            if given != {answer}
-        ]
-        return [*others, Guesses(seed=1), Guesses(lean=1), Guesses(lean=-1)] if self.numbers else others
+        others = []
+        for key in self.open_branches():
+            for answer in (False, True):
+                if self.branches[key] != {answer}:
+                    others.append(Guesses({**self.forced, key: answer}))
+        if self.numbers:
+            others += [Guesses(self.forced, seed=1), Guesses(self.forced, lean=1), Guesses(self.forced, lean=-1)]
+        return others
+
+    def open_branches(self) -> list[str]:
+        """Those that this run met, and that were not forced."""
+        return [key for key in self.branches if key not in self.forced]
+
+
+def _readers() -> tuple[FrameType, FrameType]:
+    """The innermost frame that is not ours, and the innermost that is not torch's either."""
+    frames = (frame for frame in stack(sys._getframe()) if not is_replay_frame(frame))
+    reader = caller = next(frames)
+    while is_torchs(caller):
+        caller = next(frames)
+    return reader, caller
+
+
+def is_torchs(frame: FrameType) -> bool:
+    """The standard library's helpers count too, as torch and the replay call through them."""
+    return package_of(frame.f_globals.get("__name__")) in ("torch", "contextlib", "unittest")

@@ -13,7 +13,8 @@ from ...cuda.limit import Limit, describe_breach, measure
 from ...cuda.rules import Rule
 from ...cuda.summary import total_of
 from ...finding import Extremes, Finding, Passed, Site, Undecided
-from ...frameworks.callsite import running_modules, user_source
+from ...frameworks.callsite import nearest_source, running_modules, user_source
+from ..protocol import KernelArgument, KernelCall
 from .tape import Tape
 from .unknown import Range
 
@@ -34,6 +35,8 @@ class Ledger:
     trail: list[int | Undecided | None] = field(default_factory=list)
     skipped: list[tuple[str, bool]] = field(default_factory=list)  # what was stepped over, and whether it may assert
     copies: dict[int, list[int]] = field(default_factory=dict)  # of each check, in the layers that repeat its own
+    hiding_lines: set[str | None] = field(default_factory=set)  # that called the kernels in ``trail``
+    kernel_calls: dict[KernelCall, None] = field(default_factory=dict)  # an ordered set
     failed: Limit | None = None
     renamed: str | None = None  # the op that the user called, where it arrives as another
 
@@ -48,9 +51,7 @@ class Ledger:
         on_host: bool,
     ) -> bool:
         """Whether the op's CPU kernel may run."""
-        frame = sys._getframe()
-        module = next((self.module_names[id(m)] for m in running_modules(frame) if id(m) in self.module_names), None)
-        site = Site(self.renamed or rule.op, module, user_source(frame, ""), limit.name)
+        site = Site(self.renamed or rule.op, *self._place(), limit.name)
         if not is_exact:
             self._judge_range(rule, limit, limit.span_of_values(known), site, guessed)
             return False
@@ -74,6 +75,12 @@ class Ledger:
                 _stop(site.op, limit.operand, limit.bound, finding.value, list(finding.position))
         return False
 
+    def _place(self) -> tuple[str | None, str | None]:
+        """The innermost running module of the model, and the user's line."""
+        frame = sys._getframe()
+        known = (module for module in map(id, running_modules(frame)) if module in self.module_names)
+        return self.module_names.get(next(known, 0)), user_source(frame, "")
+
     def _judge_range(self, rule: Rule, limit: Limit, known: Range | None, site: Site, guessed: bool) -> None:
         if known and limit.allowed.covers(*known):
             self._add(Passed(site, limit.bound, Extremes(*known), guessed, False, limit.operand.numel()), limit)
@@ -91,8 +98,12 @@ class Ledger:
     def stepped_over(self, name: str | None, may_assert: bool) -> None:
         """``name`` is None for a kernel that is not worth a mention."""
         self.trail.append(None)
+        self.hiding_lines.add(nearest_source(sys._getframe(), ""))
         if name is not None:
             self.skipped.append((name, may_assert))
+
+    def note_kernel_call(self, kernel: str, arguments: tuple[KernelArgument, ...]) -> None:
+        self.kernel_calls[KernelCall(kernel, *self._place(), arguments)] = None
 
 
 def _stop(op: str, operand: torch.Tensor, bound: int | None, value: Any, position: list[int]) -> None:

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ... import torchapi
 
+F = TypeVar("F", bound=Callable[..., Any])
 _MAX_CACHED = 20_000
 _cache: dict[Any, Any] = {}
 
 
 class Unreplayable(Exception):
     """The model needs something that a replay cannot give it."""
+
+
+HANDING_ON: set[CodeType] = set()
+
+
+def hands_on(function: F) -> F:
+    """Mark a function that passes the model's calls to torch, whose errors are then no bug of ours."""
+    HANDING_ON.add(function.__code__)
+    return function
 
 
 class TensorMeta(NamedTuple):
@@ -41,7 +52,7 @@ class TensorMeta(NamedTuple):
         return cls(tuple(shape), tuple(reversed(strides)), dtype)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, kind: type) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any, kind: type | tuple[type, ...]) -> Any:
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, (list, tuple)):
@@ -92,6 +103,7 @@ def _predictor(op: torchapi.Op) -> Callable[..., Any]:
 
 
 def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @hands_on
     def run(floats: torch.dtype | None) -> Any:
         def to_meta(tensor: Tensor) -> Tensor:
             shape, stride, dtype = TensorMeta.of(tensor)
@@ -107,7 +119,7 @@ def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     try:
         return run(None)
     except NotImplementedError:
-        raise Unreplayable(f"{op.name()} has no shape function") from None
+        raise Unreplayable(f"{op.name()} has no shape function, and does not run on stand-in values") from None
     except (RuntimeError, AssertionError, TypeError) as error:
         # CUDA's autocast and mixed-precision kernels accept dtypes that the CPU's do not.
         floats = [tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()]

@@ -34,6 +34,7 @@ class Unknown(Tensor):
     stand_in: Tensor | None = None  # plausible integers, for where a shape depends on them. Never evidence.
     column_ranges: list[Range] | None = None  # of a nonzero() result, whose columns have different bounds
     implications: list[Any] = []  # of a mask: see conditions.py
+    sparse: tuple[Tensor, ...] = ()  # if the job's is sparse: its stand-ins, for fallback.py
     weight_names: tuple[str, ...] = ()  # under which a checkpoint may hold it
 
     __torch_function__ = torchapi.disabled_torch_function

@@ -10,6 +10,7 @@ from torch import Tensor
 from .unknown import Unknown
 
 EMPTY_OPS = frozenset(("empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"))
+_WRITE_EVERY_CELL = ("copy", "fill", "zero", "random", "bernoulli", "geometric")
 _FILLERS = {torch.int64: 0x2AAA_AAAA_AAAA_AAAA, torch.int32: 0x2AAA_AAAA, torch.int16: 0x7AAA}
 
 
@@ -20,7 +21,7 @@ def filler_of(dtype: torch.dtype) -> int:
 
 def cells_surely_written(name: str, named: dict[str, Any], target: Tensor) -> int:
     """How many distinct cells of ``target`` the op called ``name`` writes, at least, without reading them."""
-    if name in ("copy", "fill", "zero") or "out" in named:
+    if name in _WRITE_EVERY_CELL or "out" in named:
         return target.numel()
     indices = [index for index in named.get("indices") or [named.get("index")] if index is not None]
     if len(indices) != 1 or named.get("accumulate") or named.get("reduce"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,6 @@ from ...frameworks.flash_attention import kernels_replaced
 from ..engine.dispatch import Engine
 from ..engine.shapes import tensors_in
 from ..engine.unknown import unknown
-from .step_over import has_indices
 
 
 @contextlib.contextmanager
@@ -22,16 +22,17 @@ def launches_skipped(engine: Engine) -> Iterator[None]:
     def launcher(kernel: Any, grid: object) -> Callable[..., None]:
         def launch(*args: Any, **kwargs: Any) -> None:
             """It may have written to any of its tensors, but is trusted to leave the batch's own alone."""
-            tensors = tensors_in((args, kwargs))
             name = getattr(getattr(kernel, "fn", kernel), "__name__", "a Triton kernel")
-            engine.ledger.stepped_over(name, may_assert=has_indices(tensors))
-            for tensor in tensors:
+            names = itertools.chain(getattr(kernel, "arg_names", ()), map(str, itertools.count()))
+            engine.step_over(name, dict(zip(names, args), **kwargs))
+            for tensor in tensors_in((args, kwargs)):
                 if tensor.is_floating_point() or not engine.tape.is_live(tensor):
                     engine.forget_values(tensor)
 
         return launch
 
-    def attention(query: Tensor, value: Tensor) -> Tensor:
+    def attention(query: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
+        engine.note_kernel_call("flash attention", arguments)
         engine.ledger.stepped_over(None, may_assert=False)
         return unknown([*query.shape[:-1], value.shape[-1]], query.dtype)
 

@@ -16,8 +16,8 @@ from ...frameworks.callsite import is_replay_frame
 from ...frameworks.libraries import KERNEL_LIBRARIES, LIBRARIES, REPLAYABLE_MODULES, is_installed, package_of
 from ...store.records import Outline
 from ..device.gradients import pass_on
-from ..engine.dispatch import Engine
-from ..engine.shapes import Unreplayable, tensors_in
+from ..engine.dispatch import Engine, has_indices
+from ..engine.shapes import Unreplayable
 from ..engine.unknown import unknown
 from ..model.inputs import Decoder
 from ..model.rebuild import Shadow
@@ -83,7 +83,8 @@ class _Step:
         return stop.gap.kind != "internal" and not (stop.raised and not _came_from_a_foreign_library(error))
 
     def _output_for(self, tensors: list[Tensor], error: Exception) -> Any:
-        state, first, ledger = vars(self._module), tensors[0], self._engine.ledger
+        state = vars(self._module)
+        first = tensors[0]
         is_kernel = isinstance(error, Unreplayable) or _came_from_a_foreign_library(error)
         if is_kernel and not first.is_floating_point() and {"num_embeddings", "embedding_dim"} <= state.keys():
             return F.embedding(first, unknown([state["num_embeddings"], state["embedding_dim"]], "float32"))
@@ -99,12 +100,8 @@ class _Step:
         holds_the_model = next(self._module.children(), None) is not None and has_indices(tensors)
         if holds_the_model or (ran_index_code and not is_kernel):
             return None
-        ledger.stepped_over(self._name, may_assert=ran_index_code or has_indices(tensors))
+        self._engine.step_over(self._name, {str(n): tensor for n, tensor in enumerate(tensors)}, ran_index_code)
         return output
-
-
-def has_indices(value: Any) -> bool:
-    return any(not t.is_floating_point() and t.element_size() >= 4 and t.numel() for t in tensors_in(value))
 
 
 def _came_from_a_foreign_library(error: BaseException) -> bool:

@@ -1,0 +1,140 @@
+"""One op never ends a replay, and what stands in for it never changes a verdict."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import distributions, nn
+
+import replay
+from tests.models import Custom
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+X = torch.rand(5, 6, generator=torch.Generator().manual_seed(0))
+EDGES = torch.tensor([[0, 1, 1, 4], [1, 2, 2, 0]])
+
+
+def checked_thrice(h):
+    torch._assert((h.abs() < 1e9).all(), "overflow")
+    torch._check(bool((h > -50).all()))
+    torch._assert((h < -50).any().logical_not(), "underflow")
+    return h
+
+
+def asserted_thrice(h):
+    assert h.sum() < 0 or h.sum() >= 0
+    assert (h - 99).max() < 0
+    assert (h - 99).min() < 0
+    if (h - 99).max() > 0:
+        raise ValueError("too large")
+    return h
+
+
+def close_to_itself(h):
+    torch.testing.assert_close(h, h.clone())
+    return h
+
+
+def rebound(h):
+    held = torch.zeros(1)
+    held.data = h.detach()
+    return held
+
+
+# Each takes an unknown tensor of 5 rows, and gives one of as many rows as its number says.
+OPS = {
+    "lstsq": (lambda h: torch.linalg.lstsq(h.detach(), X).solution, 4),
+    "large lstsq": (lambda h: torch.linalg.lstsq(h.detach().repeat(2000, 10), X.repeat(2000, 1)).solution, 40),
+    "geqrf": (lambda h: torch.geqrf(h.detach()).tau, 4),
+    "histogram": (lambda h: torch.histogram(h.detach(), 7).hist, 7),
+    "fake quantisation": (lambda h: torch.fake_quantize_per_tensor_affine(h, 0.1, 0, 0, 255), 5),
+    "a beta draw": (lambda h: distributions.Beta(h.exp(), h.exp()).rsample(), 5),
+    "sparse weights": (lambda h: torch.sparse_coo_tensor(EDGES, h[0], (5, 5)).coalesce().values(), 3),
+    "to sparse and back": (lambda h: h.to_sparse().to_dense(), 5),
+    "a check in Python": (lambda h: F.gaussian_nll_loss(h, h, h.exp(), reduction="none"), 5),
+    "a check in C++": (lambda h: torch.cov(h, aweights=h[0].exp()), 5),
+    "three checks": (checked_thrice, 5),
+    "the model's own checks": (asserted_thrice, 5),
+    "assert_close": (close_to_itself, 5),
+    "a gradient": (lambda h: torch.autograd.grad(h.square().sum(), h, create_graph=True)[0], 5),
+    "shared memory": (lambda h: h.detach().share_memory_(), 5),
+    "addresses": (lambda h: h if h.data_ptr() != (h * 2).data_ptr() else h[:1], 5),
+    "tensors in a list": (lambda h: torch.tensor([h.min(), h.max(), 1]), 3),
+    "a legacy constructor": (lambda h: torch.Tensor([h.min(), h.max()]), 2),
+    "out=": (lambda h: torch.add(h.detach(), 1, out=torch.empty(0)), 5),
+    "resize_as_": (lambda h: h.new().resize_as_(h).copy_(h), 5),
+    "data =": (rebound, 5),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_index_behind_the_op_is_decided(report_of, name):
+    op, rows = OPS[name]
+    model = Custom(lambda self, index: op(self.router(X))[index])
+    report = report_of(lambda: [model(torch.tensor([index])) for index in (0, rows - 1, rows)])
+    statuses = [batch["status"] for batch in report["batches"]]
+    assert statuses == ["clean", "clean", "fails"], report["not_checked"]
+    assert report["fault"]["bound"] == rows
+
+
+def test_the_values_of_stand_ins_decide_nothing(report_of):
+    model = Custom(lambda self, x: self.table(torch.histogram(self.router(x).detach(), 40).hist.long() // 9))
+    report = report_of(lambda: model(X))
+    assert (report["verdict"], report["suspects"][0]["op"]) == ("inconclusive", "embedding")
+
+
+@pytest.mark.parametrize("last", [0, 19])
+def test_a_size_that_the_weights_set_proves_nothing(report_of, last):
+    model = Custom(lambda self, index: self.router(X).to_sparse().values()[index])
+    report = report_of(lambda: model(torch.tensor([last])))
+    assert report["verdict"] == "inconclusive"
+
+
+@pytest.fixture(scope="module")
+def library():
+    ops = torch.library.Library("replay_tests", "DEF")
+    ops.define("doubled(Tensor x) -> Tensor")
+    ops.impl("doubled", lambda x: torch.cat([x, x]), "CPU")
+    ops.define("large_rows(Tensor x) -> Tensor")
+    ops.impl("large_rows", lambda x: x[x[:, 0] > 1000], "CPU")
+    return ops
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("doubled", "clean"), ("large_rows", "inconclusive")])
+def test_a_custom_op_without_a_shape_function(library, name, verdict):
+    model = Custom(lambda self, index: getattr(torch.ops.replay_tests, name)(self.router(X))[index])
+    assert replay.preflight(model, [torch.tensor([4])], step=lambda model, batch: model(batch)).verdict == verdict
+
+
+def test_a_draw_on_stand_ins_leaves_the_hosts_generator_alone(report_of):
+    def body(self, x):
+        torch.geqrf(self.router(x).detach())
+        return self.table(torch.randint(5, (1,)))
+
+    torch.manual_seed(1)
+    model, done = Custom(body), []
+    report = report_of(lambda: [done.append(model(X)) for _ in range(100)])
+    assert (report["fault"]["step"], report["fault"]["value"]) == (len(done), 4)
+
+
+@pytest.mark.parametrize("make", [torch.tensor, torch.LongTensor])
+def test_a_tensor_in_a_list_is_read_anew_for_each_batch(report_of, make):
+    model = Custom(lambda self, ids: self.table(make([ids[0], ids[1]])))
+    report = report_of(lambda: [model(torch.tensor([0, last])) for last in (1, 2, 4)])
+    assert [batch["status"] for batch in report["batches"]] == ["clean", "clean", "fails"]
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(6, 6)
+
+    def forward(self, x):
+        scores = self.router(x)
+        return x + scores.flatten()[(scores.sigmoid() * len(x)).long()]
+
+
+def test_a_gap_is_said_once_for_all_batches_and_layers(report_of):
+    model = nn.Sequential(Routed(), Routed(), Routed())
+    report = report_of(lambda: [model(X[:rows]) for rows in (2, 3, 4)])
+    assert len(report["not_checked"]) == 1, report["not_checked"]
+    assert "2 other layers" in report["not_checked"][0]["what"]
