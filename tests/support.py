@@ -28,13 +28,13 @@ JOB_ENVIRONMENT = {
 SILENT_DEATH = {"CUDALIKE_DEATH": "kill", "CUDALIKE_QUIET": "1", "SIMGPU_DEATH": "kill", "SIMGPU_QUIET": "1"}
 # What runs a job on `cuda`: a real GPU where there is one, and the simulated device otherwise.
 HAS_GPU = torch.cuda.is_available()
-DEVICES = torch.cuda.device_count() if HAS_GPU else 2
+DEVICES = torch.cuda.device_count() if HAS_GPU else int(os.environ.get("SIMGPU_DEVICES", 2))
 DEVICE_RUNNER = [] if HAS_GPU else [SIMGPU]
 _ALL_DEVICES = ",".join(map(str, range(DEVICES)))
 DEVICE_ENVIRONMENT = {
     # A scheduler may have given us only some of the machine's GPUs.
     "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", _ALL_DEVICES) if HAS_GPU else _ALL_DEVICES,
-    "SIMGPU_DEVICES": "2",
+    "SIMGPU_DEVICES": str(DEVICES),
     "DS_ACCELERATOR": "cuda",
     "USE_HUB_KERNELS": "0",
 }

@@ -3,9 +3,9 @@
 Nothing here imitates CUDA, which needs a recent torch: the job kills itself just before the faulty op.
 """
 
+from importlib import metadata
+
 import pytest
-import transformers
-from packaging.version import Version
 
 from replay.torchapi import CAN_TAP
 from tests.support import SAMPLE, capture, diagnose, picked, rows, run, script
@@ -82,7 +82,8 @@ def test_the_users_own_class(tmp_path):
 def test_the_sample_capture_opens(tmp_path):
     report = diagnose(tmp_path, SAMPLE)
     assert len(report["batches"]) == 14
-    if Version(transformers.__version__) < Version("5"):  # it cannot build the stored model from its config
-        assert report["verdict"] == "inconclusive" and "input_ids reaches 49152" in report["suspects"][0]["why"]
+    if metadata.version("transformers").startswith("4.") and report["verdict"] == "inconclusive":
+        # A release that old may build other modules from the stored config.
+        assert "input_ids reaches 49152" in report["suspects"][0]["why"]
     else:
         assert (report["verdict"], report["fault"]["value"], rows(report)) == ("reproduced", 49152, [11])

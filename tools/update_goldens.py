@@ -22,7 +22,9 @@ def main() -> None:
             golden.parent.mkdir(exist_ok=True)
             report = Investigation(open_capture([capture]), client=client).report()
             for suffix, text in views(report).items():
-                golden.with_suffix(f".{suffix}").write_text(text, encoding="utf-8")
+                path = golden.with_suffix(f".{suffix}")
+                if suffix != "html" or path.exists():  # only a few pages are kept
+                    path.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -51,23 +51,20 @@ BAD_BATCH = 13
 
 
 @pytest.fixture
-def both_ways(tmp_path):
-    """Run a job bare and under capture, and return the second run. Both must end alike."""
+def job(tmp_path):
+    """Capture a job, whose stderr must show ``ending``. The empty string stands for success."""
 
-    def run_twice(body, *flags, env=None):
+    def run_it(body, *flags, ending="device-side assert", env=None):
         command = ["python", *DEVICE_RUNNER, script(tmp_path, START + textwrap.dedent(body))]
         environment = DEVICE_ENVIRONMENT | (env or {})
-        bare = run(command, tmp_path, environment)
-        captured = capture(command, tmp_path, "--keep", *flags, env=environment)
-        endings = f"bare:\n{bare.stderr[-2000:]}\ncaptured:\n{captured.stderr[-2000:]}"
-        # After an assert, the exit status depends on which of torch's threads meets it first.
-        if "device-side assert" in bare.stderr:
-            assert captured.returncode, endings
-        else:
-            assert captured.returncode == bare.returncode, endings
-        return captured
+        done = capture(command, tmp_path, "--keep", *flags, env=environment)
+        if ending not in done.stderr or bool(done.returncode) != bool(ending):
+            bare = run(command, tmp_path, environment)  # which tells whether capture is to blame
+            statuses = f"exit status {done.returncode} under capture, and {bare.returncode} without"
+            pytest.fail(f"wanted {ending or 'success'}, got {statuses}\n{done.stderr[-3000:]}")
+        return done
 
-    return run_twice
+    return run_it
 
 
 def assert_found(report, op):
@@ -75,16 +72,16 @@ def assert_found(report, op):
     assert (picked(report["fault"], "op step"), rows(report)) == ((op, BAD_BATCH), [BAD_ROW])
 
 
-def test_an_id_from_a_pinned_loader_with_workers(both_ways, investigate):
-    both_ways("ids[53, 2] = 50; train(Net().cuda(), pin_memory=True, num_workers=1)")
+def test_an_id_from_a_pinned_loader_with_workers(job, investigate):
+    job("ids[53, 2] = 50; train(Net().cuda(), pin_memory=True, num_workers=1)")
     report = investigate().report()
     assert_found(report, "embedding")
     assert report["ended"] == "assert" and report["log"]["agrees"]
     assert report["ranks"][0]["gpu"]["uuid"].startswith("GPU-")
 
 
-def test_a_label_under_nccl(both_ways, investigate):
-    both_ways("start_nccl(); labels[53] = 3; train(nn.parallel.DistributedDataParallel(Net().cuda()))")
+def test_a_label_under_nccl(job, investigate):
+    job("start_nccl(); labels[53] = 3; train(nn.parallel.DistributedDataParallel(Net().cuda()))")
     assert_found(investigate().report(), "nll_loss")
 
 
@@ -100,15 +97,15 @@ FAR_BEHIND = """
 
 
 @pytest.mark.parametrize("spool", ["memory", "disk"])
-def test_without_syncs_a_killed_job_keeps_the_batch_that_its_gpu_reached(both_ways, investigate, spool):
+def test_without_syncs_a_killed_job_keeps_the_batch_that_its_gpu_reached(job, investigate, spool):
     if spool == "disk":
-        done = both_ways(FAR_BEHIND, "--no-sync")
+        done = job(FAR_BEHIND, "--no-sync", ending="Assertion")
         assert done.stderr.count("--no-sync is off") <= 1  # a driver may refuse to pin a file on disk
     else:
         if not os.access("/dev/shm", os.W_OK):
             pytest.skip("it needs /dev/shm")
         with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
-            done = both_ways(FAR_BEHIND, "--no-sync", "--spool", memory)
+            done = job(FAR_BEHIND, "--no-sync", "--spool", memory, ending="Assertion")
         assert "--no-sync is off" not in done.stderr
     assert done.returncode == -signal.SIGKILL
     report = investigate().report()
@@ -116,21 +113,21 @@ def test_without_syncs_a_killed_job_keeps_the_batch_that_its_gpu_reached(both_wa
     assert report["batches"][-1]["step"] == report["fault"]["step"]
 
 
-def test_the_guard_raises_in_place_of_the_assert(both_ways, investigate):
-    done = both_ways("ids[53, 2] = 50; train(Net().cuda())", "--guard")
-    assert "GuardError" in done.stderr and "Assertion" not in done.stderr
+def test_the_guard_raises_in_place_of_the_assert(job, investigate):
+    done = job("ids[53, 2] = 50; train(Net().cuda())", "--guard", ending="GuardError")
+    assert "Assertion" not in done.stderr
     assert_found(investigate().report(), "embedding")
 
 
-def test_an_assert_in_a_compiled_kernel(both_ways, investigate):
-    both_ways("ids[53, 2] = 50; train(compiled(Net().cuda()))")
+def test_an_assert_in_a_compiled_kernel(job, investigate):
+    job("ids[53, 2] = 50; train(compiled(Net().cuda()))")
     report = investigate().report()
     assert_found(report, "embedding")
     assert report["log"]["agrees"]
 
 
-def test_a_negative_id_is_a_fault_only_if_the_compiled_kernel_asserted(both_ways, investigate):
-    done = both_ways("ids[95, 2] = -1; train(compiled(Net().cuda())); 1 / 0")
+def test_a_negative_id_is_a_fault_only_if_the_compiled_kernel_asserted(job, investigate):
+    done = job("ids[95, 2] = -1; train(compiled(Net().cuda())); 1 / 0", ending="Error")
     wrapped_around = "ZeroDivisionError" in done.stderr
     report = investigate().report()
     assert (report["verdict"] == "reproduced") != wrapped_around, report["summary"]
@@ -147,23 +144,23 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_capture_leaves_nothing_in_inductors_graph_pool(both_ways, name):
-    done = both_ways(HEALTHY[name])
-    assert done.returncode == 0, done.stderr
+def test_capture_leaves_nothing_in_inductors_graph_pool(job, investigate, name):
+    job(HEALTHY[name], ending="")
+    assert investigate().report()["verdict"] in ("not-reproduced", "inconclusive")  # graphs are never cleared
 
 
-def test_an_id_given_to_a_graphed_callable(both_ways, investigate):
+def test_an_id_given_to_a_graphed_callable(job, investigate):
     body = """
         model = torch.cuda.make_graphed_callables(Net().cuda(), (ids[:4].cuda(),))
         ids[53, 2] = 50
         train(model)
     """
-    both_ways(body)
+    job(body)
     report = investigate().report()
     assert (report["verdict"], rows(report)) == ("reproduced", [BAD_ROW]), report["summary"]
 
 
-def test_fsdp2_in_bfloat16(both_ways, investigate):
+def test_fsdp2_in_bfloat16(job, investigate):
     body = """
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
         start_nccl()
@@ -173,12 +170,11 @@ def test_fsdp2_in_bfloat16(both_ways, investigate):
         train(model)
         dist.destroy_process_group()
     """
-    done = both_ways(body)
-    assert done.returncode == 0, done.stderr
+    job(body, ending="")
     assert investigate().report()["verdict"] == "not-reproduced"
 
 
-def test_the_birth_of_a_nan(both_ways, investigate):
+def test_the_birth_of_a_nan(job, investigate):
     body = """
         ids %= 49
         ids[53, 2] = 49
@@ -186,35 +182,35 @@ def test_the_birth_of_a_nan(both_ways, investigate):
         model.embed.register_forward_hook(lambda _, args, output: output / (args[0] != 49)[..., None])
         train(model)
     """
-    assert both_ways(body).returncode == 0
+    job(body, ending="")
     born = investigate().report()["nan_origin"]
     assert (born["step"], rows(born)) == (BAD_BATCH, [BAD_ROW])
 
 
-def test_a_forked_worker_frees_nothing_of_ours_on_the_device(both_ways):
+def test_a_forked_worker_frees_nothing_of_ours_on_the_device(job):
     """CUDA's own allocator aborts a forked process that frees a tensor."""
     body = """
         model = Net().cuda()
         for epoch in range(2):
             train(model, num_workers=1, worker_init_fn=lambda _: gc.collect())
     """
-    done = both_ways(body, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
-    assert done.returncode == 0, done.stderr
+    done = job(body, ending="", env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    assert "CUDA error" not in done.stderr
 
 
-def test_ops_that_cuda_runs_inside_others_are_no_difference(both_ways, investigate):
+def test_ops_that_cuda_runs_inside_others_are_no_difference(job, investigate):
     body = """
         model = Net().cuda()
         model.embed.register_forward_hook(lambda _, args, x: x + x.median() + x.flatten().topk(5000)[0].sum())
         train(model)
         1 / 0
     """
-    assert "ZeroDivisionError" in both_ways(body).stderr
+    job(body, ending="ZeroDivisionError")
     report = investigate().report()
     assert report["verdict"] == "not-reproduced", report["summary"]
 
 
-def test_an_exception_is_not_held_up_by_a_busy_gpu(both_ways):
+def test_an_exception_is_not_held_up_by_a_busy_gpu(job):
     body = """
         train(Net().cuda())
         torch.cuda._sleep(6 * 10**10)  # half a minute
@@ -228,4 +224,4 @@ def test_an_exception_is_not_held_up_by_a_busy_gpu(both_ways):
         sys.excepthook = timed_hook
         1 / 0
     """
-    assert float(both_ways(body).stdout) < 15  # it did not wait for the kernel
+    assert float(job(body, ending="ZeroDivisionError").stdout) < 15  # it did not wait for the kernel

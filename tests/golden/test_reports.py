@@ -40,4 +40,11 @@ def test_a_stored_capture_gives_its_golden_report(name, stored, trusting, monkey
     monkeypatch.chdir(stored)  # the report names the capture's folder
     report = Investigation(open_capture([Path(name)]), client=trusting).report()
     for suffix, text in views(report).items():
-        assert text == (HERE / f"{name}.{suffix}").read_text(encoding="utf-8")
+        golden = HERE / f"{name}.{suffix}"
+        if suffix != "html" or golden.exists():
+            assert text == golden.read_text(encoding="utf-8")
+
+
+def test_some_reports_are_on_file_as_pages_too():
+    """A page has the same sections as the text, so a few are enough."""
+    assert len(list(HERE.glob("format-*/*.html"))) >= 3
