@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -40,7 +41,7 @@ DEVICE_ENVIRONMENT = {
 }
 simulated_only = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated device's counters or switches")
 real_only = pytest.mark.skipif(not HAS_GPU, reason="only a real GPU can settle this")
-two_devices = pytest.mark.skipif(DEVICES < 2, reason="it needs two GPUs")
+two_devices = pytest.mark.skipif(DEVICES < 2, reason="it needs 2 GPUs")
 
 
 def why_no_simulated_device():
@@ -54,15 +55,20 @@ def why_no_simulated_device():
     return None
 
 
-def skip_without_its_device(command):
-    """Skip the test if the command names the simulated device, and this machine cannot run it."""
+def skip_without_its_device(command, env=None):
+    """Skip the test if its job needs the simulated device, or a GPU for each rank, and this machine has none."""
+    line = " ".join(map(str, command))
     reason = why_no_simulated_device()
-    if reason and any(SIMGPU in str(word) for word in command):
+    if reason and SIMGPU in line:
         pytest.skip(reason)
+    ranks = re.search(r"--nproc[_-]per[_-]node[= ](\d+)", line)
+    is_on_device = DEVICE_ENVIRONMENT.items() <= (env or {}).items()
+    if is_on_device and ranks and int(ranks[1]) > DEVICES:
+        pytest.skip(f"it needs {ranks[1]} GPUs")
 
 
 def start(command, cwd, env=None, **options):
-    skip_without_its_device(command)
+    skip_without_its_device(command, env)
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     environment = {**os.environ, **JOB_ENVIRONMENT, **(env or {})}
     words = [str(word) for word in command]
