@@ -203,12 +203,13 @@ class _Walk:
         while waiting and room:
             scope, reader, variable = waiting.popleft()
             found = _maker_of(scope, reader, variable)
-            if found is None or found[1] in self.lines:
+            if found is None or (found[1] in self.lines and not found[2]):
                 continue
-            scope, node, wanted = found
-            self.note(scope, node, part)
-            room -= 1
-            waiting += ((scope, node, read) for read in wanted or [read for read, _ in scope.variables(node)])
+            scope, node, passed = found
+            if not passed:  # a caller that only hands a name on is not worth a line
+                self.note(scope, node, part)
+                room -= 1
+            waiting += ((scope, node, read) for read in passed or [read for read, _ in scope.variables(node)])
 
 
 def _maker_of(scope: _Scope, reader: ast.stmt, variable: Variable) -> tuple[_Scope, ast.stmt, list[Variable]] | None:

@@ -148,8 +148,35 @@ class _Probe:
             return []
         if not guilty.any() or guilty.all():
             return []
+        for key in self.keys:
+            if (cells := self._deciding_cells(key, guilty)) is not None:
+                return [Origin(key, as_array(cells), "cells")]
         cells = torch.arange(self.inputs[self.keys[0]].numel()).view(count, -1)[guilty].flatten()
         return [Origin(self.keys[0], as_array(cells), "rows")]
+
+    def _deciding_cells(self, key: str, guilty: Tensor) -> Tensor | None:
+        """The one cell of each guilty row that ends its fault when it gets an innocent row's value."""
+        rows = self.inputs[key].reshape(len(guilty), -1)
+        if rows.shape[1] * int(guilty.sum()) > _MAX_ROWS:
+            return None
+        cells = []
+        for row in guilty.nonzero().flatten().tolist():
+            deciding = [
+                column for column in range(rows.shape[1]) if self._passes_with(key, row, column, rows[~guilty][0])
+            ]
+            if len(deciding) != 1:
+                return None
+            cells.append(row * rows.shape[1] + deciding[0])
+        return torch.tensor(cells)
+
+    def _passes_with(self, key: str, row: int, column: int, innocent: Tensor) -> bool:
+        inputs = self._filled_with(row)
+        inputs[key] = inputs[key].clone()
+        inputs[key].view(len(inputs[key]), -1)[:, column] = innocent[column]
+        try:
+            return not self._fails_with(inputs)
+        except (OtherPath, RuntimeError, IndexError):
+            return False
 
     def _filled_with(self, row: int) -> dict[str, Tensor]:
         return {key: self.inputs[key][row].expand(self.inputs[key].shape).contiguous() for key in self.keys}

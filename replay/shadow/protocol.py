@@ -91,7 +91,7 @@ class Origin:
 
     key: str
     cells: np.ndarray  # flat positions
-    how: Literal["copied", "computed", "rows"]  # copied allows for an added constant
+    how: Literal["copied", "computed", "cells", "rows"]  # copied allows for an added constant; cells lie one to a row
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ def is_plausible_id(study: FaultStudy) -> bool:
     if study.tokenizer and study.is_vocabulary and study.tokenizer.token(study.index) is not None:
         return True
     is_given = trace.source.copied if trace.source else trace.role.kind in ("label", "token", "token-type")
-    if not is_given:
+    is_a_bucket = trace.in_loader is not None and not trace.in_loader.copied and trace.in_loader.held.dtype.kind == "f"
+    if not is_given or is_a_bucket:
         return False
     if study.size_needed <= _NEAR_FACTOR * study.bound + _NEAR_MARGIN:
         return True

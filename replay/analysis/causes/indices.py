@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ...diagnosis import CauseId
 from ...finding import show
 from ...shadow.derivation.result import InputWrite, Root
+from ..facts.inputs import Input
 from .cause import FIND_THE_REST, Cause, Fix, checkpoint_price, first_batch_that
 from .experiments import Difference, find_difference, unconfirmed_difference
 from .growth import describe_growth, growth_to, is_plausible_id
@@ -25,6 +26,8 @@ def index_outside_range(study: FaultStudy) -> Cause | None:
         return None
     source = study.trace.source
     is_in_the_data = source is not None and source.is_direct
+    if study.trace.sample_axis:
+        return _counted_samples(study, *study.trace.sample_axis)
     if is_in_the_data:
         return _given_index(study)
     return _from_the_model_alone(study) or computed_index(study, find_difference(study))
@@ -54,6 +57,15 @@ def _given_index(study: FaultStudy) -> Cause:
     if trace.made_by == "loop":
         sentences.append("No sample holds it: the loop writes it over the loader's values.")
         return _cause(study, sentences, [Fix(f"Make the loop write a value below {study.bound}"), *_growth(study)])
+    if trace.in_loader and not trace.in_loader.copied:
+        field = trace.in_loader
+        sentences.append(
+            f"The loop makes it from `{field.first}` of the loader's batch, which is {show(field.held[0].item())}."
+        )
+        fix = Fix(
+            f"Correct or drop the samples with such a `{field.name}`, or widen the range that the loop maps it from"
+        )
+        return _cause(study, sentences, [fix, *_growth(study)])
     if trace.maker:
         sentences.append(
             f"It has the shape of what {trace.maker.name} returned for this batch, so it seems to be that."
@@ -79,6 +91,17 @@ def _given_index(study: FaultStudy) -> Cause:
     return _cause(study, sentences, [Fix(text), *_growth(study)])
 
 
+def _counted_samples(study: FaultStudy, given: Input, axis: int) -> Cause:
+    """Explain positions that are counted along the batch's axis."""
+    size = given.values.shape[axis]
+    counted = f"It counts along `{given.name}.size({axis})`, which is {size}: the batch size, and not a length."
+    fixes = [Fix(f"Keep the batch size at {study.bound} at most, or give what it indexes a row for each sample")]
+    if given.values.ndim > 1:
+        text = f"If the model takes axis {axis} for the sequence, swap the axes of `{given.name}`, or set batch_first"
+        fixes.insert(0 if study.is_table else 1, Fix(text))
+    return _cause(study, [describe_index(study), counted, describe_bound(study)], fixes)
+
+
 def _replicas_that_share_the_bound(study: FaultStudy) -> int | None:
     """Return how many parts DataParallel made, if the index numbers rows of the whole batch and the bound a part's."""
     call = study.fault.call
@@ -101,7 +124,10 @@ def _from_the_model_alone(study: FaultStudy) -> Cause | None:
         describe_bound(study),
     ]
     if max(-study.finding.min, study.finding.max) < _LARGEST_REAL_INDEX:
-        return _cause(study, [*sentences, _changed_state(study)], [_fit_the_buffer(study, buffer)])
+        changed = _changed_state(study)
+        return _cause(
+            study, [*sentences, changed and "It has changed during the job."], [_fit_the_buffer(study, buffer)]
+        )
     sentences.append("Values this large look like memory that nothing has written.")
     if not buffer.is_saved:
         sentences.append("The buffer is not persistent, so no checkpoint fills it after `to_empty()` or a meta init.")
@@ -114,23 +140,28 @@ def _fit_the_buffer(study: FaultStudy, buffer: Root) -> Fix:
 
 
 def _changed_state(study: FaultStudy) -> str | None:
-    """Return a sentence on the model's own state behind the index or the bound that earlier calls changed."""
+    """Return the names of the model's own state behind the index or the bound that has changed during the job."""
     call = study.fault.call
     settings = call.state if call else []
     changed = {f"{setting.owner}.{setting.key}".removeprefix(".") for setting in settings}
-    roots = [*study.derivation.index_roots, *study.derivation.bound_roots]
+    roots = [*study.derivation.index_roots, *(study.derivation.bound_roots if study.has_changing_bound else [])]
     names = [f"`{root.name}`" for root in roots if root.name in changed and root.path is None]
-    return f"{' and '.join(dict.fromkeys(names))} changed while the job ran." if names else None
+    return " and ".join(dict.fromkeys(names)) or None
 
 
 def computed_index(
     study: FaultStudy, difference: Difference | None, cause_id: CauseId = "index-outside-range"
 ) -> Cause:
     """Explain an index that code worked out, by what it was made from and by what is new in the batch."""
-    sentences = [describe_index(study), describe_bound(study), _changed_state(study)]
+    sentences = [describe_index(study), describe_bound(study)]
     fixes = []
     why_now = None
-    if difference:
+    if state := _changed_state(study):
+        sentences.append(f"{state} changed during the job, so earlier batches have a part in it.")
+        fixes.append(Fix(f"Reset, wrap or rebuild {state} before the index passes {study.bound - 1}"))
+        if difference and difference.has_precedent:  # no fix follows from it: a replay cannot rerun that history
+            sentences.append(difference.describe())
+    elif difference:
         sentences.append(difference.describe())
         fixes.append(_keep_within(study, difference))
         if difference.has_precedent:
@@ -140,6 +171,8 @@ def computed_index(
         fixes.insert(0, Fix(f"Compute the index in integers or in float32, and not in {dtype}"))
     if study.trace.made_by == "loop":
         sentences.append("No sample holds it: the loop writes it over the loader's values.")
+    elif study.trace.samples and not difference and not state:
+        fixes.append(Fix("Correct or drop the samples that this report names"))
     fixes.append(_change_the_line(study, is_first=not fixes))
     cause = _cause(study, sentences, [*fixes, *_growth(study)], why_now or unconfirmed_difference(study))
     return Cause(cause_id, cause.title, cause.summary, cause.fixes, cause.why_now)

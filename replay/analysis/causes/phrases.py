@@ -54,6 +54,8 @@ def describe_index(study: FaultStudy) -> str:
     if source and len(source.cells) and source.offset:
         held = show(source.held[0].item())
         return f"{sentence}: `{source.first}` is {held}, and {show(int(source.offset))} is added to it."
+    if source and len(source.cells) and not source.is_whole_rows and not source.copied:
+        return f"{sentence}: `{source.first}` is {show(source.held[0].item())}."
     return f"{sentence}."
 
 

@@ -25,9 +25,7 @@ def sequence_too_long(study: FaultStudy) -> Cause | None:
     one_past = length.actual == length.limit + 1
     if length.actual is None or (study.fault.record.phase == "generate" and one_past):
         return _generated_too_far(study, length, title)
-    fetches = study.fault.batch.fetches
-    is_the_batch_size = any(fetch.size == length.actual and fetch.collation != "none" for fetch in fetches)
-    truncation = Resize(axes_of_length(study.fault.call, length.actual, is_the_batch_size), most=length.limit)
+    truncation = Resize(axes_of_length(study.fault.call, length.actual), most=length.limit)
     if study.can_be_replayed and (not truncation.axes or try_edits(study, (truncation,)).proof == "failed"):
         difference = find_difference(study)  # it counts something else, such as patches, samples or steps
         is_length = difference is not None and difference.is_size and difference.features[0].axis != 0

@@ -45,17 +45,17 @@ def call_inputs(call: CallRecord | None) -> list[Input]:
     except DamagedRecord:
         return []
     tensors = [Input(leaf.path, leaf.key, arrays[leaf.key]) for leaf in leaves(call.inputs) if leaf.key]
-    return tensors + list(_lists_in(call.inputs, ()))
+    return tensors + list(lists_in(call.inputs))
 
 
-def _lists_in(node: Tree, path: TreePath) -> Iterator[Input]:
+def lists_in(node: Tree, path: TreePath = ()) -> Iterator[Input]:
     """Yield each list of whole numbers, or of such lists of one length, as an array."""
     numbers = _as_numbers(node)
     if isinstance(numbers, list):
         yield Input(path, LIST_KEY, np.array(numbers, np.int64))
         return
     for key, child in children(node):
-        yield from _lists_in(child, (*path, key))
+        yield from lists_in(child, (*path, key))
 
 
 def _as_numbers(node: Tree) -> int | list[Any] | None:
@@ -69,12 +69,12 @@ def _as_numbers(node: Tree) -> int | list[Any] | None:
     return items
 
 
-def axes_of_length(call: CallRecord | None, length: int, spare_the_first: bool = False) -> tuple[Axis, ...]:
+def axes_of_length(call: CallRecord | None, length: int) -> tuple[Axis, ...]:
     """Return the axes of a call's tensors that are so long. Of several in one tensor, the first holds the samples."""
     axes = []
     for leaf in leaves(call.inputs if call else None):
         dims = [dim for dim, size in enumerate(leaf.shape) if size == length]
-        if len(dims) > 1 or spare_the_first:
+        if len(dims) > 1:
             dims = [dim for dim in dims if dim != 0]
         axes += [Axis(leaf.path, dim) for dim in dims]
     return tuple(axes)

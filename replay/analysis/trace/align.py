@@ -11,6 +11,7 @@ import numpy as np
 
 _IGNORED = (-100, -1)
 _MAX_STARTS = 64
+_MOST_COLUMNS = 8
 _FEWEST_ARRANGEMENTS = 500  # of the values, of which two are in order
 EXACT, SLICE, ALTERED, BY_VALUE = range(4)  # from the strongest evidence to the weakest
 
@@ -100,8 +101,11 @@ def align(
     return [match for match in matches if match.strength == best]
 
 
-def keeps_order(before: np.ndarray, after: np.ndarray) -> bool:
-    """Whether ``after`` only rises or only falls with ``before``, in more cells than chance could explain."""
+def keeps_order(before: np.ndarray, after: np.ndarray, rivals: int = 1) -> bool:
+    """Whether ``after`` only rises or only falls with ``before``, in more cells than chance could explain.
+
+    ``rivals`` is how many candidates for ``before`` are being tried.
+    """
     if not np.isfinite(before).all():
         return False
     order = np.argsort(before, kind="stable")
@@ -111,7 +115,23 @@ def keeps_order(before: np.ndarray, after: np.ndarray) -> bool:
         return False
     counts = np.unique(after, return_counts=True)[1]
     log_arrangements = math.lgamma(len(after) + 1) - sum(math.lgamma(count + 1) for count in counts)
-    return len(counts) > 2 and log_arrangements >= math.log(_FEWEST_ARRANGEMENTS)
+    return len(counts) > 2 and log_arrangements >= math.log(_FEWEST_ARRANGEMENTS * rivals)
+
+
+def align_by_order(operand: np.ndarray, wanted: np.ndarray, sources: dict[Any, np.ndarray]) -> list[Match]:
+    """The sources, or their columns, of which the operand is a scaled, rounded or bucketed copy."""
+    candidates = []
+    for key, source in sources.items():
+        ids = np.arange(source.size).reshape(source.shape)
+        if source.size == operand.size:
+            candidates.append((key, source.reshape(-1), ids.reshape(-1)))
+        elif source.ndim > 1 and source.shape[-1] <= _MOST_COLUMNS and source.size == operand.size * source.shape[-1]:
+            candidates += [(key, source.reshape(-1), ids[..., n].reshape(-1)) for n in range(source.shape[-1])]
+    return [
+        Match(key, ids[wanted.reshape(-1)], SLICE)
+        for key, flat, ids in candidates
+        if keeps_order(flat[ids], operand.reshape(-1), len(candidates))
+    ]
 
 
 def _inside(operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray) -> list[Match]:

@@ -19,7 +19,7 @@ from ..facts.inputs import Input, call_inputs
 from ..facts.tokens import Tokenizer
 from ..survey.surveyor import Surveyor
 from ..survey.verdicts import Fault
-from .align import ALTERED, EXACT, Match, align, keeps_order
+from .align import ALTERED, EXACT, Match, align, align_by_order, keeps_order
 from .layout import LoadedBatch
 from .texts import samples_holding
 from .trace import Attribution, Sequence, Source, rows_with_any
@@ -60,6 +60,32 @@ class SampleFinder:
     def find_in_loader(self, values: np.ndarray, wanted: np.ndarray, ignore: int | None = None) -> list[Match]:
         return align(values, wanted, self.leaves, ignore)
 
+    def find_input_in_loader(self, source: Source) -> list[Match]:
+        """Where the loader had an input's cells. Few cells say little alone, so earlier batches count too."""
+        values, mask = source.tensor.values, source.mask
+        if matches := self.find_in_loader(values, mask):
+            return matches
+        for key, field in self.leaves.items():
+            if field.shape == values.shape and np.array_equal(field != values, mask):
+                unchanged = [
+                    before for before, after in self._in_all_batches(source, key) if np.array_equal(before, after)
+                ]
+                if any(before.min() != before.max() for before in unchanged):
+                    return [Match(key, source.cells, ALTERED, written_over=True)]
+        return []
+
+    def axis_of_the_samples(self, size: int) -> tuple[Input, int] | None:
+        """An input's axis of ``size``, if every axis of that size in the loader's batch holds its samples."""
+        found = None
+        for (number, path), values in self.leaves.items():
+            axes = [axis for axis, length in enumerate(values.shape) if length == size]
+            layout = self.loaded[number].layout(path) if axes else None
+            if axes and (layout is None or [layout.axis] != axes or self.loaded[number].size != size):
+                return None
+            same = (given for given in self.inputs if axes and np.array_equal(given.values, values))
+            found = found or next(((given, axes[0]) for given in same), None)
+        return found
+
     def was_made_by_loop(self, matches: list[Match]) -> bool:
         """Whether the loop wrote the offenders over the loader's values, at places that the data did not choose."""
         if not matches or not all(match.written_over for match in matches):
@@ -77,7 +103,7 @@ class SampleFinder:
 
     def by_source(self, source: Source) -> Attribution | None:
         """For cells of one of the call's inputs."""
-        matches = self.find_in_loader(source.tensor.values, source.mask)
+        matches = self.find_input_in_loader(source)
         if self.was_made_by_loop(matches):
             return None
         return self.by_matches(matches) or self._by_mapping(source) or self._by_token(source) or self._by_place(source)
@@ -117,9 +143,7 @@ class SampleFinder:
 
     def by_arithmetic(self, operand: np.ndarray, wanted: np.ndarray) -> Attribution | None:
         """For an operand that the loop scaled, rounded or put into buckets, from a field of the loader's batch."""
-        alike = (key for key, values in self.leaves.items() if values.size == operand.size)
-        keys = [key for key in alike if keeps_order(self.leaves[key].reshape(-1), operand.reshape(-1))]
-        found = self.by_matches([Match(key, np.flatnonzero(wanted), EXACT) for key in keys])
+        found = self.by_matches(align_by_order(operand, wanted, self.leaves))
         if found is None or found.in_loader is None:
             return None
         return replace(found, in_loader=replace(found.in_loader, copied=False))

@@ -48,7 +48,7 @@ def sources_of(finder: SampleFinder, lineage: Lineage, wanted: np.ndarray) -> li
 
 def _source_of(finder: SampleFinder, lineage: Lineage, origin: Origin, wanted: np.ndarray) -> Source:
     given = next(given for given in finder.inputs if given.key == origin.key)
-    source = Source(given, origin.cells, copied=origin.how == "copied")
+    source = Source(given, origin.cells, copied=origin.how == "copied", is_whole_rows=origin.how == "rows")
     offenders = lineage.operand[wanted]
     if not source.copied or np.isin(source.held[0], offenders) or not np.isfinite(source.held[0]):
         return source
@@ -78,7 +78,7 @@ def samples_of(finder: SampleFinder, sources: list[Source]) -> Attribution | Non
 
 
 def rows_are_samples(lineage: Lineage | None, sources: list[Source], found: Attribution | None) -> bool:
-    """False where whole rows of an input were blamed, and those turn out not to be one sample each."""
+    """False where whole rows of an input were blamed, and those turn out not to lie within one sample each."""
     if lineage is None or not lineage.origins or lineage.origins[0].how != "rows":
         return True
-    return bool(len(found.samples if found else []) == rows_with_any(sources[0].mask).sum())
+    return bool(found and 0 < len(found.samples) <= rows_with_any(sources[0].mask).sum())

@@ -105,6 +105,11 @@ class SampleIndex:
                 best = Holders(holders, shape[0]) if holders else best
         return best
 
+    def has_counts(self, counts: list[int]) -> bool:
+        """Whether some field has just so many items in each sample."""
+        lengths = ([field.shape[:1] for field in by_sample.values()] for by_sample in self._fields.values())
+        return [[count] for count in counts] in lengths
+
     def splits(self, shape: tuple[int, ...]) -> list[Split]:
         found = []
         for name, by_sample in self._fields.items():

@@ -12,6 +12,7 @@ from ...frameworks.libraries import ORDER_KEEPING_COLLATORS
 from ...store.origin import Origin, describe_origin
 from ...store.records import FetchRecord
 from ...store.tree import TreePath, children, leaves, probed_columns
+from ..facts.inputs import lists_in
 from ..facts.tokens import Tokenizer
 from .checksums import Holders, SampleIndex, Split
 from .texts import is_in_order_by_counts, owners_by_opening
@@ -61,6 +62,9 @@ class LoadedBatch:
         found = list(leaves(fetch.batch))
         self.shapes = {leaf.path: leaf.shape for leaf in found}
         self.arrays = {leaf.path: arrays[leaf.key] for leaf in found if leaf.key}
+        if fetch.collation == "custom" and not found:  # the collator hands on the samples' own lists
+            self.arrays = {given.path: given.values for given in lists_in(fetch.batch)}
+            self.shapes = {path: values.shape for path, values in self.arrays.items()}
         self._probes = {leaf.path: arrays[leaf.probe] for leaf in found if leaf.probe}
         self._samples = SampleIndex(fetch)
 
@@ -73,11 +77,19 @@ class LoadedBatch:
         if self.fetch.collation == "stacked":
             return Layout(0, np.arange(self.size)) if self.size and self.shapes[path][:1] == (self.size,) else None
         found = self._by_checksums.get(path) or self._by_text(path)
-        return found or self._like_sibling(path) or self._concatenated(path) or self._by_shape(path)
+        return (
+            found
+            or self._like_sibling(path)
+            or self._concatenated(path)
+            or self._numbered(path)
+            or self._by_shape(path)
+        )
 
     def row_owners(self) -> np.ndarray | None:
         """The sample behind each row of what a model makes of this batch."""
-        is_plain_list = not self.shapes and [key for key, _ in children(self.fetch.batch)] == list(range(self.size))
+        is_plain_list = not any(leaves(self.fetch.batch)) and [key for key, _ in children(self.fetch.batch)] == list(
+            range(self.size)
+        )
         if self.size and (self.fetch.collation == "stacked" or is_plain_list):
             return np.arange(self.size)
         layouts = list(filter(None, map(self.layout, self.shapes)))
@@ -194,6 +206,17 @@ class LoadedBatch:
             return None
         axis, sizes = options.pop()
         return Layout(axis, np.repeat(np.arange(len(sizes)), sizes))
+
+    def _numbered(self, path: TreePath) -> Layout | None:
+        """Items laid end to end, with their sample's number in a column or a field, as detectors keep boxes."""
+        rows = self.shapes[path][:1]
+        alike = (values for values in self.arrays.values() if values.shape[:1] == rows and values.size)
+        for numbers in (values.reshape(len(values), -1)[:, 0] for values in alike if values.ndim in (1, 2)):
+            if np.isin(numbers, np.arange(self.size)).all():
+                counts = np.bincount(numbers.astype(np.int64), minlength=self.size).tolist()
+                if len(set(counts)) > 1 and self._samples.has_counts(counts):
+                    return Layout(0, numbers.astype(np.int64))
+        return None
 
     @functools.cached_property
     def _anything_joins_in_order(self) -> bool:

@@ -21,6 +21,7 @@ class Source:
     cells: np.ndarray  # flat positions
     offset: float = 0  # what was added on the way to the op
     copied: bool = True  # False where the op saw some function of these cells
+    is_whole_rows: bool = False  # it is not known which cells of these rows matter
 
     @property
     def name(self) -> str:
@@ -121,6 +122,7 @@ class Trace:
     made_by: Literal["generation", "loop", "model"] | None = None
     maker: Maker | None = None  # without ``made_by``, it computed the value from the sample
     repeated_write: InputWrite | None = None  # the model has changed these very rows before
+    sample_axis: tuple[Input, int] | None = None  # the index counts along this axis, which holds the samples
     is_input_table: bool = False  # the table is one that `get_input_embeddings()` returns
     rounded_to: str | None = None  # a half-precision dtype that changed the value on its way
 

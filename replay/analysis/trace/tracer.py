@@ -79,7 +79,7 @@ class Tracer:
             return self._without_source(trace, operand, wanted)
         if self._was_generated(source):
             return replace(trace, made_by="generation")
-        in_loader = matches or attributor.find_in_loader(source.tensor.values, source.mask)
+        in_loader = matches or attributor.find_input_in_loader(source)
         if attributor.was_made_by_loop(in_loader):
             return replace(trace, made_by="loop")
         if matches:
@@ -149,6 +149,9 @@ class Tracer:
         attribution = samples_of(self.attributor, sources)
         if not rows_are_samples(self.lineage, sources, attribution):
             return replace(trace, source=None)
+        in_loader = attribution.in_loader if attribution else None
+        if in_loader and not in_loader.copied and in_loader.held.dtype.kind == "f" and trace.role.evidence == "seems":
+            trace = replace(trace, role=Role())  # buckets of a measurement only look like tokens
         return replace(trace, attribution=attribution, rounded_to=self._rounded_to(sources[0], attribution))
 
     def _rounded_to(self, source: Source, attribution: Attribution | None) -> str | None:
@@ -170,6 +173,8 @@ class Tracer:
         length = measure_length(attributor, operand, wanted, depends_on)
         if length is None:
             return None
+        if length.actual and (axis := attributor.axis_of_the_samples(length.actual)):
+            return replace(trace, source=None, sample_axis=axis)
         attribution = too_long_samples(attributor, length, wanted, source, depends_on)
         if attribution is None and (
             self._bound_follows_the_batch() or is_longest_batch(self.fault.batch, self.verdicts)
