@@ -57,6 +57,12 @@ def mismatches(report, expect):
         elif key == "needs_weights":
             seen = got["evidence"]
             right = _evidence_fits(got, want)
+        elif key == "cause_says":
+            seen = " ".join(report["cause"][part] for part in ("title", "summary", "why_now"))
+            right = re.search(want, seen)
+        elif key == "never_proves":
+            seen = [f"{fix['text']} {fix['code']}" for fix in report["cause"]["remedies"] if fix["proof"] == "passed"]
+            right = not re.search(want, " ".join(seen))
         elif key == "first_fix":
             seen = report["cause"]["fixes"][0]
             right = re.search(want, seen)

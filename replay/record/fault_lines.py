@@ -12,6 +12,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from .. import torchapi
 from ..finding import DerivationLine, DerivationPart, Extremes
-from ..frameworks.callsite import first_outside_torch, is_user_file, library_place
+from ..frameworks.callsite import first_outside_torch, is_user_file, library_place, stack
 from ..frameworks.statements import Name, Statement, statement_of
 from ..frameworks.variables import Variable, describe_numbers, describe_span, look_up
 from ..store.records import FaultLines
@@ -147,11 +148,12 @@ def lines_behind(frame: FrameType, faulty: FaultyOperand, root: str, shown: Call
     table = next(
         (value for value in faulty.arguments if isinstance(value, Tensor) and not _shares_memory(value, operand)), None
     )
-    index = [variable for variable in variables if _shares_memory(variable.value, operand)]
     indexed = [variable for variable in variables if _shares_memory(variable.value, table)]
+    others = [variable for variable in variables if not _shares_memory(variable.value, table)]
+    index = [variable for variable in others if _shares_memory(variable.value, operand)]
     walk = _Walk(root, shown, operand, describe_span(*faulty.extremes))
     walk.note(scope, scope.running, "op")
-    walk.follow(scope, index[:1] or [variable for variable in variables if _may_make_an_index(variable.value)], "index")
+    walk.follow(scope, index[:1] or [variable for variable in others if _may_make_an_index(variable.value)], "index")
     walk.follow(scope, indexed[:1], "bound")
     index_name, indexed_name = (".".join(found[0].name) if found else None for found in (index, indexed))
     return FaultLines(faulty.op, faulty.source, faulty.extremes, index_name, indexed_name, list(walk.lines.values()))
@@ -215,7 +217,8 @@ class _Walk:
 def _maker_of(scope: _Scope, reader: ast.stmt, variable: Variable) -> tuple[_Scope, ast.stmt, list[Variable]] | None:
     """Return the statement that gave a variable its value, and the names in it that did, if not all."""
     if called := _returned_scope(variable.value):
-        return called, called.running, []
+        is_running = any(frame.f_code is called.code for frame in stack(sys._getframe()))
+        return None if is_running else (called, called.running, [])
     is_data = variable.value is None or issubclass(type(variable.value), (Tensor, dict, list, tuple))
     if not (is_data or describe_numbers(variable.value)):
         return None  # a module or a loader, whose making explains no value

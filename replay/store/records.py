@@ -185,6 +185,7 @@ class SampleField(NamedTuple):
     kind: str  # int, float or text
     shape: list[int]
     checksum: int | None
+    probe: int | None = None  # without a checksum, that of the values which a probe holds, as float32
 
 
 @dataclass(eq=False, kw_only=True)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...cuda.table import takes_class_labels
 from ...diagnosis import NextFault, Proof, Remedy
 from ...finding import Allowed, BriefFinding, Finding
 from ...shadow.edits import Configure, Edit, Grow, Ignore, Resize, Shift, ValueEdit, is_within
@@ -29,6 +30,7 @@ from .loop_ops import Change, OutputChange, integer_fields, loop_ops_of
 from .study import FaultStudy
 
 _SECONDS_A_FIX = 60
+_READ_SCORES = ("gather", "index", "index_select")
 _SENTENCES: dict[Proof, str] = {
     "passed": "Tried: every recorded batch passes.",
     "second-fault": "Tried: it clears this fault, and another follows.",
@@ -181,12 +183,18 @@ class _Prover:
         skipped = values[values == study.finding.ignore][:1]  # the extremes leave those out
         return self._on_values(np.concatenate([np.array(seen), skipped]), study.finding.allowed)
 
+    @property
+    def _bound_is_a_layers(self) -> bool:
+        """Whether a recorded op reads a table or scores. The size of a `one_hot` may be written out in the loop."""
+        study = self._study
+        return study.is_table or takes_class_labels(study.op) or study.op in _READ_SCORES
+
     def _on_values(self, values: np.ndarray, allowed: Allowed) -> Trial:
         before = values = values.astype(np.int64)
         for edit in self._edits:
             if isinstance(edit, ValueEdit):
                 values = np.where(values == allowed.ignore, values, edit.apply(values))
-            elif isinstance(edit, Grow):
+            elif isinstance(edit, Grow) and self._bound_is_a_layers:
                 allowed = replace(allowed, high=edit.new - 1)
             elif isinstance(edit, Ignore):
                 allowed = replace(allowed, ignore=edit.value)

@@ -52,13 +52,20 @@ class SampleIndex:
         self._size = fetch.size
         self._fields: dict[str, dict[int, SampleField]] = defaultdict(dict)  # by name, then by sample
         self._by_checksum: dict[tuple[str, tuple[int, ...]], dict[int, set[int]]] = defaultdict(dict)
+        self._by_probe: dict[int, set[int]] = defaultdict(set)
         for sample, fields in enumerate(fetch.samples or ()):
             for field in fields:
                 if field.kind == "text":
                     continue
                 self._fields[field.name][sample] = field
+                if field.probe is not None:
+                    self._by_probe[field.probe].add(sample)
                 if field.checksum is not None:
                     self._by_checksum[field.kind, tuple(field.shape)].setdefault(field.checksum, set()).add(sample)
+
+    def holders_of_probe(self, probe: np.ndarray) -> set[int]:
+        """The samples that have a large field with these values at the probed places."""
+        return self._by_probe.get(_checksum(probe, "float"), set())
 
     def longest_field(self, sample: int) -> int:
         fields = (by_sample[sample] for by_sample in self._fields.values() if sample in by_sample)

@@ -123,7 +123,19 @@ class LoadedBatch:
     @functools.cached_property
     def _by_checksums(self) -> dict[TreePath, Layout]:
         found = {path: self._listed(path) or self._stacked(path) for path in self.arrays}
+        found = {path: found.get(path) or self._probed(path) for path in self.shapes}
         return {path: layout for path, layout in found.items() if layout}
+
+    def _probed(self, path: TreePath) -> Layout | None:
+        """A large field stacked along the first axis, each row of which some one sample held."""
+        probes = self._probes.get(path)
+        values = self.arrays.get(path)
+        if values is not None and values.ndim > 1 and values.size:
+            probes = values.reshape(len(values), -1)[:, probed_columns(values[0].size)]
+        holders = [self._samples.holders_of_probe(row) for row in ([] if probes is None else probes)]
+        if not holders or any(len(samples) != 1 for samples in holders):
+            return None
+        return Layout(0, np.array([min(samples) for samples in holders]))
 
     def _listed(self, path: TreePath) -> Layout | None:
         """One tensor a sample, in a list."""

@@ -19,6 +19,7 @@ import torch
 from ... import torchapi
 from ...frameworks.peek import peek, state_of
 from ...store.records import SampleField
+from ...store.tree import probed_columns
 from ...text import OPENING_LETTERS, letters_of
 from ..hostcopy import first_elements, host_bytes
 
@@ -77,7 +78,21 @@ def _field(name: str, value: Any) -> SampleField | None:
         data = value.astype("f4" if floating else "i8").tobytes() if value.size <= _MAX_ELEMENTS[floating] else None
     else:
         return None
-    return SampleField(name, "float" if floating else "int", shape, None if data is None else zlib.crc32(data))
+    kind = "float" if floating else "int"
+    if data is None:
+        return SampleField(name, kind, shape, None, _probe(value))
+    return SampleField(name, kind, shape, zlib.crc32(data))
+
+
+def _probe(value: Any) -> int | None:
+    """A checksum of a few values from all over a field that is too large to read whole, such as an image."""
+    if isinstance(value, (int, float, list)):
+        return None
+    if isinstance(value, torch.Tensor):
+        if not value.is_cpu or value.is_complex():
+            return None
+        return zlib.crc32(host_bytes(value.reshape(-1)[probed_columns(value.numel())].to(torch.float32)))
+    return zlib.crc32(value.flat[probed_columns(value.size)].astype("f4").tobytes())
 
 
 def _fields(sample: Any) -> list[SampleField]:
