@@ -16,8 +16,9 @@ from ..errors import ReplayError
 from ..frameworks.cells import cell_name, running_shell
 from ..logs import Explanation, explain_bytes, explain_paths, explain_stream
 from ..logs.exceptions import exception_text
-from ..report.explanation import explanation_text
-from ..report.explanation_page import explanation_html
+from ..report.explanation import explanation_view
+from ..report.terminal import view_text
+from ..store.secrets import redact
 
 LogPath = str | os.PathLike[str]
 
@@ -33,10 +34,12 @@ class ShownExplanation(Explanation):
     """An Explanation that shows itself as text, or as HTML in a notebook."""
 
     def __repr__(self) -> str:
-        return explanation_text(self)
+        return view_text(explanation_view(self))
 
     def _repr_html_(self) -> str:
-        return explanation_html(self)
+        from ..report.page import view_html
+
+        return view_html(explanation_view(self))
 
 
 def explain(source: BaseException | LogPath | bytes | Sequence[LogPath] | None = None) -> Explanation:
@@ -68,7 +71,8 @@ def _explain_string(source: str) -> Explanation:
         return explain_paths([source])
     explanation = explain_stream(io.BytesIO(_encoded(source)), "the text")
     if explanation.failure is None and "\n" not in source.strip():
-        raise ReplayError(f"{source[:200]!r} is neither a file nor an error that replay knows. Check the path.")
+        shown = redact(source[:2000], ())[:200]
+        raise ReplayError(f"{shown!r} is neither a file nor an error that replay knows. Check the path.")
     return explanation
 
 

@@ -22,6 +22,7 @@ def explain(logs: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(explanation.to_json(), indent=2))
     else:
-        from ..report.explanation import print_explanation
+        from ..report.explanation import explanation_view
+        from ..report.terminal import print_view
 
-        print_explanation(explanation)
+        print_view(explanation_view(explanation))

@@ -37,21 +37,27 @@ TOKEN = Cause(
 LENGTH = Cause(
     "sequence-too-long",
     "A sequence is longer than the model's table of positions.",
-    "assert input_ids.shape[-1] + max_new_tokens <= model.config.max_position_embeddings",
+    # RoBERTa and its kin start their positions after the padding index.
+    "assert input_ids.shape[-1] + max_new_tokens <= model.config.max_position_embeddings - max("
+    '(m.padding_idx + 1 for n, m in model.named_modules() if "position" in n and getattr(m, "padding_idx", None)), '
+    "default=0)  # max_new_tokens is 0 in training",
     "Tokenize with truncation=True and a max_length that leaves room for any generated tokens. "
     "RoBERTa-like models hold 2 fewer than their config says.",
 )
+# Where positions index a cache, that may be shorter than the config says.
+CACHE_CHECK = "assert position_ids.max() < cache.size(dim)  # the rotary or key-value cache that is indexed"
 TOKEN_TYPE = Cause(
     "token-type-outside-range",
     "A token type id is outside the model's table of types.",
-    "assert token_type_ids.max() < model.config.type_vocab_size",
+    "assert 0 <= token_type_ids.min() and token_type_ids.max() < model.config.type_vocab_size",
     "For a model with one type, tokenize with return_token_type_ids=False.",
 )
 LABEL = Cause(
     "label-outside-classes",
     "A label is outside 0..classes-1: labels start at 1, the head has too few outputs, "
     "or -1 or 255 is not the ignore_index.",
-    "assert ((labels == ignore_index) | ((labels >= 0) & (labels < num_classes))).all()",
+    "assert ((labels == ignore_index) | ((labels >= 0) & (labels < num_classes))).all()"
+    "  # num_classes as the logits have it",
     "Number the classes from 0 and give the head one output for each, or pass the filler label as ignore_index.",
 )
 IGNORE_LABEL = Cause(

@@ -1,6 +1,7 @@
 """Read a crash log, without torch.
 
-Data flows one way: files → source → exports → blocks → cleaning → sieve → statements → evidence → conclusion.
+Data flows one way: files → source → numbering → exports → blocks → order → cleaning
+→ sieve → statements → evidence → conclusion.
 """
 
 from .explanation import Explanation

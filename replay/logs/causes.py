@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from ..cuda import usual_causes as usual
@@ -15,7 +16,17 @@ from .tables import Table, tables_in
 KEYWORDS = ("maximum sequence length", "predefined maximum")
 LENGTH_WARNING = re.compile(r"longer than the specified maximum sequence length|model's predefined maximum length")
 
-_GENERATES = re.compile(r"generate|_sample|greedy_search|_?beam_search")
+_GENERATES = re.compile(
+    r"(?:\w*_)?(?:generate|generation|beam_?search|greedy|autoregressive\w*)(?:_\w*)?"
+    r"|_sample|_?(?:beam_decode|decode_(?:step|\w*tokens?)|sample_(?:sequence|text|tokens?))"
+)
+_MAKES_NO_TEXT = re.compile(r"anchor|batch|data|graph|image|label|mask|noise|plot|proposal|report|target|triplet")
+_SERVES = re.compile(
+    r"(?:^|[/\\])(?:vllm|sglang|lmdeploy|tensorrt_llm|text_generation_server|uvicorn|fastapi|starlette|flask|gradio"
+    r"|\w*serv(?:e|er|ing))(?:[/\\]|\.py)"
+)
+_TRAINS = re.compile(r"(?<![a-z])(?:train(?:er|ing)?|fit|loss|criterion|backward|labels)(?![a-z])", re.IGNORECASE)
+_NEED_LABELS = (usual.LABEL, usual.IGNORE_LABEL, usual.BINARY_TARGET)
 _EVALUATES = re.compile(r"evaluate|evaluation_loop|prediction_step|validate|validation_step|test_step|predict")
 _ROTARY = re.compile(r"rotary|(?<![a-z])rope(?![a-z])", re.IGNORECASE)
 _AT_THE_LOSS = re.compile(r"loss|criterion|backward", re.IGNORECASE)
@@ -32,6 +43,8 @@ class Trail:
     op: str | None = None  # the likeliest, or None if only the frames can tell
     value: int | None = None
     warned_of_length: bool = False
+    nan_metrics: Sequence[str] = ()  # those that were NaN when the job crashed
+    has_server_ranks: bool = False  # its processes are named as an inference server names them
 
 
 class Clue(NamedTuple):
@@ -41,6 +54,32 @@ class Clue(NamedTuple):
 
 def rank_causes(tiers: Iterable[Sequence[Cause]], trail: Trail) -> tuple[list[Cause], list[str]]:
     """Return the causes, likeliest first, and notes on those left out. A cause never leaves its tier."""
+    causes, notes = _ranked(tiers, trail)
+    without_labels = [cause for cause in causes if replace(cause, evidence=None) not in _NEED_LABELS]
+    if without_labels and without_labels != causes and _is_inference_server(trail):
+        causes = without_labels
+        notes.append("The job is an inference server, which has no labels. That rules them out.")
+    if trail.nan_metrics and all(cause.id != usual.NON_FINITE.id for cause in causes):
+        notes.append(f"{_nan_evidence(trail)} An index that is computed from NaN can be anything.")
+    if trail.op in ("index", "index_put"):
+        causes = [replace(cause, check=usual.CACHE_CHECK) if cause.id == usual.LENGTH.id else cause for cause in causes]
+    return causes, notes
+
+
+def _is_inference_server(trail: Trail) -> bool:
+    """A trainer may run a server's engine too, to generate its samples."""
+    names = (f"{PureWindowsPath(frame.file).name} {frame.function} {frame.source}" for frame in trail.frames)
+    if any(map(_TRAINS.search, names)):
+        return False
+    serves = (frame.function == "serve" or _SERVES.search(frame.file) for frame in trail.frames)
+    return trail.has_server_ranks or any(serves)
+
+
+def _nan_evidence(trail: Trail) -> str:
+    return f"The log shows {', '.join(trail.nan_metrics)} as NaN before the crash."
+
+
+def _ranked(tiers: Iterable[Sequence[Cause]], trail: Trail) -> tuple[list[Cause], list[str]]:
     clues = _clues(trail)
     ranked: dict[Cause, Cause] = {}
     for tier in tiers:
@@ -73,6 +112,8 @@ def _clues(trail: Trail) -> list[Clue]:
         clues.append(Clue(table.cause, f"The traceback passes through {table.name}."))
     if trail.warned_of_length:
         clues.append(Clue(usual.LENGTH, "The log warns of a sequence that is longer than the model's maximum."))
+    if trail.nan_metrics:
+        clues += [Clue(cause, _nan_evidence(trail)) for cause in (usual.NON_FINITE, usual.NAN_IN_A_COLLECTIVE)]
     clues += _length_clues(trail)
     if trail.op is None:
         clues += _nearness_clues(trail.frames)
@@ -86,7 +127,7 @@ def _length_clues(trail: Trail) -> list[Clue]:
     if is_rotary:
         return []  # such a model has no embedding table of positions
     for frame in trail.frames:
-        if _GENERATES.fullmatch(frame.function):
+        if _GENERATES.fullmatch(frame.function) and not _MAKES_NO_TEXT.search(frame.function.partition("generate")[2]):
             return [Clue(usual.LENGTH, f"The error came inside {frame.function}, where the sequence grows.")]
     is_about_text = trail.op == "embedding" or _is_language_model(trail.frames)
     for frame in trail.frames:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable
 
 from ..frameworks.launchers import LAUNCHERS, Launcher
+from ..store.secrets import redact, secrets_in_command
 from ..text import printable
 from .frames import Frame
 
@@ -54,6 +55,10 @@ class Launch:
             self._script = frame.file if is_script else ""
         self.in_notebook = self.in_notebook or frame.is_cell
 
+    def secrets(self) -> set[str]:
+        """Return the secrets in the job's command, where the log echoes it."""
+        return secrets_in_command(["", *self._echoed])
+
     def launcher(self) -> Launcher | None:
         """Return what started the script: a launcher that shows in the log, or else one that the frames call for."""
         for names in (self._seen, self._implied):
@@ -65,9 +70,10 @@ class Launch:
     def advice(self) -> list[str]:
         return [launcher.advice for launcher in LAUNCHERS if launcher.advice and launcher.name in self._seen]
 
-    def capture_command(self) -> str:
+    def capture_command(self, secrets: set[str]) -> str:
         """Return the job's command under `replay capture`. Every word comes from the log, so every word is quoted."""
         words = self._echoed or self._guess()
+        words = [redact(word, secrets) for word in words]
         program = next(at for at, word in enumerate(words) if not _ASSIGNMENT.match(word))
         settings = (word.partition("=") for word in words[:program])
         kept = [f"{name}={shlex.quote(value)}" for name, _, value in settings if name != "CUDA_LAUNCH_BLOCKING"]

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..cuda import usual_causes as usual
 from ..cuda.failures import Failure
 from ..cuda.kernels import causes_of, triton_bound
 from ..cuda.usual_causes import Cause
+from ..store.secrets import REDACTED
 from ..text import printable
 from .blame import asserting_ops_in, is_misleading, own_frames, raising_frame
 from .causes import Trail, rank_causes
 from .evidence import Evidence, SeenTwin, Sighting
 from .explanation import Blame, CpuTwin, Ended, Explanation, Place, Position
 from .frames import Frame
+from .redaction import secrets_in, without_secrets
 
 _MOST_POSITIONS_SHOWN = 16
 _MOST_PLACES_SHOWN = 8
@@ -27,6 +30,12 @@ _SETS_UP = re.compile(r"\.(?:to|cuda)\(|manual_seed|empty_cache|from_pretrained"
 
 
 def conclude(evidence: Evidence, notes: Sequence[str] = ()) -> Explanation:
+    """Return what the evidence shows, with no credential in anything that it quotes."""
+    secrets = secrets_in(evidence.passages()) | evidence.launch.secrets()
+    return without_secrets(_explain(evidence, notes, secrets), secrets)
+
+
+def _explain(evidence: Evidence, notes: Sequence[str], secrets: set[str]) -> Explanation:
     result = Explanation(xids=sorted(evidence.xids), in_notebook=evidence.launch.in_notebook)
     result.notes = [printable(note) for note in notes]
     kind = failure_kind(evidence)
@@ -43,7 +52,7 @@ def conclude(evidence: Evidence, notes: Sequence[str] = ()) -> Explanation:
         twin = _describe_twin(twin, result)
         _describe_traceback(evidence, twin, result)
         _describe_causes(evidence, twin, result)
-        _describe_launch(evidence, result)
+        _describe_launch(evidence, secrets, result)
     result.notes += _remarks(evidence, kind)
     return result
 
@@ -130,8 +139,10 @@ def _describe_traceback(evidence: Evidence, twin: SeenTwin | None, result: Expla
             result.blamed, result.traceback_misleading = result.cpu_twin.blamed, False
         return
     if traceback is None:
-        if evidence.stacks.has_lost_frames:
-            result.notes.append("No error ends the log's traceback. If the newest line is first, pipe it through tac.")
+        if evidence.lacks_first_traceback:
+            result.notes.append("The first traceback is cut off. Those chained to it only show the job cleaning up.")
+        elif evidence.stacks.has_lost_frames:
+            result.notes.append("No error ends the log's traceback. Check that its lines are all there, in order.")
         return
     result.blamed = _blame(traceback)
     if traceback.is_cut:
@@ -163,6 +174,8 @@ def _describe_causes(evidence: Evidence, twin: SeenTwin | None, result: Explanat
         is_exact = evidence.launch.blocking and result.traceback_misleading is False
         tiers = _cuda_tiers(evidence, result, frames, is_exact)
         trail = Trail(frames, is_exact, next(iter(result.ops), None), None, evidence.warned_of_length)
+    is_server = bool(evidence.ranks.places("assert", "library"))
+    trail = replace(trail, nan_metrics=evidence.metrics.names, has_server_ranks=is_server)
     result.causes, notes = rank_causes(tiers, trail)
     result.notes += notes
     if not _is_twin_alone(result):
@@ -191,10 +204,12 @@ def _causes_for(op: str, ops: Sequence[str], causes: Sequence[Cause]) -> Sequenc
     return causes_of(op) or causes
 
 
-def _describe_launch(evidence: Evidence, result: Explanation) -> None:
+def _describe_launch(evidence: Evidence, secrets: set[str], result: Explanation) -> None:
     launcher = evidence.launch.launcher()
     result.launcher = launcher.name if launcher else None
-    result.capture_command = evidence.launch.capture_command()
+    result.capture_command = evidence.launch.capture_command(secrets)
+    if REDACTED in result.capture_command:
+        result.notes.append("The job's command held a secret. Put it back before you run the one below.")
     result.notes += evidence.launch.advice()
 
 

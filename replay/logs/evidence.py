@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,12 +17,13 @@ from .asserts import Asserts
 from .blame import could_assert
 from .cleaning import clean
 from .frames import Frame
+from .metrics import NanMetrics
 from .prefixes import Prefixes, Speaker, read_known
-from .ranks import Ranks
+from .ranks import MOST_SPEAKERS, Ranks
 from .sieve import Sieve
 from .stacks import Stacks
 from .statements import EXCEPTION_NAME, split_statements
-from .tracebacks import Traceback, is_code, locate
+from .tracebacks import Traceback, cut_off_frames, locate
 
 _FRAME_KEYWORDS = (
     *("traceback", 'file "', "cell in", ".py in", ".py: in", ".py:, in", ".py:: in", "-> ", ">   ", "❱"),
@@ -42,7 +44,11 @@ _NOT_THE_JOBS_ERROR = re.compile("|".join((*OWN_ERRORS, "KeyboardInterrupt")))
 _PASSES_ON = re.compile(r"Caught \w{1,100} in (?:replica|DataLoader worker)|failed in the TorchScript interpreter")
 _HEADING = re.compile(r"Traceback (?:of TorchScript(?:, original code)? )?\(most recent call l")
 _IGNORED_TRACEBACK = re.compile("Exception ignored|--- Logging error")
+_CHAINS = re.compile("During handling of the above exception|The above exception was the direct cause")
 _LONGEST_QUOTE = 400
+_LINES_LOOKED_BACK = 24
+_LONGEST_RECENT = 1000
+_OPENING_CHARACTERS = 1 << 16  # a job prints its settings first, and secrets among them
 
 
 @dataclass
@@ -55,6 +61,7 @@ class Sighting:
     file: str
     frames: Sequence[Frame] = field(default_factory=list)
     is_cut: bool = False  # the frames never reached an exception, so the innermost may be missing
+    line: str = ""  # more of the line than ``text``, which may have lost the name of a secret
 
 
 class SeenTwin(NamedTuple):
@@ -69,6 +76,8 @@ class Evidence:
         self.twin: SeenTwin | None = None
         self.xids: set[int] = set()
         self.warned_of_length = False
+        self.metrics = NanMetrics()
+        self.lacks_first_traceback = False  # the log has only those that are chained to it
         self.ranks = Ranks()
         self.launch = command.Launch()
         self.stacks = Stacks(self.launch.observe_frame, self._keep_abandoned)
@@ -79,6 +88,10 @@ class Evidence:
         self._last_exception: Sighting | None = None  # until its speaker's next statement
         self._prefixes = Prefixes()
         self._previous_line = ""
+        self._recent_lines: deque[str] = deque(maxlen=_LINES_LOOKED_BACK)
+        self._chaining: set[Speaker] = set()  # whose next exception came while it handled its last
+        self._without_frames: set[Speaker] = set()  # who reported the dead device with no traceback
+        self._opening = ""
         self._ignoring: Speaker | None = None
         self._file = ""
         self._sighted = 0
@@ -87,6 +100,11 @@ class Evidence:
     def traceback(self) -> Sighting | None:
         """The first traceback that met the dead device."""
         return self._cuda_traceback or self._device_traceback or self._abandoned_traceback
+
+    def passages(self) -> list[str]:
+        """Return the parts of the log in which to look for the names of secrets."""
+        seen = [*self.sightings.values(), self.traceback, self.twin.sighting if self.twin else None]
+        return [self._opening, *(sighting.line for sighting in seen if sighting)]
 
     def read_file(self, blocks: Iterable[str], name: str, label: int | None = None) -> None:
         """Read one log. `label` is the rank that its path names."""
@@ -98,20 +116,29 @@ class Evidence:
             self.stacks.abandon()
             self.asserts.end_file()
             self.ranks.end_quotation()
+            self.metrics.end_file()
+            self._recent_lines.clear()
+            self._chaining.clear()
             self._prefixes, self._previous_line, self._last_exception = Prefixes(), "", None
 
     def _read_block(self, block: str) -> None:
+        self._opening += block[: _OPENING_CHARACTERS - len(self._opening)]
+        self.metrics.read(block)
         flags = _SIEVE.flag_lines(block)
         is_watching = bool(self.stacks.lines_to_watch) or self.asserts.is_mid_line
         if not is_watching and not any(flags):
             self._previous_line = block.rstrip().rpartition("\n")[2]
+            last_lines = block.rstrip().rsplit("\n", _LINES_LOOKED_BACK)
+            self._recent_lines.extend(line[:_LONGEST_RECENT] for line in last_lines)
             return
         for line, flagged in zip(block.split("\n"), flags):
             if flagged or is_watching:
                 self.stacks.count_line()
                 self._read_line(_SIEVE.shorten(line))
                 is_watching = bool(self.stacks.lines_to_watch) or self.asserts.is_mid_line
-            self._previous_line = line or self._previous_line
+            if line:
+                self._previous_line = line
+                self._recent_lines.append(line[:_LONGEST_RECENT])
 
     def _read_line(self, line: str) -> None:
         if self.asserts.read_repeat(line):
@@ -164,16 +191,23 @@ class Evidence:
             return
         twin = identify_twin(text)
         if not sighting.frames and (twin or kind in ("assert", "library")):
-            sighting.frames = self._pasted_frame()
+            sighting.frames = self._cut_off_frames()
+        is_chained = speaker in self._chaining
+        self._chaining.discard(speaker)
+        if is_chained and sighting.speaker in self._without_frames:
+            self.lacks_first_traceback = True
+            sighting.frames = []
         if twin:
             self._keep_twin(twin, sighting)
         if kind != "exception" or sighting.frames or traceback.has_heading or twin:
-            self._record(kind, sighting)
+            self._record(kind, sighting, is_chained)
             self.ranks.end_quotation()
             self._last_exception = sighting
 
     def _read_message(self, speaker: Speaker, text: str) -> None:
         follows = self._read_after_exception(speaker, text)
+        if _CHAINS.search(text) and len(self._chaining) < MOST_SPEAKERS:
+            self._chaining.add(speaker)
         if _IGNORED_TRACEBACK.search(text):
             self._ignoring = speaker
         self.warned_of_length = self.warned_of_length or causes.LENGTH_WARNING.search(text) is not None
@@ -221,10 +255,15 @@ class Evidence:
         if is_better and could_assert(sighting.frames, twin.twin.ops):
             self.twin = SeenTwin(twin, sighting)
 
-    def _pasted_frame(self) -> list[Frame]:
-        """Return the line above an error as a frame, if it is code: people often paste no more than that."""
-        source = self._previous_line[self._prefixes.read(self._previous_line)[1] :]
-        return [Frame("", None, "", source.strip())] if is_code(source) else []
+    def _cut_off_frames(self) -> list[Frame]:
+        """Return the frames above an error that has none yet: their top scrolled away, or was not pasted."""
+        lines: list[str] = []
+        for line in reversed(self._recent_lines):
+            text = line[self._prefixes.read(line)[1] :]
+            if _EXCEPTION.match(text) or 'File "' in text:  # those were read as they came
+                break
+            lines.insert(0, text)
+        return cut_off_frames(lines)
 
     def _keep_abandoned(self, traceback: Traceback) -> None:
         error = self._error_without_frames or self.sightings.get("assert")
@@ -235,17 +274,21 @@ class Evidence:
         frames = list(traceback.frames)
         self._abandoned_traceback = Sighting(error.text, error.speaker, error.order, self._file, frames, not is_whole)
 
-    def _record(self, kind: Failure, sighting: Sighting) -> None:
+    def _record(self, kind: Failure, sighting: Sighting, is_chained: bool = False) -> None:
         self.ranks.report(kind, sighting.speaker, sighting.text)
         first = self.sightings.setdefault(kind, sighting)
-        if kind == "exception" and (first.speaker, first.file) == (sighting.speaker, sighting.file):
+        if kind == "exception" and not is_chained and (first.speaker, first.file) == (sighting.speaker, sighting.file):
             self.sightings[kind] = sighting  # the process outlived its earlier exception
         if not sighting.frames:
             if kind == "assert":
                 self._error_without_frames = self._error_without_frames or sighting
+                if len(self._without_frames) < MOST_SPEAKERS:
+                    self._without_frames.add(sighting.speaker)
         elif kind in ("assert", "library"):
+            self._without_frames.discard(sighting.speaker)
             known = self._cuda_traceback
-            if known is None or (_is_pasted(known.frames) and not _is_pasted(sighting.frames)):
+            is_fuller = known is not None and _is_pasted(known.frames) and not _is_pasted(sighting.frames)
+            if known is None or (is_fuller and not is_chained):
                 self._cuda_traceback = sighting
         elif self.asserts.count and kind not in ("peer", "timeout") and failures.names_device(sighting.text):
             self._device_traceback = self._device_traceback or sighting
@@ -255,7 +298,11 @@ class Evidence:
         # In a flattened log, PyTorch's standard advice trails the error.
         text = text[:column] + re.split(" CUDA kernel errors might| Search for .?cuda", text[column:], maxsplit=1)[0]
         start = max(0, min(column - _LONGEST_QUOTE // 2, len(text) - _LONGEST_QUOTE))
-        return Sighting(text[start : start + _LONGEST_QUOTE].strip(), speaker, self._sighted, self._file, frames)
+        quote = text[start : start + _LONGEST_QUOTE].strip()
+        if start and not text[start - 1].isspace() and " " in quote[: column - start]:
+            quote = quote.partition(" ")[2]  # the end of a secret cannot be recognised
+        around = text[max(start - _LONGEST_QUOTE, 0) : start + 2 * _LONGEST_QUOTE]
+        return Sighting(quote, speaker, self._sighted, self._file, frames, line=around)
 
 
 def _is_only_an_echo(name: str, frames: Sequence[Frame]) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from .blocks import read_blocks
 from .notebook import is_notebook, notebook_outputs
+from .order import last_block_first
 from .records import Record, RecordReader, is_message_name, plain_name, records_in
 
 LONGEST_DOCUMENT = 32_000_000  # characters
@@ -40,8 +41,14 @@ def unwrap(chunks: Iterable[str], warn: Callable[[str], None]) -> Iterator[str]:
     elif table := _table_layout(head):
         text = _in_batches(_rows(read_blocks(text), *table))
     reader = RecordReader()
-    for block in read_blocks(text):
-        yield _from_lines(block, reader)
+    texts = (_from_lines(block, reader) for block in read_blocks(text))
+    yield from _in_order(texts, reader) if _JSON_LINES.match(head) else texts
+
+
+def _in_order(texts: Iterator[str], reader: RecordReader) -> Iterator[str]:
+    """The reader turns each run of records round. Here the runs themselves are."""
+    texts = itertools.chain([next(texts, "")], texts)
+    return last_block_first(texts) if reader.is_newest_first else texts
 
 
 def _from_document(chunks: Iterator[str], warn: Callable[[str], None]) -> Iterator[str]:
@@ -142,11 +149,15 @@ def _rows(blocks: Iterable[str], delimiter: str, names: list[str]) -> Iterator[R
 
 def _in_batches(records: Iterable[Record]) -> Iterator[str]:
     reader = RecordReader()
+    return _in_order(map(reader.text_of, _batches(records)), reader)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     batch, size = [], 0
     for record in records:
         batch.append(record)
         size += len(record.raw) + sum(len(value) + 32 for _, value in record.fields) + 32
         if size > _BATCH_CHARACTERS:
-            yield reader.text_of(batch)
+            yield batch
             batch, size = [], 0
-    yield reader.text_of(batch)
+    yield batch

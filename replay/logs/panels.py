@@ -28,6 +28,7 @@ class Code(NamedTuple):
     line: int
     source: str
     is_marked: bool  # rich's arrow survived
+    has_debris: bool  # something stands where the arrow would
 
 
 def row_body(text: str) -> str | None:
@@ -47,7 +48,7 @@ def code_in(body: str) -> Code | None:
     if found is None:
         return None
     source = _LOCALS.sub("", (found["source"] or "").strip())
-    return Code(int(found["line"]), source.strip(), body.startswith("❱"))
+    return Code(int(found["line"]), source.strip(), body.startswith("❱"), not body.lstrip()[0].isdigit())
 
 
 class Panel:
@@ -55,6 +56,10 @@ class Panel:
 
     def __init__(self) -> None:
         self._unfinished = ""
+
+    @property
+    def is_mid_header(self) -> bool:
+        return bool(self._unfinished)
 
     def read(self, body: str) -> Header | Code | None:
         """Return what a row completes, if anything."""

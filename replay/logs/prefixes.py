@@ -54,6 +54,7 @@ _TAGGED_HEADING = re.compile(rf"(?P<tag>{_TAG})[^\[\]]{{0,100}}Traceback \(most"
 _ANCHOR = re.compile(
     r'File "[^"]{1,400}", line \d|Cell In ?\[\d{1,7}\], line|File \S{1,400}:\d{1,7}, in '
     r"|(?<!\S)[^\sA-Za-z]{4,1000} Traceback \(most recent call last\) [^\sA-Za-z]{4}"  # the top of rich's panel
+    r"|(?<!\S)[^\x00-\x7f]{1,3} \S{1,400}\.py:\d{1,7} in "  # a frame in a panel that lost its top
 )
 _CONTENT = re.compile(r"Error\b|Exception\b|Assertion|Traceback|File \"|CUDA error|, in \S|\d%\||-> ")
 _PARTS = re.compile(r"\w+| +|.")
@@ -86,7 +87,7 @@ class Prefixes:
         return max(ends)
 
     def _learn(self, line: str, at: int) -> None:
-        if "File " not in line and "Cell In" not in line and "Traceback" not in line:
+        if "File " not in line and "Cell In" not in line and "Traceback" not in line and ".py:" not in line:
             return
         anchor = _ANCHOR.search(line, at, at + _LONGEST_PREFIX + 1200)
         if anchor is None or anchor.start() - at > _LONGEST_PREFIX:

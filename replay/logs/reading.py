@@ -18,6 +18,8 @@ from .evidence import Evidence
 from .explanation import Explanation
 from .exports import unwrap
 from .files import find_logs, label_in
+from .numbering import without_numbers
+from .order import oldest_first
 from .source import NotALog, read_text
 
 _MOST_NAMED = 5
@@ -71,7 +73,8 @@ def explain_paths(paths: Iterable[str | os.PathLike[str]]) -> Explanation:
 
 
 def _read(evidence: Evidence, stream: IO[bytes], name: str, notes: list[str], label: int | None = None) -> None:
-    evidence.read_file(unwrap(read_text(stream, name, notes.append), notes.append), name, label)
+    text = without_numbers(read_text(stream, name, notes.append))
+    evidence.read_file(oldest_first(unwrap(text, notes.append)), name, label)
 
 
 @contextlib.contextmanager

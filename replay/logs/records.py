@@ -71,13 +71,17 @@ def _leaves(value: object, name: str, depth: int) -> Iterator[tuple[str, object]
 class RecordReader:
     def __init__(self) -> None:
         self._text_names = {*_MESSAGE_NAMES, *_TRACEBACK_NAMES}
+        self.is_newest_first: bool | None = None  # None until the times of some messages have differed
 
     def text_of(self, records: Iterable[Record]) -> str:
         """Return the lines that a run of records holds, oldest first."""
         batch = list(records)
-        if _is_newest_first(batch):
-            batch.reverse()
         self._learn(batch)
+        if self.is_newest_first is None:
+            messages = [record for record in batch if any(name in self._text_names for name, _ in record.fields)]
+            self.is_newest_first = _is_newest_first(messages)
+        if self.is_newest_first:
+            batch.reverse()
         return "".join(map(self._lines_of, batch))
 
     def _learn(self, records: list[Record]) -> None:
@@ -112,12 +116,13 @@ def _speaker_prefix(fields: list[Field]) -> str:
     return process + rank
 
 
-def _is_newest_first(records: list[Record]) -> bool:
+def _is_newest_first(records: list[Record]) -> bool | None:
     sample = records[:_TIMES_COMPARED] + records[_TIMES_COMPARED:][-_TIMES_COMPARED:]
     times = [time for time in map(_time_of, sample) if time is not None]
     steps = list(itertools.pairwise(times))
     backwards = sum(later < earlier for earlier, later in steps)
-    return backwards > sum(later > earlier for earlier, later in steps)
+    forwards = sum(later > earlier for earlier, later in steps)
+    return backwards > forwards if backwards or forwards else None
 
 
 def _time_of(record: Record) -> tuple[int, str] | None:

@@ -13,13 +13,8 @@ from ..opening import as_text, unpacked
 CHUNK_BYTES = 1 << 18
 _HEAD_CHARACTERS = 1 << 14
 
-_NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or a checkpoint",
-    rb'(?s).{4}\0{4}\{"': "a safetensors file",
-    rb"\x89PNG|\xff\xd8\xff": "an image",
-    rb"%PDF": "a PDF",
-    rb"\x7fELF": "a program or a core dump",
-}
+# These may start with enough text to pass for a log: zip, safetensors, PNG, JPEG, PDF and ELF.
+_NOT_TEXT = re.compile(rb'(?s)PK\x03\x04|.{4}\0{4}\{"|\x89PNG|\xff\xd8\xff|%PDF|\x7fELF')
 # Terminals use the other control characters: bell, backspace, escape and the like.
 _BINARY_CHARACTER = re.compile(r"[\x01-\x06\x0b\x10-\x19\x1c-\x1f]")
 _ASCII_CHARACTER = re.compile(r"[\t\n -~]")
@@ -42,8 +37,8 @@ def read_text(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Iterat
             raise ReplayError(f"{name} cannot be unpacked ({damage[0]}). Copy it again, or pass the plain log.")
         if not head and not has_hole:
             raise NotALog(f"{name} is empty. CUDA prints to stderr: save it too, with `> job.log 2>&1`.")
-        if kind := _binary_kind(magic, head):
-            raise NotALog(f"{name} is {kind}, not a log. Pass the job's output as text, plain or compressed.")
+        if _NOT_TEXT.match(magic) or _is_binary(head):
+            raise NotALog(f"{name} is binary data, not a log. Pass the job's output as text, plain or compressed.")
         yield head
         yield from iter(lambda: text.read(CHUNK_BYTES), "")
     if damage:
@@ -58,14 +53,9 @@ def _skip_hole(stream: io.BufferedReader) -> bool:
     return found
 
 
-def _binary_kind(magic: bytes, head: str) -> str | None:
-    """Return what the file is if it is not text, or None."""
-    for start, kind in _NOT_TEXT.items():
-        if re.match(start, magic):
-            return kind
-    head = head.replace("\0", "")
+def _is_binary(head: str) -> bool:
     if _CRASH.search(head):
-        return None  # a job may print anything before it dies
-    if len(_BINARY_CHARACTER.findall(head)) > len(head) / 50 or len(_ASCII_CHARACTER.findall(head)) <= len(head) / 20:
-        return "binary data"
-    return None
+        return False  # a job may print anything before it dies
+    head = head.replace("\0", "")
+    has_controls = len(_BINARY_CHARACTER.findall(head)) > len(head) / 50
+    return has_controls or len(_ASCII_CHARACTER.findall(head)) <= len(head) / 20

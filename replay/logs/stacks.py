@@ -55,6 +55,8 @@ class Stacks:
         traceback = self._open.get(speaker) or self._headless(speaker)
         innermost = traceback.frames[-1] if traceback.frames else None
         if not traceback.read(text):
+            if traceback.is_mid_header:  # the top of its panel was cut off
+                self._keep(speaker, traceback)
             return False
         if traceback.frames[-1] is not innermost:
             self._heading = None

@@ -52,6 +52,10 @@ class Traceback:
         self._source_line = ""  # set while its carets may still come
         self._previous = ""
 
+    @property
+    def is_mid_header(self) -> bool:
+        return self._panel.is_mid_header
+
     def read(self, text: str) -> bool:
         """Take a statement if it is part of a frame. Return whether it was."""
         if _PROGRESS_BAR.search(text):
@@ -145,6 +149,31 @@ class Traceback:
             self._begin(Frame("", code.line, ""))
         if self.frames and self.frames[-1].line == code.line and not self.frames[-1].source:
             self.frames[-1].source = _tidy(code.source)
+
+
+def cut_off_frames(lines: list[str]) -> list[Frame]:
+    """Return what the lines above an error show of a traceback that lost its top.
+
+    They may hold a wrapped header, a listing with its marked line, or one line of source.
+    """
+    traceback = Traceback()
+    for line in lines:
+        traceback.read(line)
+    if traceback.frames:
+        return list(traceback.frames)
+    listed = (code_in(body) for body in map(row_body, lines) if body)
+    marked = [code for code in listed if code and code.has_debris]
+    if len(marked) == 1:
+        return [Frame("", marked[0].line, "", _tidy(marked[0].source))]
+    *_, source, last = ["", "", *lines]
+    if not _CARETS.fullmatch(last):
+        source = last
+    if not is_code(source):
+        return []
+    traceback.read('File "?", line 1')
+    traceback.read(source)
+    traceback.read(last)
+    return [Frame("", None, "", source.strip(), traceback.frames[0].marked)]
 
 
 def locate(frame: Frame, text: str) -> bool:

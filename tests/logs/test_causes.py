@@ -159,7 +159,7 @@ def with_gradient(value):
 
 
 t = torch.tensor
-CONFIG = SimpleNamespace(config=SimpleNamespace(max_position_embeddings=4, type_vocab_size=1))
+CONFIG = SimpleNamespace(config=SimpleNamespace(max_position_embeddings=4, type_vocab_size=1), named_modules=list)
 SCOPE = {
     "embedding": SimpleNamespace(num_embeddings=4), "model": CONFIG, "max_new_tokens": 1, "ignore_index": -100,
     "ignore_label": -100, "num_classes": 3, "tensor": torch.zeros(2, 4), "dim": 1, "source": torch.zeros(4),
@@ -202,7 +202,7 @@ def test_each_check_is_one_line_that_finds_its_fault():
 
 def test_the_view_gives_a_check_and_a_fix_for_each_cause():
     text = shown(ASSERT)
-    assert text.count("Check: ") == text.count("Fix: ") == len(explain(ASSERT).causes)
+    assert text.count("Check:") == text.count("Fix: ") == len(explain(ASSERT).causes)
 
 
 @pytest.mark.parametrize(

@@ -338,7 +338,7 @@ def test_the_view_shows_log_text_literally_and_honours_no_color():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "No such file"), (b"", "is empty"), (b"PK\x03\x04", "zip archive"), (b"\x1f\x8bnot gzip", "unpacked")],
+    [(None, "No such file"), (b"", "is empty"), (b"PK\x03\x04", "binary data"), (b"\x1f\x8bnot gzip", "unpacked")],
 )
 def test_unreadable_input_names_the_cause(tmp_path, content, message):
     if content is not None:

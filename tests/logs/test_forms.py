@@ -113,12 +113,6 @@ def test_a_failure_in_any_field_counts():
     assert explain(json.dumps({"state": {"reason": "OOMKilled"}}, indent=1)).failure == "out-of-memory"
 
 
-def test_plain_text_with_the_newest_line_first_says_why_it_has_no_traceback():
-    result = explain("\n".join(LINES[::-1]))
-    assert (result.is_device_assert, result.blamed) == (True, None)
-    assert "tac" in result.notes[0]
-
-
 @pytest.mark.parametrize("format", ["gz", "bz2", "xz", "zst"])
 def test_compression_at_its_lowest_level(tmp_path, format):
     with xopen(tmp_path / "log", "wb", compresslevel=1, threads=0, format=format) as file:
