@@ -50,15 +50,10 @@ from .survey.self_check import self_check
 from .survey.verdicts import BatchVerdict
 from .suspects import Suspects, find_suspects
 from .unusual import Comparison
-from .unusual.kernels import find_kernel_suspects
+from .unusual.kernels import CUSTOM_KERNEL, find_kernel_suspects
 from .unusual.ranks import where_it_stood
 
 _BEST_FIRST: list[BatchStatus] = ["clean", "unchecked", "undecided", "fails"]
-_CUSTOM_KERNEL = Gap(
-    "unseen",
-    "whether a custom kernel survives what it was given cannot be checked on a CPU",
-    "rerun with CUDA_LAUNCH_BLOCKING=1, which blames the right line",
-)
 _NOT_REPLAYED = Gap(
     "time", "the batches were not replayed, since the job died of something other than an assert", "pass --replay"
 )
@@ -91,7 +86,7 @@ def diagnose(
         suspects = find_suspects(investigation)
         if kernels := _kernel_suspects(investigation):
             suspects = suspects._replace(likeliest_first=[*kernels, *suspects.likeliest_first])
-            gaps.insert(0, _CUSTOM_KERNEL)
+            gaps.insert(0, CUSTOM_KERNEL)
         verdict = "inconclusive" if gaps else "not-reproduced"
     scan = _scan_target(investigation)
     when = occasion_of(capture)
@@ -105,7 +100,7 @@ def diagnose(
         cause=cause,
         suspects=[with_code(suspect, capture) for suspect in suspects.likeliest_first],
         unusual=comparison.leads,
-        comparison=None if study else describe_comparison(comparison, ending, suspects),
+        comparison=None if study else describe_comparison(comparison, ending, gaps),
         nan_origin=born,
         checked=_checked(verdicts),
         not_checked=gaps,

@@ -9,6 +9,7 @@ from .causes.study import FaultStudy
 from .facts.ending import Ending
 from .suspects import Suspects
 from .unusual import Comparison
+from .unusual.kernels import CUSTOM_KERNEL
 
 _OTHER_CAUSES = {
     "out-of-memory": "memory that grows from step to step, fragmentation, or another process on the same device",
@@ -30,7 +31,7 @@ def headline(
 ) -> str:
     """Return the first line of a report without a fault."""
     if death := _death(ending):
-        return f"{death}; {_best_lead(comparison, suspects, ending)}"
+        return f"{death}; {_best_lead(comparison, suspects, gaps)}"
     if ending.rules_out_an_assert:
         return f"the job ended without an assert: {ending.detail}"
     if born and born.lasted and ending.kind != "assert":
@@ -62,17 +63,17 @@ def _death(ending: Ending) -> str | None:
     return None
 
 
-def _best_lead(comparison: Comparison, suspects: Suspects, ending: Ending) -> str:
-    if ending.kind == "illegal-access" and suspects.likeliest_first:
+def _best_lead(comparison: Comparison, suspects: Suspects, gaps: list[Gap]) -> str:
+    if CUSTOM_KERNEL in gaps:
         suspect = suspects.likeliest_first[0]
-        return f"{suspect.op or 'a tensor'} in batch {suspect.step} of rank {suspect.rank} is a suspect"
+        return f"a tensor in batch {suspect.step} of rank {suspect.rank} is a suspect"
     if comparison.leads:
         lead = comparison.leads[0]
         return f"batch {lead.step} of rank {lead.rank} stands out"
     return "no batch stands out" if comparison.compared_with else "no other batch was recorded to compare with"
 
 
-def describe_comparison(comparison: Comparison, ending: Ending, suspects: Suspects) -> str | None:
+def describe_comparison(comparison: Comparison, ending: Ending, gaps: list[Gap]) -> str | None:
     """Return what it shows that no batch stands out. None if one does, or if it would say nothing."""
     if comparison.leads or ending.kind in ("success", "assert"):
         return None
@@ -81,6 +82,7 @@ def describe_comparison(comparison: Comparison, ending: Ending, suspects: Suspec
     if not comparison.clears_the_data:
         return "No batch stands out, but too few were recorded for that to clear the data."
     plainly = "No batch stands out in its inputs or their sizes."
-    if ending.kind not in _OTHER_CAUSES or suspects.likeliest_first:
+    may_hide_a_value = ending.needs_replay and ending.kind != "out-of-memory" and gaps
+    if ending.kind not in _OTHER_CAUSES or may_hide_a_value:
         return plainly
     return f"{plainly} That points away from the data, and towards {_OTHER_CAUSES[ending.kind]}."

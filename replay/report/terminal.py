@@ -21,7 +21,7 @@ def _wrapped(line: str, label: str, width: int) -> list[str]:
     if isinstance(line, Code):
         return ["    " + printable(line)]
     wrapper = textwrap.TextWrapper(max(40, width - _LABEL_WIDTH), break_long_words=False, break_on_hyphens=False)
-    if label == "Fix":
+    if label in ("Fix", "Causes"):  # numbered items
         wrapper.subsequent_indent = "   "
     return wrapper.wrap(printable(line))
 

@@ -1,7 +1,9 @@
 """After a death that is no assert, the report names the batch or the rank that stands out."""
 
 import contextlib
+import importlib
 import json
+import os
 import random
 import shlex
 import sys
@@ -17,9 +19,12 @@ import replay
 from replay.analysis.diagnose import diagnose
 from replay.launch.job import JobExit, write_ending
 from replay.report.terminal import plain_text
+from replay.shadow.client import ShadowClient
+from replay.store.capture import open_capture
 from replay.store.settings import Settings
 from tests.kernels import kernel_in
 from tests.models import Custom, Lookup
+from tests.reports import Investigation
 from tests.support import DEVICE_ENVIRONMENT, SIMGPU, picked, rows, run, script, simulated_only
 
 NO_MEMORY = "CUDA out of memory. Tried to allocate 18.55 GiB."
@@ -422,3 +427,58 @@ for ids in torch.utils.data.DataLoader([torch.ones(n).long() for n in (5, 6, 5, 
         kernel.run("import torch\n%load_ext replay\n%replay on")
         shown = kernel.run(loop, fails=True).text
     assert "OUT OF MEMORY" in shown and "dataset row 4" in shown and "CUDA context" not in shown
+
+
+@pytest.fixture
+def kernels(tmp_path, monkeypatch):
+    """An installed library of custom ops, which the replay imports as the job did."""
+    site = tmp_path / "site-packages"
+    site.mkdir()
+    source = """
+        import torch
+
+        @torch.library.custom_op("fused_kernels::pool", mutates_args=())
+        def pool(values: torch.Tensor, cu_seqlens: torch.Tensor) -> torch.Tensor:
+            return torch.zeros(1)
+
+        pool.register_fake(lambda values, cu_seqlens: values.new_empty(1))
+
+        def launch(values, cu_seqlens):
+            return pool(values, cu_seqlens)
+    """
+    script(site, source, "fused_kernels.py")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    with contextlib.closing(ShadowClient()) as client:
+        yield importlib.import_module("fused_kernels"), client
+
+
+def suspects_of(folder, client, body, batches):
+    model = Custom(body)
+    with pytest.raises(RuntimeError, match=ILLEGAL), replay.capture(folder):
+        for batch in DataLoader(batches, None):
+            model(batch)
+        raise RuntimeError(ILLEGAL)
+    return Investigation(open_capture([folder]), client=client).report()["suspects"]
+
+
+def test_what_a_custom_kernel_is_given(folder, kernels):
+    library, client = kernels
+
+    def wide(self, x):
+        return library.launch(self.table(x)[:, :1].expand(-1, 2**22), x.new_tensor([0, len(x)]))
+
+    def with_lengths(*lengths):
+        return suspects_of(folder, client, wide, [torch.ones(length).long() for length in lengths])
+
+    (suspect,) = with_lengths(9, 8, 9, 600)
+    assert picked(suspect, "op bound") == ("fused_kernels::pool", 2**31) and rows(suspect) == [3]
+    assert with_lengths(9, 8, 9, 500) == [] and with_lengths(9, 700, 9, 600) == []
+
+    def packed(self, x):
+        return library.launch(self.table(x["ids"]), F.pad(x["lengths"].cumsum(0), (1, 0)))
+
+    for earlier in (0, 3):
+        batches = [{"ids": torch.ones(8).long(), "lengths": torch.tensor([5, last])} for last in [3] * earlier + [6]]
+        (suspect,) = suspects_of(folder, client, packed, batches)
+        assert picked(suspect, "op step value bound") == ("fused_kernels::pool", earlier, 11, 8)

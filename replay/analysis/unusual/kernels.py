@@ -18,14 +18,21 @@ from dataclasses import replace
 import numpy as np
 
 from ...diagnosis import Sample, Suspect, Unusual
+from ...finding import Gap
 from ...shadow.protocol import KernelArgument, KernelCall
 from ...store.rank import Batch
+from ...store.records import CallRecord
 from ...store.tree import leaves
 from ..facts.ending import Ending
 from ..facts.inputs import call_inputs
 from ..survey.verdicts import BatchVerdict
 from ..trace.layout import identify
 
+CUSTOM_KERNEL = Gap(
+    "unseen",
+    "whether a custom kernel survives what it was given cannot be checked on a CPU",
+    "rerun with CUDA_LAUNCH_BLOCKING=1, which blames the right line",
+)
 _INT32_ELEMENTS = 2**31
 _NAMES_OFFSETS = re.compile(r"cu_|cumul|offset|indptr|ptr$|start_loc")
 _INPUTS, _OUTPUTS = "the model's inputs", "the model's outputs"
@@ -73,18 +80,31 @@ def _calls(verdict: BatchVerdict) -> Iterator[KernelCall]:
     for outcome in verdict.outcomes:
         yield from outcome.kernel_calls
     for call in verdict.batch.calls:
-        ends = {given.path: _offsets_end(given.values) for given in call_inputs(call)}
-        inputs = (KernelArgument(leaf.name, leaf.shape, ends.get(leaf.path)) for leaf in leaves(call.inputs))
+        offsets = _possible_offsets(call)
+        inputs = [KernelArgument(leaf.name, leaf.shape, None) for leaf in leaves(call.inputs)]
+        inputs += [KernelArgument(name, (), _end_of(values)) for name, values in offsets.items()]
         yield KernelCall(_INPUTS, None, call.source, tuple(inputs))
     for call, outcome in zip(verdict.batch.calls, verdict.outcomes):
         outputs = (KernelArgument("", tuple(shape), None) for shape in outcome.output_shapes)
         yield KernelCall(_OUTPUTS, None, call.source, tuple(outputs))
 
 
-def _offsets_end(values: np.ndarray) -> int | None:
-    if values.dtype.kind not in "iu" or values.ndim != 1 or len(values) < 2:
+def _possible_offsets(call: CallRecord) -> dict[str, np.ndarray]:
+    """Return each row of integers among the inputs, and the offsets that it would give if it held lengths."""
+    found = {}
+    for given in call_inputs(call):
+        if given.is_integer and given.values.ndim == 1 and given.values.size:
+            found[given.name] = given.values
+            if not _NAMES_OFFSETS.search(given.name):
+                found[f"{given.name}.cumsum(0)"] = np.cumsum(np.append(0, given.values))
+    return found
+
+
+def _end_of(offsets: np.ndarray) -> int | None:
+    """Return None for values that cannot be offsets."""
+    if len(offsets) < 2 or offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
         return None
-    return int(values[-1]) if values[0] >= 0 and (values[1:] >= values[:-1]).all() else None
+    return int(offsets[-1])
 
 
 def _described(argument: KernelArgument) -> str:
@@ -137,9 +157,11 @@ def _divided(call: KernelCall, number: int, earlier: list[KernelCall]) -> _Exten
     for extent in extents:
         if before and all(end is not None and end == lengths.get(extent) for end, lengths in before):
             return extent
-    if not extents or not _NAMES_OFFSETS.search(call.arguments[number].name):
+    name = call.arguments[number].name
+    others = [other for other, _ in extents if call.arguments[other].name != name]
+    if not others or not _NAMES_OFFSETS.search(name):
         return None
-    largest = max((other for other, _ in extents), key=lambda other: _elements(call.arguments[other]))
+    largest = max(others, key=lambda other: _elements(call.arguments[other]))
     shape = call.arguments[largest].shape
     is_packed_in_one_row = len(shape) > 1 and shape[0] == 1
     rows = (largest, 2 if is_packed_in_one_row else 1)
@@ -155,9 +177,9 @@ def _misstated(batch: Batch, end: int) -> list[Sample]:
         return []
     fetch = batch.fetches[0]
     own_sizes = [{size for field in fields for size in field.shape[:1]} for fields in fetch.samples or ()]
-    for given in call_inputs(batch.calls[0]):
-        if _offsets_end(given.values) == end and len(given.values) == len(own_sizes) + 1:
-            stated = np.diff(given.values).tolist()
+    for offsets in _possible_offsets(batch.calls[0]).values():
+        if _end_of(offsets) == end and len(offsets) == len(own_sizes) + 1:
+            stated = np.diff(offsets).tolist()
             wrong = [number for number, sizes in enumerate(own_sizes) if stated[number] not in sizes]
             if 2 * len(wrong) <= len(own_sizes):
                 return [Sample(**vars(identify(fetch, number))) for number in wrong]
