@@ -42,10 +42,15 @@ class IllegalAccessSurveyor(Surveyor):
 
     def replay(self, batch: Batch, call: CallRecord, **options: Any) -> Outcome:
         outcome = super().replay(batch, call, **options)
-        certain = [warning for warning in outcome.warnings if not warning.after_guess]
-        if batch in self._fatal and certain and outcome.fault is None:
-            return replace(outcome, fault=certain[0], stop=None)
-        return outcome
+        return with_warning_as_fault(outcome) if batch in self._fatal else outcome
+
+
+def with_warning_as_fault(outcome: Outcome) -> Outcome:
+    """Return the outcome of a call in which an unchecked read is known to be fatal."""
+    certain = [warning for warning in outcome.warnings if not warning.after_guess]
+    if certain and outcome.fault is None:
+        return replace(outcome, fault=certain[0], stop=None)
+    return outcome
 
 
 def _in_flight(rank: Rank) -> list[Batch]:
