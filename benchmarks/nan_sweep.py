@@ -1,6 +1,6 @@
 """Inject a NaN at a random module, row and step of real architectures, and compare `nan_origin` with the truth.
 
-    python -m benchmarks.nan_sweep [--trials N] [--seed S] [--late]
+    python -m benchmarks.nan_sweep [--trials N] [--seed S] [--no-sync]
     python tests/simgpu/simgpu.py benchmarks/nan_sweep.py        # the same on the simulated device
 
 An answer is exact, narrowed (to a module around the birth, or to none), or wrong.
@@ -31,7 +31,6 @@ from replay.analysis.facts.ending import read_ending
 from replay.analysis.nan.advice import report_origin
 from replay.analysis.nan.origin import find_origin
 from replay.diagnosis import NanOrigin
-from replay.record.nan import watch
 from replay.store.capture import open_capture
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -200,13 +199,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--late", action="store_true", help="watch as after a job's first hundred steps")
     parser.add_argument("--no-sync", action="store_true")
     options = parser.parse_args()
     hf.logging.set_verbosity_error()
     warnings.simplefilter("ignore", FutureWarning)
-    if options.late:
-        watch._EARLY_PASSES = 0
     grades: Counter[tuple[str, str]] = Counter()
     for seed in range(options.seed, options.seed + options.trials):
         draw = random.Random(seed)
@@ -223,6 +219,9 @@ def main() -> int:
             print(f"{result}, seed {seed}: {trial}\n  {origin}", flush=True)
     for (stage, result), count in sorted(grades.items()):
         print(f"{DEVICE:5}{stage:24}{result:20}{count:4}")
+    named = sum(count for (_, result), count in grades.items() if result.startswith(("exact", "narrowed")))
+    lasted = sum(count for (_, result), count in grades.items() if result != "did not last")
+    print(f"placed in a module, a layer, the data or the update: {named} of {lasted} that lasted")
     return int(any(result.startswith("WRONG") for _, result in grades))
 
 

@@ -1,4 +1,4 @@
-"""Every private torch API that replay uses, so that a new torch release breaks one file."""
+"""The private torch APIs that replay uses, but for those of autograd's graph (`record/nan/autograd.py`)."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import dataloader
+from torch.utils.data._utils import worker
 
 _C: Any = torch._C
+_cuda: Any = torch.cuda
 Op = Any  # an OpOverload
 
 MODULE_STATE = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
@@ -24,6 +27,8 @@ BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
 CAN_TAP = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
 OP_TYPES: tuple[type, ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 without_function_modes: Any = _C.DisableTorchFunction
+is_any_autocast_on: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
+is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 
 
@@ -32,21 +37,45 @@ def _never() -> bool:
 
 
 is_dynamo_tracing: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _never)
-_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+_compiler: Any = getattr(torch, "compiler", None)
+_HAS_PLAIN_GUARDS = hasattr(_C._DisableTorchDispatch, "__enter__")
+_has_fake_mode = hasattr(_C, "_get_dispatch_mode")
+# Its `_default_pg` is the process group that gives this process its rank.
+groups: Any = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+worker_state: Any = worker  # its `_worker_info` is set in a DataLoader's worker
+
+Context = Literal["plain", "backward", "tracing", "graph-capture", "transform"]
 
 
-def is_tracing() -> bool:
-    """Under export, jit or fx tracing or a fake mode, tensors are not the job's data."""
-    if _is_compiling() or _C._is_tracing():
-        return True
-    if getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False):
-        return True
-    return hasattr(_C, "_get_dispatch_mode") and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+def context_of_call() -> Context:
+    """What the code that is running now is run for. Every hook asks this first.
+
+    In a backward pass, a checkpoint's recomputation looks like a new call. Under export, jit or fx
+    tracing or a fake mode, tensors are not the job's data. Under `torch.func`, they are wrappers.
+    """
+    if _C._current_graph_task_id() != -1:
+        return "backward"
+    if (
+        getattr(_compiler, "_is_compiling_flag", False)
+        or _C._is_tracing()
+        or getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False)
+        or (_has_fake_mode and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None)
+    ):
+        return "tracing"
+    if _cuda._initialized and _cuda.is_current_stream_capturing():
+        return "graph-capture"
+    return "plain" if _C._functorch.peek_interpreter_stack() is None else "transform"
 
 
-def in_function_transform() -> bool:
-    """Under `torch.func`'s grad, vmap and the like, whose tensors are wrappers."""
-    return _C._functorch.peek_interpreter_stack() is not None
+def in_compiled_autograd() -> bool:
+    """It traces the hooks of a graph's nodes."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def trace_in_its_place(wrapper: Any, original: Callable[..., Any]) -> None:
+    """Have torch.compile trace ``original`` wherever it meets ``wrapper``, which then needs no test for that."""
+    wrapper._torchdynamo_inline = original
 
 
 def only_picks_call_impl(call: Callable[..., Any]) -> bool:
@@ -81,6 +110,15 @@ def compiled_graphs() -> int:
     return int(getattr(utils, "counters", {}).get("stats", {}).get("unique_graphs", 0))
 
 
+def runs_compiled_code(frame: FrameType | None, outermost: CodeType) -> bool:
+    """Whether torch.compile made any of the calls between ``frame`` and the one that runs ``outermost``."""
+    while frame is not None and frame.f_code is not outermost:
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            return compiled_graphs() > 0
+        frame = frame.f_back
+    return False
+
+
 def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:
     """Stop torch.compile from starting a graph in ``function``, which would use up its recompile limit."""
     frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
@@ -94,12 +132,26 @@ def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:
         frames.skip_code(function.__code__)
 
 
+def run_unobserved(action: Callable[..., Any], *args: Any) -> Any:
+    """As a call within `unobserved`, at half the cost."""
+    if not _HAS_PLAIN_GUARDS or _C._functorch.peek_interpreter_stack() is not None:
+        with unobserved():
+            return action(*args)
+    grad = torch.is_grad_enabled()
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        _C._set_grad_enabled(False)
+        try:
+            return action(*args)
+        finally:
+            _C._set_grad_enabled(grad)
+
+
 class unobserved:
     """Our own ops stay invisible to the job's modes, tensor subclasses and autograd."""
 
     def __enter__(self) -> None:
         self._guards = [_C.DisableTorchFunction(), _C._DisableTorchDispatch()]
-        if in_function_transform():
+        if _C._functorch.peek_interpreter_stack() is not None:
             self._guards.append(_C._DisableFuncTorch())
         for guard in self._guards:
             if hasattr(guard, "__enter__"):  # older guards act from construction to deletion
@@ -138,6 +190,27 @@ def sync_debug_mode() -> int:
 
 def set_sync_debug_mode(mode: int) -> None:
     _C._cuda_set_sync_debug_mode(mode)  # the public setter warns
+
+
+def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A blocking copy from a GPU. A job may forbid syncs, to find its own, and ours is not among those."""
+    mode = _C._cuda_get_sync_debug_mode() if _cuda._initialized else 0
+    if not mode:
+        return tensor.cpu()
+    set_sync_debug_mode(0)
+    try:
+        return tensor.cpu()
+    finally:
+        set_sync_debug_mode(mode)
+
+
+def current_stream_of(device: torch.device) -> tuple[int, int, int]:
+    """Its id, and its device's index and type. The public way builds a Stream, at ten times the cost."""
+    return _C._cuda_getCurrentStream(device.index)
+
+
+def stream_from(numbers: tuple[int, int, int]) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=numbers[0], device_index=numbers[1], device_type=numbers[2])
 
 
 def stream_id() -> int:

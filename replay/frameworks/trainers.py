@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from .callsite import first_argument, stack
+from ..store.secrets import screened
+from .callsite import first_argument
 
 
 @dataclass(frozen=True)
@@ -51,23 +52,30 @@ class RunningTrainer:
         return vars(self.instance).get("processing_class")
 
 
+def trainer_frame(frame: FrameType | None) -> FrameType | None:
+    """The outermost frame of a trainer's entry point, whose few locals hold no batch."""
+    found = None
+    while frame is not None:
+        if frame.f_code.co_name in _METHODS and frame.f_globals.get("__name__") in _BY_MODULE:
+            found = frame
+        frame = frame.f_back
+    return found
+
+
 class Trainers:
     def __init__(self) -> None:
         self.engine: weakref.ref[Any] | None = None  # the last DeepSpeed engine that was called
         self.resumed_from: str | None = None
 
     def running(self, frame: FrameType | None) -> RunningTrainer | None:
-        found = None
-        for outer in stack(frame):
-            if outer.f_code.co_name in _METHODS and outer.f_globals.get("__name__") in _BY_MODULE:
-                found = outer  # the outermost, whose few locals hold no batch
+        found = trainer_frame(frame)
         self.resumed_from = None
         if found is None:
             return None
         kind = _BY_MODULE[found.f_globals["__name__"]]
         resumed = found.f_locals.get(kind.resume_argument)
         if resumed and isinstance(resumed, (str, os.PathLike)):
-            self.resumed_from = str(resumed)
+            self.resumed_from = screened(str(resumed))
         return RunningTrainer(kind, first_argument(found))
 
     def global_step(self, trainer: RunningTrainer | None, training: bool) -> int | None:

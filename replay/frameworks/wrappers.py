@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
@@ -15,7 +16,7 @@ from torch.nn import Module
 from .. import torchapi
 from ..store.records import Split
 from .libraries import PLUMBING
-from .peek import peek, state_of
+from .peek import peek
 
 # Wrapper class: the name of the child that it wraps.
 _WRAPPERS = {
@@ -29,10 +30,14 @@ _WRAPPERS = {
 }
 # These call their model in the ordinary way, so the inner call is the one to record.
 _TRANSPARENT = ("DistributedDataParallel", "DeepSpeedEngine", "_FabricModule")
+_ranks: dict[int, int] = {}  # of this process, by a group's id: a model may outlive its group
 
 
 def wrapper_kind(module: Module) -> str | None:
-    return next((base.__name__ for base in type(module).__mro__ if base.__name__ in _WRAPPERS), None)
+    for base in type(module).__mro__:
+        if base.__name__ in _WRAPPERS:
+            return base.__name__
+    return None
 
 
 def unwrap(module: Module) -> Module:
@@ -41,14 +46,13 @@ def unwrap(module: Module) -> Module:
     return module
 
 
-def is_transparent(module: Module) -> bool:
+def is_transparent(module: Module, kind: str | None) -> bool:
+    """``kind`` is the module's `wrapper_kind`."""
     # Lightning sends training_step through the model's own forward to get DDP's hooks. That is loop code.
-    redirected = str(peek(state_of(module).get("forward"), "__qualname__", ""))
-    return wrapper_kind(module) in _TRANSPARENT or "ForwardRedirection" in redirected
-
-
-def is_compiled(module: Module) -> bool:
-    return wrapper_kind(module) == "OptimizedModule" or state_of(module).get("_compiled_call_impl") is not None
+    forward = module.__dict__.get("forward")
+    if forward is not None and "ForwardRedirection" in str(peek(forward, "__qualname__", "")):
+        return True
+    return kind in _TRANSPARENT
 
 
 def is_sharded(root: Module) -> bool:
@@ -175,12 +179,37 @@ def flattened_parameters(modules: dict[str, Module]) -> dict[int, dict[str, tupl
     return found
 
 
+def holds_numbers(parameter: Tensor, module: Module | None = None) -> bool:
+    """False for bitsandbytes' 4-bit weights, whose float storage holds packed nibbles.
+
+    FSDP replaces such a parameter with a plain one, and the mark is then only on its ``module``.
+    """
+    if vars(parameter).get("quant_state") is not None or type(parameter).__name__ == "Params4bit":
+        return False
+    return module is None or parameter.requires_grad or vars(module).get("quant_state") is None
+
+
+def _zero_partition(parameter: Tensor, partition: Tensor) -> tuple[Tensor, int | None]:
+    """It is empty while the partition lies on NVMe."""
+    if partition.dim() != 1:
+        return partition.new_empty(0), None
+    group = vars(parameter).get("ds_process_group")
+    if torch.distributed.is_initialized():
+        with contextlib.suppress(ValueError, RuntimeError):  # the job has destroyed that group
+            _ranks[id(group)] = torch.distributed.get_rank(group)
+    if id(group) not in _ranks:
+        return partition[:0], None
+    start = partition.numel() * _ranks[id(group)]
+    return partition[: max(0, math.prod(logical_shape(parameter)) - start)], start  # the rest is padding
+
+
 def local_values(parameter: Tensor) -> tuple[Tensor, int | None]:
     """This rank's part of a parameter, and where that starts in the flattened whole, if known."""
+    if type(parameter) is torch.nn.Parameter and not vars(parameter):
+        return parameter, 0
     partition = vars(parameter).get("ds_tensor")
     if partition is not None:
-        start = partition.numel() * torch.distributed.get_rank(vars(parameter).get("ds_process_group"))
-        return partition[: max(0, math.prod(logical_shape(parameter)) - start)], start  # the rest is padding
+        return _zero_partition(parameter, partition)
     local = torchapi.local_shard(parameter)
     if local.shape == parameter.shape:
         return local, None if getattr(parameter, "_fsdp_flattened", False) else 0

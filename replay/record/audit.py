@@ -21,10 +21,10 @@ from ..cuda.summary import summary_on_device
 from ..frameworks.callsite import nearest_source
 from ..store.filing.events import Audited, Summarised
 from ..store.records import AuditedOp, AuditRecord
+from .budget import EVIDENCE_SHARE, TimeBudget
 
 _MAX_OPS, _MAX_OPS_WITH_VALUES = 1024, 48
-_ALWAYS_UNTIL_STEP = 32
-_SHARE_OF_TIME = 0.002
+_FIRST_STEPS = 3
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Audit:
     root: str
     awaited: bool  # a model's first call has no earlier one to vouch for its replay
     truncated: bool = False
+    is_void: bool = False  # compiled code or a CUDA graph ran ops that it could not note
     seconds: float = 0.0
     entries: list[_Entry] = field(default_factory=list)
 
@@ -83,21 +84,18 @@ class Audit:
 
 
 class AuditSchedule:
-    """Audits every call while that is cheap, and otherwise often enough for the ring to hold one with values."""
+    """Audits the first calls, then as many as a time budget allows, and enough for the ring to hold one."""
 
     def __init__(self, last: int) -> None:
+        self.budget = TimeBudget(EVIDENCE_SHARE)
         self._period = max(1, last - 2)  # the last step fails, and the one before may not have its values yet
         self._audited_step: dict[int, int] = {}
-        self._due = 0.0
 
     def is_due(self, model: int, step: int) -> bool:
         overdue = step - self._audited_step.get(model, -self._period) >= self._period
-        if not (overdue or step < _ALWAYS_UNTIL_STEP or time.perf_counter() >= self._due):
+        if not (overdue or step < _FIRST_STEPS or time.monotonic() >= self.budget.due):
             return False
         if len(self._audited_step) > 64:
             self._audited_step.clear()
         self._audited_step[model] = step
         return True
-
-    def spent(self, seconds: float) -> None:
-        self._due = time.perf_counter() + seconds / _SHARE_OF_TIME

@@ -11,27 +11,27 @@ import torch
 from torch.nn import Module
 
 from .. import torchapi
-from ..frameworks.wrappers import is_compiled, split_of, unwrap
+from ..frameworks.wrappers import split_of, unwrap
 from ..store.filing.events import Called, Outlined
 from ..store.filing.shelf import FIRST_CALLS
 from ..store.records import CallRecord, Setting
-from . import context, decoding
+from ..store.writer import record_path
+from . import context
 from .audit import Audit
 from .encode import Encoder
 from .generators import random_states
-from .hostcopy import Payload, dtype_name
-from .journal import Journal
-from .landing import Parcel
+from .hostcopy import dtype_name
 from .model.fingerprint import Description
 from .model.outlines import Outlines
-from .model.registry import Member, Model
+from .model.registry import Member, Model, is_users_input
 from .model.watch import State
 from .model.weights import probe_weights
-from .nan.passage import Passage
-from .recorder import Position, Recorder
+from .nan.trace import CallTrace
+from .observer import RecordedCall
+from .recorder import NO_TRAINER, Recorder
 
 
-@dataclass
+@dataclass(slots=True)
 class Invocation:
     """A call that the job is about to make."""
 
@@ -44,65 +44,93 @@ class Invocation:
     graphed: bool = False  # a CUDA graph replays it
 
 
-@dataclass
+@dataclass(slots=True)
 class RunningCall:
+    """What is noted while a recorded call runs."""
+
     audit: Audit | None = None
     outlines: Outlines | None = None
     description: int | None = None  # the number of one that was made at this very call
-    passage: Passage | None = None
+    trace: CallTrace | None = None
     graphs_before: int | None = None  # how many had been compiled
-
-    def has_news(self) -> bool:
-        """Whether `call_ended` has anything to do. After most calls it has not."""
-        return bool(self.audit) or self.description is not None or self.graphs_before != torchapi.compiled_graphs()
+    recorded: RecordedCall | None = None  # for an observer
+    replica: int | None = None  # under DataParallel, the device of the thread that runs it
 
 
-def record_call(recorder: Recorder, call: Invocation) -> RunningCall | None:
-    """None if it is no model's call."""
-    module = unwrap(call.module)
+def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> RunningCall | None:
+    """None if it is no model's call. ``wrapper`` is the called module's `wrapper_kind`."""
+    module = unwrap(call.module) if wrapper else call.module
     member = recorder.models.member(module)
     if member is None or not member.has_parameters:
         return None
-    journal, model = recorder.journal, member.model
-    recorder.check_compiled()
-    inputs = _by_name(member, call)
-    cache_is_filled = None if call.grad else decoding.cache_is_filled(inputs)
-    encoder = Encoder(recorder.settings.record_bytes, name_of=recorder.models.namer(model))
-    tree = encoder.encode(inputs)
-    function = None if call.function is None else model.number_of(call.function)
-    state, described = _model_state(recorder, model, encoder.classes, is_decoding=bool(cache_is_filled))
-    if described:
+    journal = recorder.journal
+    if not journal.sent:  # it may have replaced another, and the models with it
         member = recorder.models.member(module) or member
-    changes = [Setting(*place, encoder.encode_state(value)) for place, value in state.changes] if state else []
-    probes = [] if cache_is_filled else probe_weights(model.probes())
+    model = member.model
+    graphs = torchapi.compiled_graphs()
+    if graphs != recorder.graphs_explained:
+        recorder.check_compiled()
+    inputs = _by_name(member, call) if call.args else call.kwargs
+    encoder = Encoder(journal.record_bytes, name_of=model.name_of)
+    tree = encoder.encode(inputs)
+    cache_is_filled = None
+    if encoder.caches and not call.grad:
+        cache_is_filled = any(map(_is_filled, encoder.caches))
+    function = None if call.function is None else model.number_of(call.function)
+
+    state = described = None
+    if model.watch and encoder.classes <= model.input_classes:
+        state = model.watch.look(is_decoding=bool(cache_is_filled))
+    if state is None:
+        state, described = _describe_if_needed(recorder, model, encoder.classes)
+        member = recorder.models.member(module) or member
+    changes, training = state or ([], module.training)
+    settings = []
+    for place, value in changes:
+        settings.append(Setting(*place, encoder.encode_state(value)))
     pieces, tensors = encoder.plan()
-    trainer = recorder.trainers.running(call.frame)
-    recorder.save_tokenizers(trainer, search=described is not None)
-    if probes:
-        recorder.note_device(probes[0].values.device)
-    cuda_autocast = member.autocast or torchapi.autocast_dtype("cuda")
-    autocast = cuda_autocast or torchapi.autocast_dtype("cpu")
+    samples = []
+    if not cache_is_filled:
+        for probe in probe_weights([(slot.name, slot.tensor) for slot in model.probed]):
+            samples.append(probe.blank)
+            tensors.append(probe.values)
+        if samples and recorder.gpu is None:
+            recorder.note_device(tensors[-1].device)
+
+    site = recorder.sites.of(call.frame)
+    trainer_step, resumed_from = NO_TRAINER, None
+    if site.trainer_depth is not None or recorder.trainers.engine:
+        trainer_step = recorder.trainer_step(site, call.frame)
+        resumed_from = recorder.trainers.resumed_from
+    if described or recorder.has_new_loader:
+        recorder.save_tokenizers(call.frame, search=described is not None)
+    cuda_autocast = autocast = member.autocast
+    if not autocast and torchapi.is_any_autocast_on():
+        cuda_autocast = torchapi.autocast_dtype("cuda")
+        autocast = cuda_autocast or torchapi.autocast_dtype("cpu")
+    is_compiled = wrapper == "OptimizedModule" or call.module.__dict__.get("_compiled_call_impl") is not None
     record = CallRecord(
         model=None,
         target=member.name,
         function=function,
         inputs=tree,
         positional=len(call.args),
-        state=changes,
-        training=state.training if state else module.training,
+        state=settings,
+        training=training,
         autocast=dtype_name(autocast) if autocast else None,
         autocast_on_cpu=not cuda_autocast or recorder.model_on_host,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
+        deterministic=torchapi.is_deterministic(),
         grad=call.grad,
         on_host=recorder.model_on_host,
         placed=True,
-        split=split_of(call.module),
-        compiled=call.function is not None or is_compiled(call.module),
+        split=split_of(call.module) if wrapper else None,
+        compiled=call.function is not None or is_compiled,
         graphed=call.graphed,
         left_out=encoder.left_out,
-        weights=[probe.blank for probe in probes],
-        resumed_from=recorder.trainers.resumed_from,
-        source=recorder.sources.place_of(call.frame),
+        weights=samples,
+        resumed_from=resumed_from,
+        source=site.source,
+        written=int(time.time()),
     )
     generators = random_states(recorder.gpu)
     event = Called(
@@ -113,23 +141,35 @@ def record_call(recorder: Recorder, call: Invocation) -> RunningCall | None:
         description=model.description,
         module=id(module),
         training=module.training,
-        generating=decoding.generation_on_stack(call.frame),
+        generating=site.generating,
         cache_is_filled=cache_is_filled,
-        trainer_step=recorder.trainer_step(trainer),
-        loading=recorder.trails.loading(),
+        trainer_step=trainer_step,
+        loading=list(recorder.loading),
     )
     journal.calls += 1
-    payload: Payload = [*tensors, *(probe.values for probe in probes), *generators.values()]
-    parcels = [Parcel(event, payload, behind=recorder.device)]
     if described:
         recorder.sources.note_functions(described.functions)
-        parcels.insert(0, Parcel(described.event, [described.code, *described.tensors]))
-    journal.send(*parcels)
-    recorder.position = _position_of(journal, recorder.position, event)
-    recorder.sources.save(journal, recorder.position.step)
-    running = _begin(recorder, event, model, is_new=described is not None)
-    if not call.graphed:
-        running.passage = recorder.nan.call_began(recorder, call.module, module, inputs, call.grad)
+        journal.send(described.event, [described.code, *described.tensors])
+    journal.send(event, [*tensors, *generators.values()], behind=recorder.device)
+    if described or site.is_new or site.cell != recorder.cell:
+        recorder.save_sources(site)
+
+    recorder.last_model = model
+    recorder.calls_in_step += 1
+    if not cache_is_filled:
+        recorder.may_begin_step(id(module))
+    running = RunningCall(description=model.description if described else None, graphs_before=graphs)
+    if torchapi.CAN_TAP and not (record.compiled or call.graphed or model.description is None):
+        may_audit = recorder.calls_in_step <= FIRST_CALLS and not recorder.settings.guard
+        if described or (may_audit and recorder.audits.is_due(model.description, recorder.step)):
+            running.audit = Audit(event.number, recorder.root, awaited=described is not None)
+        if described:
+            running.outlines = Outlines(model.names)
+    if recorder.observer:
+        model_file = record_path(journal.ring.folder, f"model-{record.model}")
+        running.recorded = RecordedCall(record, journal.clerk.last_blobs, model_file)
+    elif not call.graphed and (call.grad or not cache_is_filled):
+        running.trace = recorder.nan.call_began(member, event, inputs)
     return running
 
 
@@ -139,56 +179,42 @@ def _by_name(member: Member, call: Invocation) -> dict[str, Any]:
     return {free[n] if n < len(free) else f"arg{n}": value for n, value in enumerate(call.args)} | call.kwargs
 
 
-def _model_state(
-    recorder: Recorder, model: Model, classes: set[type], is_decoding: bool
+def _is_filled(cache: Any) -> bool:
+    try:
+        length = cache.get_seq_length() if hasattr(type(cache), "get_seq_length") else len(cache)
+    except Exception:
+        return False
+    return issubclass(type(length), torch.Tensor) or bool(length)  # a static cache keeps its length on the device
+
+
+def _describe_if_needed(
+    recorder: Recorder, model: Model, classes: set[type]
 ) -> tuple[State | None, Description | None]:
     """How the model differs from its description, which is made anew where it no longer holds."""
-    new_classes = {cls for cls in classes - model.input_classes if not cls.__module__.startswith("transformers.")}
-    state = model.watch.look(is_decoding) if model.watch and not new_classes else None
+    new_classes = {cls for cls in classes - model.input_classes if is_users_input(cls)}
+    model.input_classes |= classes
+    state = model.watch.look() if model.watch and not new_classes else None
     if state is not None:
         return state, None
-    model.input_classes |= new_classes
     description = recorder.models.redescribe(model)
     return (description.watch.look() if description else None), description
 
 
-def _position_of(journal: Journal, before: Position, event: Called) -> Position:
-    """Where the clerk has filed the call, or else a guess at where it will. No record rests on a guess."""
-    if not journal.is_behind:
-        return Position(event.record.step, event.record.index)
-    is_decoding = event.cache_is_filled
-    if is_decoding is None:
-        is_decoding = not event.record.grad and journal.clerk.state.phase == "generate"
-    return Position(before.step, before.call + 1) if is_decoding else Position(before.step + 1, 0)
-
-
-def _begin(recorder: Recorder, event: Called, model: Model, is_new: bool) -> RunningCall:
-    running = RunningCall(description=model.description if is_new else None, graphs_before=torchapi.compiled_graphs())
-    if not torchapi.CAN_TAP or event.record.compiled or event.record.graphed or model.description is None:
-        return running
-    step, index = recorder.position
-    may_audit = index < FIRST_CALLS and not recorder.settings.guard
-    if is_new or (may_audit and recorder.audits.is_due(model.description, step)):
-        running.audit = Audit(event.number, recorder.root, awaited=is_new)
-    if is_new:
-        running.outlines = Outlines(recorder.models.names_in(model))
-    return running
-
-
 def call_ended(recorder: Recorder, running: RunningCall, returned: bool) -> None:
+    audit = running.audit
+    journal = recorder.journal
     was_compiled = recorder.note_compiled_model()
     if running.description is not None:
         outlines = list(running.outlines.found.values()) if running.outlines else []
-        recorder.journal.send(Parcel(Outlined(running.description, outlines)))
-    audit = running.audit
-    if audit is None or was_compiled or recorder.settings.guard:
+        journal.send(Outlined(running.description, outlines))
+    if audit is None or audit.is_void or was_compiled or recorder.settings.guard:
         return
-    journal, started = recorder.journal, time.perf_counter()
-    journal.send(Parcel(audit.outline(returned)))
+    started = time.perf_counter()
+    journal.send(audit.outline(returned))
     if returned:
         event, summaries = audit.with_values(recorder.device)
         if audit.awaited:
-            journal.send(Parcel(event, summaries))
+            journal.send(event, summaries)
         else:
             journal.send_later(event, summaries)
-    recorder.audits.spent(audit.seconds + time.perf_counter() - started)
+    recorder.audits.budget.spend(audit.seconds + time.perf_counter() - started)

@@ -8,50 +8,40 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .. import torchapi
+from ..cuda.failures import is_device_failure
 from ..frameworks.peek import peek
 from ..store.format import STOPPED_WARNING
 from ..store.records import Where
 from ..store.settings import Settings
-from .audit import Audit
 from .calls import RunningCall
-from .context import is_device_failure
-from .model.outlines import Outlines
-from .nan.passage import Passage
-from .nan.watch import NanWatch
+from .observer import Observer
 from .recorder import Recorder
 
 
 class ThreadState(threading.local):
+    """Where in the job a thread is."""
+
     inside: Where | None = None  # in a model or a loader, a module call is not a model's outermost
     busy = False  # in the recorder, or below an op that was already checked
-    passes_through = False  # a module call needs nothing from us
-    audit: Audit | None = None
-    outlines: Outlines | None = None
-    passage: Passage | None = None
-    replica = 0  # under DataParallel, the device of this thread
+    running: RunningCall | None = None
+    # Where a module call needs no more of us than its entry in `CallTrace.spans`: that list, or
+    # `NO_SPANS` if it needs nothing at all.
+    spans: list[int] | None = None
 
-    def enter_model(self, running: RunningCall, replica: int | None) -> None:
-        self.inside, self.passes_through = "model", running.outlines is None
-        self.audit, self.outlines, self.replica = running.audit, running.outlines, replica or 0
-        self.passage = running.passage
 
-    def enter_loader(self) -> None:
-        self.inside, self.passes_through = "loader", True
-
-    def leave(self) -> None:
-        self.inside, self.passes_through, self.audit, self.outlines = None, False, None, None
-        self.passage = None
+NO_SPANS: list[int] = []
 
 
 class Gate:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
         self.settings = settings
+        self.observer = observer
         self.root = os.getcwd()
         self.thread = ThreadState()
         self.on = False
@@ -61,17 +51,33 @@ class Gate:
     def reset(self, forked_as: tuple[int, int] | None = None) -> None:
         """Start afresh, as a forked child must: it has its own records, and the lock may have been held."""
         self._lock = threading.RLock()
-        self.recorder = Recorder(self.settings, self.root, NanWatch(self.safely), forked_as)
+        self.recorder = Recorder(self.settings, self.root, self.observer, forked_as)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Nothing that this thread does in the block is recorded, guarded or observed."""
+        was_busy = self.thread.busy
+        self.thread.busy = True
+        try:
+            yield
+        finally:
+            self.thread.busy = was_busy
+
+    def listener(self) -> Observer | None:
+        """The observer, if there is one and this thread is running the job's loop."""
+        if self.observer is None or not self.on or self.thread.busy or self.thread.inside:
+            return None
+        return self.observer if torch.utils.data.get_worker_info() is None else None
 
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run ``action(recorder, *args)``. Returns None where nothing is to be recorded, or recording fails."""
         thread = self.thread
-        if not self.on or thread.busy or torch.utils.data.get_worker_info() is not None:
+        if not self.on or thread.busy or torchapi.worker_state._worker_info is not None:
             return None
         thread.busy = True
         try:
-            with self._lock, torchapi.unobserved():
-                return action(self.recorder, *args)
+            with self._lock:
+                return torchapi.run_unobserved(action, self.recorder, *args)
         except Exception as error:
             if is_device_failure(error):  # the job's own crash, which surfaced in our copy
                 with contextlib.suppress(Exception):
@@ -88,8 +94,10 @@ class Gate:
         if not self.on:
             return
         self.on = False
+        if self.observer:
+            self.observer.recorder_failed(error)
         if self.recorder.opened is not None:
-            self.recorder.opened.mark_stopped()
+            self.recorder.opened.give_up(error)
         guard = ", without the guard" if self.settings.guard else ""
         with contextlib.suppress(Exception):
             cause = f"{type(error).__name__}: {error}".splitlines()[0]

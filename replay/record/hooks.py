@@ -14,21 +14,22 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import torchapi
 from ..cuda.rules import OpRule, rules_by_op
 from ..frameworks.libraries import READS_AHEAD
-from ..frameworks.peek import state_of
 from ..frameworks.wrappers import is_transparent, wrapper_kind
 from ..torchapi import is_dynamo_tracing
 from . import context
 from .calls import Invocation, RunningCall, call_ended, record_call
 from .data.lineage import follow_datasets
-from .gate import Gate
+from .gate import NO_SPANS, Gate
 from .graph_hooks import GraphHooks
 from .model.outlines import may_hold_a_kernel
 from .model.reach import is_user_function, models_in
-from .operands import check_op
+from .nan.autograd import next_number
+from .operands import check_limits, readable_limits
 from .patches import Patches, follow_loaders
 from .recorder import Recorder
 
@@ -37,12 +38,15 @@ Function = Callable[..., Any]
 
 def install_hooks(gate: Gate, patches: Patches) -> None:
     graphs = GraphHooks(gate, patches)
+    call = Module.__call__
     patches.wrap(Module, "__call__", functools.partial(_module_call, gate, graphs))
+    torchapi.trace_in_its_place(Module.__call__, call)
     patches.wrap(torchapi.LoaderIterator, "__next__", functools.partial(_loader_next, gate))
     patches.wrap(sys, "excepthook", functools.partial(_excepthook, gate))
     patches.wrap(torch, "compile", functools.partial(_compile, gate))
     if hasattr(*torchapi.BACKWARD_ENTRY):
         patches.wrap(*torchapi.BACKWARD_ENTRY, functools.partial(_backward, gate))
+        patches.on_undo(register_optimizer_step_post_hook(_after_update(gate)).remove)
     follow_loaders(
         patches,
         lambda action, *args: gate.safely(lambda recorder: action(recorder.trails, *args)),
@@ -54,29 +58,28 @@ def install_hooks(gate: Gate, patches: Patches) -> None:
         patches.on_undo(torchapi.register_taps(taps))
 
 
-def _is_the_jobs_own_call(gate: Gate) -> bool:
-    """In backward, a checkpoint's recomputation looks like a new call. Under a transform, each op is checked."""
-    return gate.on and not (torchapi.in_backward() or torchapi.is_tracing() or torchapi.in_function_transform())
-
-
-def _run_model(
-    gate: Gate, running: RunningCall, replica: int | None, run: Function, /, *args: Any, **kwargs: Any
-) -> Any:
+def _run_model(gate: Gate, running: RunningCall, run: Function, /, *args: Any, **kwargs: Any) -> Any:
     thread = gate.thread
-    thread.enter_model(running, replica)
+    trace = running.trace
+    thread.inside = "model"
+    thread.running = running
+    if running.outlines is None:
+        thread.spans = trace.spans if trace else NO_SPANS
     try:
         output = run(*args, **kwargs)
     except BaseException as error:
-        thread.leave()
-        if replica is None:
+        thread.inside = thread.running = thread.spans = None
+        if running.replica is None:
             gate.safely(call_ended, running, False)
         if isinstance(error, Exception):
             gate.safely(Recorder.ended, error, False)
         raise
-    thread.leave()
-    if running.passage:
-        running.passage.finish(output)
-    if replica is None and running.has_news():
+    finally:
+        if trace:
+            trace.end = next_number()
+    thread.inside = thread.running = thread.spans = None
+    has_news = running.audit or running.description is not None or running.graphs_before != torchapi.compiled_graphs()
+    if has_news and running.replica is None:
         gate.safely(call_ended, running, True)
     return output
 
@@ -88,59 +91,77 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
     thread, can_stand_in = gate.thread, torchapi.only_picks_call_impl(original)
 
     def __call__(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Every module of every step comes through these lines, so they stand in for torch's frame, and add none.
-        if is_dynamo_tracing():
-            return original(self, *args, **kwargs)
-        if thread.passes_through and can_stand_in and self._compiled_call_impl is None:
-            passage = thread.passage
-            if passage is None:
+        # Every module of every step comes through these lines. They stand in for torch's frame,
+        # and call no Python function but the module's own.
+        spans = thread.spans
+        if spans is not None and can_stand_in and self._compiled_call_impl is None:
+            if spans is NO_SPANS:
                 return self._call_impl(*args, **kwargs)
-            span = passage.enter(self, args, kwargs)
+            first = next_number()
             output = self._call_impl(*args, **kwargs)
-            passage.leave(span, output)
+            spans += id(self), first, next_number()
             return output
         if thread.inside:
-            before, passage = ops_so_far(), thread.passage
-            span = passage and passage.enter(self, args, kwargs)  # type: ignore[assignment]
+            first, ops_before = next_number(), ops_so_far()
             output = original(self, *args, **kwargs)
-            if passage:
-                passage.leave(span, output)
-            note_outline(self, args, kwargs, output, before)
+            note_inner_call(self, args, kwargs, output, first, ops_before)
             return output
-        running, replica = enter(self, args, kwargs)
+        given = args, kwargs
+        observer = gate.listener() if gate.observer else None
+        if observer:
+            args, kwargs = observer.plain_arguments(given)
+        running = enter(self, args, kwargs)
         if running is None:
             return original(self, *args, **kwargs)
-        return _run_model(gate, running, replica, original, self, *args, **kwargs)
+        if observer is None or running.recorded is None:
+            return _run_model(gate, running, original, self, *args, **kwargs)
+        observer.call_recorded(*given, running.recorded)
+        output = _run_model(gate, running, original, self, *args, **kwargs)
+        observer.call_returned(output)
+        return output
 
-    def enter(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[RunningCall | None, int | None]:
-        if not _is_the_jobs_own_call(gate):
-            return None, None
+    def enter(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningCall | None:
+        context_of_call = torchapi.context_of_call() if gate.on else None
+        if context_of_call not in ("plain", "graph-capture"):  # under a transform, each op is checked on its own
+            return None
         call = Invocation(module, args, kwargs, sys._getframe(2), torch.is_grad_enabled())
-        return gate.safely(begin, call) or (None, None)
+        return gate.safely(begin, call, context_of_call == "graph-capture")
 
-    def begin(recorder: Recorder, call: Invocation) -> tuple[RunningCall | None, int | None]:
-        if state_of(call.module).get("_is_replica"):  # DataParallel's thread: the whole batch is already recorded
-            return RunningCall(gate.replicated.audit if gate.replicated else None), context.current_device()
-        if is_transparent(call.module):
-            if wrapper_kind(call.module) == "DeepSpeedEngine":
+    def begin(recorder: Recorder, call: Invocation, is_captured: bool) -> RunningCall | None:
+        state = call.module.__dict__
+        if state.get("_is_replica"):  # DataParallel's thread: the whole batch is already recorded
+            return RunningCall(gate.replicated.audit if gate.replicated else None, replica=context.current_device())
+        wrapper = wrapper_kind(call.module)
+        if (wrapper or "forward" in state) and is_transparent(call.module, wrapper):
+            if wrapper == "DeepSpeedEngine":
                 recorder.trainers.engine = weakref.ref(call.module)
-            return None, None
-        if context.is_capturing_graph():
-            return graphs.remember_call(recorder, call), None
-        running = record_call(recorder, call)
-        if wrapper_kind(call.module) == "DataParallel":
+            return None
+        if is_captured:
+            return graphs.remember_call(recorder, call)
+        running = record_call(recorder, call, wrapper)
+        if wrapper == "DataParallel":
             gate.replicated = running
-        return running, None
+        if recorder.gpu is not None and not graphs.is_watching:
+            graphs.watch()
+        return running
 
     def ops_so_far() -> int:
-        return len(thread.audit.entries) if thread.audit else 0
+        running = thread.running
+        return len(running.audit.entries) if running and running.audit else 0
 
-    def note_outline(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, before: int) -> None:
-        outlines = thread.outlines
-        if outlines and not torchapi.is_tracing() and may_hold_a_kernel(module):
-            gate.safely(lambda _: outlines.note(module, args, kwargs, output, ops_so_far() - before))
+    def note_inner_call(
+        module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, first: int, ops_before: int
+    ) -> None:
+        running = thread.running
+        if running is None or torchapi.context_of_call() == "tracing":
+            return
+        if running.trace:
+            running.trace.spans += id(module), first, next_number()
+        outlines = running.outlines
+        if outlines and may_hold_a_kernel(module):
+            gate.safely(lambda _: outlines.note(module, args, kwargs, output, ops_so_far() - ops_before))
 
-    for helper in (enter, ops_so_far, note_outline):
+    for helper in (enter, ops_so_far, note_inner_call):
         torchapi.hide_from_dynamo(helper, callees_too=True)
     return __call__
 
@@ -162,12 +183,13 @@ def _recorded_step(gate: Gate, function: Any, compiled: Any) -> Function | None:
 
     def begin(recorder: Recorder, call: tuple[Any, ...]) -> RunningCall | None:
         models = models_in(function, *call[:2])
-        if not models or context.is_capturing_graph():
+        if not models:
             return None
-        return record_call(recorder, Invocation(models[0], *call, function=function))  # type: ignore[misc]
+        invocation = Invocation(models[0], *call, function=function)  # type: ignore[misc]
+        return record_call(recorder, invocation, wrapper_kind(models[0]))
 
     def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningCall | None:
-        if gate.thread.inside or not _is_the_jobs_own_call(gate):
+        if gate.thread.inside or not gate.on or torchapi.context_of_call() != "plain":
             return None
         return gate.safely(begin, (args, kwargs, sys._getframe(2), torch.is_grad_enabled()))
 
@@ -176,7 +198,7 @@ def _recorded_step(gate: Gate, function: Any, compiled: Any) -> Function | None:
         running = None if is_dynamo_tracing() else enter(args, kwargs)
         if running is None:
             return compiled(*args, **kwargs)
-        return _run_model(gate, running, None, compiled, *args, **kwargs)
+        return _run_model(gate, running, compiled, *args, **kwargs)
 
     torchapi.hide_from_dynamo(enter, callees_too=True)
     torchapi.hide_from_dynamo(step, callees_too=False)
@@ -189,16 +211,23 @@ def _loader_next(gate: Gate, original: Function) -> Function:
     def __next__(self: Any) -> Any:
         if thread.inside:
             return original(self)
-        thread.enter_loader()
+        caller = sys._getframe().f_back
+        reads_ahead = caller is not None and caller.f_globals.get("__name__") == READS_AHEAD
+        observer = gate.listener() if gate.observer else None
+        if observer and (substitute := observer.before_fetch(self)):
+            return substitute[0]
+        thread.inside = "loader"
+        thread.spans = NO_SPANS
         try:
             batch = original(self)
         except StopIteration:
+            thread.inside = thread.spans = None
             gate.safely(Recorder.loader_finished, self)
+            if observer:
+                observer.loader_ended(self, reads_ahead)
             raise
         finally:
-            thread.leave()
-        caller = sys._getframe().f_back
-        reads_ahead = caller is not None and caller.f_globals.get("__name__") == READS_AHEAD
+            thread.inside = thread.spans = None
         gate.safely(Recorder.fetched, self, batch, reads_ahead)
         return batch
 
@@ -208,8 +237,11 @@ def _loader_next(gate: Gate, original: Function) -> Function:
 def _backward(gate: Gate, original: Function) -> Function:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         is_the_jobs_own = kwargs.get("accumulate_grad") and not gate.thread.inside and not torchapi.in_backward()
+        observer = gate.listener() if gate.observer and is_the_jobs_own else None
+        if observer:
+            observer.backward_began()
         if is_the_jobs_own:
-            gate.safely(Recorder.backward_ran, args[0] if args and type(args[0]) is tuple else ())
+            gate.safely(Recorder.backward_began, args[0] if args and type(args[0]) is tuple else ())
         try:
             result = original(*args, **kwargs)
         except Exception as error:
@@ -217,9 +249,20 @@ def _backward(gate: Gate, original: Function) -> Function:
             raise
         if is_the_jobs_own:
             gate.safely(Recorder.backward_ended, len(args) > 2 and args[2] is True)
+        if observer:
+            observer.backward_ended()
         return result
 
     return run_backward
+
+
+def _after_update(gate: Gate) -> Function:
+    def hook(optimizer: object, args: object, kwargs: object) -> None:
+        if not is_dynamo_tracing():
+            gate.safely(Recorder.optimizer_stepped, optimizer)
+
+    torchapi.hide_from_dynamo(hook, callees_too=True)
+    return hook
 
 
 def _excepthook(gate: Gate, original: Function) -> Function:
@@ -235,22 +278,33 @@ def _tap(gate: Gate, graphs: GraphHooks, op: torchapi.Op, rule: OpRule) -> Funct
     launch, below = torchapi.redispatcher(op)
     left_to_replay = not (rule.rule.needs_recording or gate.settings.guard)
 
-    def look(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Exception | None:
+    def look(
+        recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType, is_captured: bool
+    ) -> Exception | None:
         where = thread.inside or "loop"
-        if context.is_capturing_graph():
+        if is_captured:
             graphs.remember_op(recorder, rule, args, kwargs, caller, where)
             return None
-        if thread.audit:
-            thread.audit.note(rule, args, kwargs, caller, thread.replica)
+        running = thread.running
+        if running and running.audit and not running.audit.is_void:
+            # What an audit keeps would lie in the pool of the CUDA graph that Inductor is making.
+            if torchapi.runs_compiled_code(caller, _run_model.__code__):
+                running.audit.is_void = True
+                recorder.journal.note_blind_spot("compiled-model")
+            else:
+                running.audit.note(rule, args, kwargs, caller, running.replica or 0)
         if left_to_replay and where == "model":
             return None
-        return check_op(recorder, rule, args, kwargs, caller, where)
+        name, limits = readable_limits(recorder, rule, args, kwargs, caller)
+        return check_limits(recorder, name, limits, caller, where, arguments=args)
 
     def tap(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        skip = thread.busy or (left_to_replay and thread.inside == "model" and thread.audit is None)
-        if skip or torchapi.in_backward() or torchapi.is_tracing():
+        running = thread.running
+        skip = thread.busy or (left_to_replay and running is not None and running.audit is None)
+        context_of_call = None if skip else torchapi.context_of_call()
+        if context_of_call in (None, "backward", "tracing"):
             return launch(keys & below, *args, **kwargs)
-        refusal = gate.safely(look, args, kwargs, sys._getframe().f_back)
+        refusal = gate.safely(look, args, kwargs, sys._getframe().f_back, context_of_call == "graph-capture")
         if refusal is not None:
             raise refusal
         thread.busy = True  # embedding runs on index_select, and is one op to the user

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ from .. import torchapi
 Payload = Sequence[Tensor | bytes]
 
 _SPIN_SECONDS = 0.5
+# As `ctypes.string_at`, which is a Python function around the same call.
+bytes_at: Callable[[int, int], bytes] = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 @functools.cache
@@ -28,12 +32,12 @@ def byte_size(tensor: Tensor) -> int:
 
 def host_bytes(tensor: Tensor) -> bytes:
     """The job may have no NumPy, and NumPy has no bfloat16, so the memory is read directly."""
-    size = byte_size(tensor)
+    size = tensor.numel() * tensor.element_size()
     if not size:
         return b""
     if tensor.is_neg() or not tensor.is_contiguous():
         tensor = tensor.resolve_neg().contiguous()
-    return ctypes.string_at(tensor.data_ptr(), size)
+    return bytes_at(tensor.data_ptr(), size)
 
 
 class may_sync:
@@ -50,39 +54,44 @@ class may_sync:
 
 
 def first_device(payload: Payload) -> torch.device | None:
-    """Of the first tensor whose bytes are not on the host."""
-    return next((item.device for item in payload if not (isinstance(item, bytes) or item.is_cpu)), None)
+    """The device of the first tensor whose bytes are not on the host."""
+    for item in payload:
+        if not (isinstance(item, bytes) or item.is_cpu):
+            return item.device
+    return None
 
 
 def read_all(payload: Payload) -> list[bytes]:
-    data = [b""] * len(payload)
-    on_device: dict[torch.device, dict[int, Tensor]] = {}
+    chunks = [b""] * len(payload)
+    on_devices: dict[torch.device, dict[int, Tensor]] = {}
     for index, item in enumerate(payload):
         if isinstance(item, bytes):
-            data[index] = item
+            chunks[index] = item
         elif item.is_cpu:
-            data[index] = host_bytes(item)
+            chunks[index] = host_bytes(item)
         elif item.numel():
-            on_device.setdefault(item.device, {})[index] = item
-    for tensors in on_device.values():
-        for index, chunk in zip(tensors, read_packed(list(tensors.values()))):
-            data[index] = chunk
-    return data
-
-
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """The bytes of tensors of one device, end to end, so that a single copy brings them all."""
-    return torch.cat([_dense(tensor.resolve_neg().reshape(-1)).view(torch.uint8) for tensor in tensors])
-
-
-def read_packed(tensors: Sequence[Tensor]) -> list[bytes]:
-    with may_sync():
-        packed = host_bytes(joined(tensors).cpu())
-    chunks, start = [], 0
-    for size in map(byte_size, tensors):
-        chunks.append(packed[start : start + size])
-        start += size
+            on_devices.setdefault(item.device, {})[index] = item
+    for tensors in on_devices.values():
+        packed = torchapi.copy_to_host(joined(tensors.values()))
+        address = packed.data_ptr()
+        for index, tensor in tensors.items():
+            size = tensor.numel() * tensor.element_size()
+            chunks[index] = bytes_at(address, size)
+            address += size
     return chunks
+
+
+def joined(tensors: Iterable[Tensor]) -> Tensor:
+    """The bytes of tensors of one device, end to end, so that a single copy brings them all."""
+    parts = []
+    for tensor in tensors:
+        if tensor.is_neg() or not tensor.is_contiguous():
+            tensor = tensor.resolve_neg().contiguous()
+        # One element counts as contiguous at any stride, but viewing it as bytes needs stride 1.
+        if tensor.stride() != (1,):
+            tensor = tensor.as_strided((tensor.numel(),), (1,))
+        parts.append(tensor.view(torch.uint8))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def wait_until(is_done: Callable[[], object], patience: float) -> bool:
@@ -95,11 +104,6 @@ def wait_until(is_done: Callable[[], object], patience: float) -> bool:
         if waited > _SPIN_SECONDS:
             time.sleep(0.001)
     return True
-
-
-def _dense(vector: Tensor) -> Tensor:
-    # One element counts as contiguous at any stride, but viewing it as bytes needs stride 1.
-    return vector if vector.stride(0) == 1 else vector.new_empty(vector.shape).copy_(vector)
 
 
 def first_elements(tensor: Tensor, count: int) -> Tensor:

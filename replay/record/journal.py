@@ -1,30 +1,41 @@
-"""One rank's folder, and the way of each event and its tensors to the clerk who files it there."""
+"""One rank's folder, and the way of each event and its tensors into it."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from .. import torchapi
+from ..store.filing import events
 from ..store.filing.clerk import Clerk, ClerkRecord
-from ..store.filing.events import Awaited, Called, Event
 from ..store.filing.shelf import Contents
-from ..store.filing.steps import Step
-from ..store.format import FIRST_HELPER, STOPPED_MARKER
+from ..store.format import STOPPED_MARKER
 from ..store.records import BlindSpot
 from ..store.ring import Ring
 from ..store.settings import Settings
-from ..store.writer import claim_rank_folder
 from . import context
-from .hostcopy import first_device, read_all
-from .landing import Landing, Parcel
-from .pinned import PinningRefused
-from .riders import Riders
+from .hostcopy import Payload, first_device, read_all, wait_until
+from .log import Log
+from .segment import PinningRefused
+from .space import Space
+
+Receiver = Callable[[list[bytes]], None]
+# Tensors that wait for a copy, who gets their bytes, the stream that computes them, and whether
+# they are worth a copy of their own.
+_Deferred = tuple[Sequence[Tensor], Receiver, Any, bool]
 
 _PATIENCE = 5.0  # seconds to wait for a device at the end. The job may have left it waiting for a dead peer.
+_MAX_DEFERRED = 1024
+_FILED_AT_ONCE = 3  # the first events, so that whoever looks at the folder finds a batch
+_ROUTINE = (events.Fetched, events.Called, events.Passed, events.Measured, events.Audited, events.Awaited)
+_ROUTINE += (events.LoaderStarted, events.LoaderEnded)  # type: ignore[assignment]
 _REFUSED = (
     "replay: --no-sync is off in this process, which cannot pin a file in {folder}: {why}. Capture goes on with "
     "blocking copies. A folder in memory may work: --spool /dev/shm.\n"
@@ -34,26 +45,33 @@ _REFUSED = (
 class Journal:
     def __init__(self, settings: Settings, is_helper: bool = False) -> None:
         self.rank, self.world_size = context.rank_and_size()
-        folder = claim_rank_folder(settings.run_dir, self.rank, settings.share, FIRST_HELPER if is_helper else 0)
-        self.ring = Ring(folder, settings.share)  # for named records that belong to no step
+        self._settings = settings
+        self.space = Space(settings.run_dir, self.rank, self.world_size, settings.max_bytes, settings.share, is_helper)
+        self.ring = Ring(self.space.folder, settings.share)  # for named records that belong to no step
         state = ClerkRecord(contents=Contents(settings.last, settings.max_bytes))
-        self.clerk = Clerk(folder, state, settings.share, settings.guard)
+        self.clerk = Clerk(self.space.folder, state, settings.share, settings.guard)
         self.steps = self.clerk.steps
         self.sent = self.calls = 0
-        self._riders = Riders()
+        self.backward_passes = 0  # since the last event
         # The guard must know an operand before it launches the op, so it waits in any case.
-        self._landing = Landing(self.clerk, settings.max_bytes) if settings.no_sync and not settings.guard else None
+        self.may_block = settings.guard or not settings.no_sync
+        self._deferred: list[_Deferred] = []
+        self._log = Log(self.clerk, self.space)
+        self._fit_records()
         self.info = context.describe_process(self.rank, self.world_size, settings.guard)
         self.save_info()
 
     @property
-    def may_block(self) -> bool:
-        return self._landing is None
+    def fault_bytes(self) -> int:
+        """What each tensor of a fault's record may take."""
+        return self._log.allowance // 4
 
-    @property
-    def is_behind(self) -> bool:
-        """Whether the clerk has yet to see some of what was sent."""
-        return self._landing is not None and self._landing.is_behind
+    def _fit_records(self) -> None:
+        """What one record may take shrinks with the room on the disk."""
+        self._allowance = self._log.allowance
+        self.record_bytes = self._settings.record_bytes
+        if self._allowance < self._settings.max_bytes:
+            self.record_bytes = min(self.record_bytes, self._allowance // 8)
 
     def save_info(self) -> None:
         self.info.libraries = context.library_versions()
@@ -64,70 +82,149 @@ class Journal:
             self.info.blind_spots.append(spot)
             self.save_info()
 
-    def mark_stopped(self) -> None:
-        """An empty file, which even a full disk has room for."""
+    def give_up(self, error: Exception) -> None:
+        """Mark the folder as stopped, and free its space."""
+        with contextlib.suppress(Exception):
+            self._log.remove()
         with contextlib.suppress(OSError):
-            os.close(os.open(os.path.join(self.ring.folder, STOPPED_MARKER), os.O_CREAT | os.O_WRONLY, 0o600))
+            self.space.give_up(keep_faults=not isinstance(error, OSError))
+        with contextlib.suppress(OSError):
+            self.ring.mark(STOPPED_MARKER)
 
-    def send(self, *parcels: Parcel) -> None:
-        """Have them filed: after one blocking copy for all, or under --no-sync once their own have landed."""
+    def send(self, event: events.Event, payload: Payload = (), behind: torch.device | None = None) -> None:
+        """Put an event on the disk: after a blocking copy, or under --no-sync with its copies queued.
+
+        ``behind`` is given for a model call. It is the device that must get this far for the call
+        to count, and whose copy also brings the tensors of `read_later`.
+        """
+        log = self._log
         self.sent += 1
-        rest = [parcel for parcel in parcels if not self._lands(parcel)]
-        if not rest:
-            return
-        payload = [item for parcel in rest for item in parcel.payload]
-        data = self._riders.read_with(payload) if type(rest[-1].event) is Called else iter(read_all(payload))
-        for parcel in rest:
-            self.clerk.file(parcel.event, iter([next(data) for _ in parcel.payload]))
+        if log.allowance != self._allowance:
+            self._fit_records()
+        is_urgent = type(event) not in _ROUTINE or self.sent <= _FILED_AT_ONCE or self._settings.guard
+        count = len(payload)
+        landed = None
+        if self._deferred and type(event) is events.Called:
+            payload, landed = self._with_deferred(payload, first_device(payload) or behind)
+        if not self.may_block and (log.in_flight or behind or first_device(payload)):
+            try:
+                log.append_in_flight(event, payload, self.backward_passes, behind, is_urgent, landed)
+            except PinningRefused as refusal:
+                self._block_from_now_on(str(refusal))
+            else:
+                self.backward_passes = 0
+                return
+        chunks = read_all(payload) if payload else []
+        passes, self.backward_passes = self.backward_passes, 0
+        if landed:
+            landed(chunks)
+            del chunks[count:]
+        if is_urgent or not log.append(event, chunks, passes):
+            log.file_now(event, chunks, passes)
 
-    def send_later(self, event: Event, tensors: Sequence[Tensor]) -> None:
+    def send_later(self, event: events.Event, tensors: Sequence[Tensor]) -> None:
         """As `send`, for an event whose place in the order does not matter. It never blocks, and may get lost."""
-        if not self._lands(Parcel(event, tensors)):
-            self._riders.add(tensors, lambda data: self.clerk.file(event, data), is_awaited=False)
-
-    def read_later(self, tensors: Sequence[Tensor], callback: Callable[[list[bytes], Step | None], None]) -> None:
-        def landed(data: Iterator[bytes]) -> None:
-            callback(list(data), self.steps.current)  # the clerk has come as far as this call
-
-        if self._lands(Parcel(Awaited(), tensors, callback=landed)):
-            return
-        step = self.steps.current
-        if first_device(tensors) is None and not self._riders.any_awaited:
-            callback(read_all(tensors), step)
+        if self.may_block and first_device(tensors):
+            self.read_later(tensors, functools.partial(self.send, event), is_awaited=False)
         else:
-            self._riders.add(tensors, lambda data: callback(list(data), step), is_awaited=True)
+            self.send(event, tensors)
 
-    def _lands(self, parcel: Parcel) -> bool:
-        if self._landing is None:
-            return False
-        try:
-            return self._landing.take(parcel)
-        except PinningRefused as refusal:
-            why = str(refusal)
-        self._landing.wait(float("inf"))
-        self._landing.close(device_is_dead=False)
-        self._landing = None
+    def read_later(self, tensors: Sequence[Tensor], receive: Receiver, is_awaited: bool = True) -> None:
+        """Call ``receive`` with the bytes of small tensors, once a copy that is made anyway has brought them.
+
+        Receivers run in the order of their calls on each stream, and before the next model call's
+        step pushes an old one out of the ring. None runs for bytes behind an assert.
+        """
+        device = first_device(tensors)
+        stream = None if device is None else torchapi.current_stream_of(device)
+        self._deferred.append((tensors, receive, stream, is_awaited))
+        del self._deferred[:-_MAX_DEFERRED]
+
+    def read_now(self, tensors: Sequence[Tensor]) -> list[bytes]:
+        """The bytes of tensors, by a blocking copy that also brings those of `read_later`."""
+        if not self._deferred:
+            return read_all(tensors)
+        payload, landed = self._with_deferred(tensors, first_device(tensors))
+        chunks = read_all(payload)
+        landed(chunks)
+        return chunks[: len(tensors)]
+
+    def _with_deferred(self, payload: Payload, device: torch.device | None) -> tuple[Payload, Receiver]:
+        """Add the waiting tensors that this copy can bring. The function hands out their bytes."""
+        taken = []
+        extended = list(payload)
+        waiting, self._deferred = self._deferred, []
+        streams: dict[int, Any] = {}
+        for entry in waiting:
+            tensors, receive, stream, _ = entry
+            if stream is not None:
+                index = stream[1]
+                if device is not None and index not in streams:
+                    streams[index] = torchapi.current_stream_of(torch.device("cuda", index))
+                if device is None or (stream != streams[index] and not torchapi.stream_from(stream).query()):
+                    self._deferred.append(entry)  # a copy on this stream would not wait for them
+                    continue
+            taken.append((receive, len(extended), len(extended) + len(tensors)))
+            for tensor in tensors:
+                is_near = device is None or tensor.is_cpu or tensor.device == device
+                extended.append(tensor if is_near else tensor.to(device, non_blocking=True))
+
+        def hand_out(chunks: list[bytes]) -> None:
+            for receive, start, end in taken:
+                receive(chunks[start:end])
+
+        return extended, hand_out
+
+    def _block_from_now_on(self, why: str) -> None:
+        self._log.wait(float("inf"))
+        self.may_block = True
         with contextlib.suppress(Exception):
             sys.stderr.write(_REFUSED.format(folder=os.path.dirname(self.ring.folder), why=why))
-        return False
 
     def catch_up(self) -> None:
-        """Wait a while for the bytes that are on their way. Raises if the device is dead."""
-        if self._landing:
-            self._landing.wait(_PATIENCE)
-        self._riders.fetch_awaited(_PATIENCE)
+        """Wait a while for the bytes that are on their way, and file them. Raises if the device is dead."""
+        self._fetch_awaited()
+        self._log.wait(_PATIENCE)
+        self._log.file()
+
+    def _fetch_awaited(self) -> None:
+        """It polls, since the job may have left a collective that never ends."""
+        self._deferred = [entry for entry in self._deferred if entry[3]]
+        if not self._deferred:
+            return
+        streams = [torchapi.stream_from(entry[2]) for entry in self._deferred if entry[2] is not None]
+        device = streams[0].device if streams else None
+        if device is not None:
+            streams.append(torch.cuda.current_stream(device))
+        if not wait_until(lambda: all(stream.query() for stream in streams), _PATIENCE):
+            self._deferred.clear()
+            return
+        payload, landed = self._with_deferred((), device)
+        if not self.may_block and (device is not None or self._log.in_flight):
+            with contextlib.suppress(PinningRefused):
+                self._log.append_in_flight(events.Awaited(), payload, 0, None, False, landed)
+        else:
+            landed(read_all(payload))
 
     def close(self, device_is_dead: bool = False) -> None:
         """Leave plain records only, where nothing more can land. The journal can go on afterwards."""
-        if self._landing:
-            self._landing.close(device_is_dead)
+        self._log.close(device_is_dead)
 
-    def keep_for_good(self, step: Step, label: str) -> bool:
-        """Make a step's fetch, call and ops records, and their models, outlive the ring. False if it has left already.
+    def running_step(self) -> int:
+        """The number of the latest step. With calls in flight it is a guess, on which no record rests."""
+        self._log.collect()
+        self._log.file()
+        current = self.steps.current
+        return max(0, (current.number if current else -1) + self._log.calls_in_flight())
 
-        Call it from a `Recorder.read_later` callback, with the step that the callback is given. The step is then among
-        `Rank.batches`, however old. ``label`` is a lowercase word, and holds one step: a later one replaces it.
-        """
+    def step_of_call(self, number: int) -> int | None:
+        """The step of a call whose bytes have arrived."""
+        self._log.file()
+        return self.clerk.step_of_call(number)
+
+    def keep_for_good(self, step: int, label: str) -> bool:
+        """Make a step outlive the ring, among `Rank.batches`. False if it has left already."""
+        self._log.file()
         return self.clerk.shelf.keep_for_good(step, label)
 
     def let_go(self, label: str) -> None:

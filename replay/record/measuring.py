@@ -8,49 +8,142 @@ import math
 import torch
 from torch import Tensor
 
-from ..cuda.limit import Limit, extremes_on_device
+from ..cuda.limit import Limit, extremes_on_device, without_repeats
 from ..finding import Finding, Site
 from ..store.filing.events import Operand
+from ..store.filing.measurements import extremes_of, numbers_in
 from ..store.filing.pieces import Piece
 from ..store.format import DTYPES
-from .hostcopy import byte_size, dtype_name
+from .hostcopy import dtype_name, read_all
+
+_FEW_VALUES = 512  # so many are copied as they are, which costs no launch
 
 
-def measure_on_device(
-    limit: Limit, limits: list[Limit], site: Site, budget: int
-) -> tuple[Operand, list[Tensor], list[Tensor]]:
-    """The operand, its numbers and its pieces, as `Measured` wants them. Nothing here waits for the device."""
+def read_extremes(limits: list[Limit]) -> list[tuple[float, float]]:
+    """Each limit's lowest and highest value, by one blocking copy."""
+    tensors: list[Tensor] = []
+    are_whole = []
+    for limit in limits:
+        values = _tested_values(limit)
+        are_whole.append(values.numel() <= _FEW_VALUES)
+        tensors += [values] if are_whole[-1] else _extremes(limit, values)
+    chunks = read_all(tensors)
+    extremes = []
+    place = 0
+    for limit, is_whole in zip(limits, are_whole):
+        dtype = dtype_name(tensors[place].dtype)
+        if is_whole:
+            extremes.append(extremes_of(numbers_in(chunks[place], dtype), limit.low, limit.high, limit.ignore))
+        else:
+            lowest, highest = numbers_in(chunks[place] + chunks[place + 1], dtype)
+            extremes.append((lowest, highest))
+        place += 1 if is_whole else 2
+    return extremes
+
+
+def _tested_values(limit: Limit) -> Tensor:
+    """As `Limit.values` without repeats, but in the operand's own dtype where the host can read that."""
+    values = limit.operand
+    if limit.derive:
+        values = limit.derive(values)
+    elif 0 in values.stride():
+        values = without_repeats(values)
+    if values.dtype is torch.bool or dtype_name(values.dtype) not in DTYPES:
+        return values.float() if values.is_floating_point() else values.long()
+    return values
+
+
+def _extremes(limit: Limit, values: Tensor) -> list[Tensor]:
+    """Of integers they are int64, and of floats in the values' dtype."""
+    if limit.ignore is None and (values.is_floating_point() or values.dtype is torch.int64):
+        return list(values.aminmax())
+    return list(extremes_on_device(limit))
+
+
+def gather(limit: Limit, limits: list[Limit], budget: int) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
+    """The tested values, and the chunks and pieces that `Measured` wants. Nothing here waits for the device."""
+    values = _tested_values(limit)
+    count = values.numel()
+    if count * values.element_size() > budget:
+        return _search_on_device(limit, limits, budget)
+    chunks = [values] if count <= _FEW_VALUES else [*_extremes(limit, values), values]
+    return values, chunks, fault_tensors(limit, limits, budget)
+
+
+def _search_on_device(limit: Limit, limits: list[Limit], budget: int) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
+    """For values that are too many to copy: the device finds the first offender, whether or not there is one."""
     values = limit.values(repeats=False)
-    floating = values.is_floating_point()
     offenders = _offenders(limit, values)
     flat = offenders.reshape(-1)
     first = flat.view(torch.uint8).argmax()
     value = values.reshape(-1).index_select(0, first.view(1))  # a subscript would read `first` on the host
     found = torch.stack([*extremes_on_device(limit), value.view(())])
-    numbers = [found.double() if floating else found, torch.stack([first, flat.sum()])]
+    numbers = [found.double() if values.is_floating_point() else found, torch.stack([first, flat.sum()])]
     whole = values.shape if limit.derive else limit.operand.shape
-    pieces, tensors = pieces_of(limit, limits, offenders, whole[:1], budget)
-    repeats = math.prod(whole) // max(1, values.numel())
-    return Operand(_blank_finding(limit, site), tuple(values.shape), repeats, floating, pieces), numbers, tensors
+    return values, numbers, fault_tensors(limit, limits, budget, row_flags(offenders, whole[:1]))
 
 
-def pieces_of(
-    limit: Limit, limits: list[Limit], offenders: Tensor, rows: tuple[int, ...], budget: int
-) -> tuple[list[Piece], list[Tensor]]:
-    """What a fault's record holds, as far as it fits ``budget``. ``rows`` is the shape of a flag for each row."""
+def describe_operand(
+    limit: Limit, values: Tensor, chunks: list[Tensor], pieces: dict[str, Tensor], site: Site
+) -> Operand:
+    """What a reader must know of the results of `gather`."""
+    finding = Finding(
+        op=site.op,
+        module=site.module,
+        source=site.source,
+        operand=limit.name,
+        kind=limit.kind,
+        shape=tuple(limit.operand.shape),
+        dtype=dtype_name(limit.operand.dtype),
+        derived=limit.derive is not None,
+        value=0,
+        position=(),
+        bound=limit.bound,
+        low=limit.low,
+        high=limit.high,
+        ignore=limit.ignore,
+        count=0,
+        min=0,
+        max=0,
+        unchecked=limit.unchecked,
+    )
+    is_copied = chunks[-1] is values
+    return Operand(
+        finding,
+        shape=tuple(values.shape),
+        repeats=1 if limit.derive else limit.operand.numel() // values.numel(),
+        floating=values.is_floating_point(),
+        pieces=pieces_of(pieces),
+        dtype=dtype_name(values.dtype) if is_copied else None,
+        has_extremes=is_copied and len(chunks) > 1,
+    )
+
+
+def row_flags(offenders: Tensor, rows: tuple[int, ...]) -> Tensor | None:
+    """Which rows hold an offender, in the shape ``rows``."""
+    if not offenders.dim():
+        return None
+    return (offenders if offenders.dim() == 1 else offenders.flatten(1).any(1)).expand(rows)
+
+
+def fault_tensors(limit: Limit, limits: list[Limit], budget: int, rows: Tensor | None = None) -> dict[str, Tensor]:
+    """What a fault's record holds, as far as each fits ``budget``."""
     if limit.unchecked:
-        return [], []
-    tensors = {"operand": limit.operand.detach()}
+        return {}
+    tensors = {"operand": limit.operand}
     for other in limits:  # a loss's target lies as its input does, and can be found in the batch
         if other.operand is not limit.operand and other.operand.shape == limit.operand.shape:
-            tensors.setdefault("twin", other.operand.detach())
-    if offenders.dim() == 1:
-        tensors["rows"] = offenders.expand(rows)
-    elif offenders.dim():
-        tensors["rows"] = offenders.flatten(1).any(1).expand(rows)
-    kept = {key: t for key, t in tensors.items() if byte_size(t) <= budget and dtype_name(t.dtype) in DTYPES}
-    pieces = [Piece(key, dtype_name(t.dtype), tuple(t.shape), tuple(t.shape)) for key, t in kept.items()]
-    return pieces, list(kept.values())
+            tensors.setdefault("twin", other.operand)
+    if rows is not None:
+        tensors["rows"] = rows
+    for key, tensor in list(tensors.items()):
+        if tensor.numel() * tensor.element_size() > budget or dtype_name(tensor.dtype) not in DTYPES:
+            del tensors[key]
+    return tensors
+
+
+def pieces_of(tensors: dict[str, Tensor]) -> list[Piece]:
+    return [Piece(key, dtype_name(t.dtype), tuple(t.shape), tuple(t.shape)) for key, t in tensors.items()]
 
 
 def _offenders(limit: Limit, values: Tensor) -> Tensor:
@@ -71,26 +164,3 @@ def _at_least(bound: float, dtype: torch.dtype) -> float:
     if rounded.item() < bound:
         rounded = torch.nextafter(rounded, torch.full_like(rounded, math.inf))
     return rounded.item()
-
-
-def _blank_finding(limit: Limit, site: Site) -> Finding:
-    return Finding(
-        op=site.op,
-        module=site.module,
-        source=site.source,
-        operand=limit.name,
-        kind=limit.kind,
-        shape=tuple(limit.operand.shape),
-        dtype=dtype_name(limit.operand.dtype),
-        derived=limit.derive is not None,
-        value=0,
-        position=(),
-        bound=limit.bound,
-        low=limit.low,
-        high=limit.high,
-        ignore=limit.ignore,
-        count=0,
-        min=0,
-        max=0,
-        unchecked=limit.unchecked,
-    )

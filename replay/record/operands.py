@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import torchapi
-from ..cuda.limit import Limit, describe_breach, measure
+from ..cuda.limit import Limit, describe_breach
 from ..cuda.rules import OpRule
 from ..errors import GuardError
 from ..finding import Extremes, Site
@@ -22,18 +21,18 @@ from ..frameworks.callsite import (
     library_caller,
     running_modules,
 )
-from ..frameworks.wrappers import unwrap
+from ..frameworks.wrappers import named_modules, unwrap
 from ..jsonform import to_json
 from ..store.filing.events import Breached, Measured, Passed
 from ..store.records import FaultRecord, TappedOp, Where
 from . import context
-from .decoding import generation_on_stack
 from .encode import FLOAT_SHARE
 from .hostcopy import may_sync
-from .landing import Parcel
-from .measuring import measure_on_device, pieces_of
-from .model.weights import non_finite_weights
+from .journal import Journal
+from .measuring import describe_operand, fault_tensors, gather, pieces_of, read_extremes, row_flags
+from .model.weights import non_finite_weights, parameter_slots
 from .recorder import Recorder
+from .sites import CallSite, frame_at
 
 
 class Caller(NamedTuple):
@@ -42,23 +41,23 @@ class Caller(NamedTuple):
     library: str | None
 
 
-def check_op(
-    recorder: Recorder, rule: OpRule, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType, where: Where
-) -> GuardError | None:
-    """Returns the error to raise in place of the op, under the guard."""
-    op, limits = readable_limits(recorder, rule, args, kwargs, frame)
-    return check_limits(recorder, op, limits, frame, where, arguments=args)
-
-
 def readable_limits(
     recorder: Recorder, rule: OpRule, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
 ) -> tuple[str, list[Limit]]:
     """The op as the user called it, and its limits if it can assert."""
     op = rule.rule.op
-    if not _runs_on_device(recorder, args):
-        return op, []
-    limits = [limit for limit in rule.limits(args, kwargs) if torchapi.has_plain_data(limit.operand)]
-    if limits and could_be_one_hot(op, args) and not calls_scatter(caller_of_op(frame)):
+    # Beside a GPU, an op on host tensors raises an ordinary error. In a job on the CPU, all ops count.
+    can_assert = recorder.model_on_host or not context.has_gpu()
+    for argument in args[:2]:
+        if issubclass(type(argument), Tensor) and not argument.is_cpu:
+            if argument.is_meta:
+                return op, []
+            can_assert = True
+    limits = []
+    for limit in rule.limits(args, kwargs) if can_assert else ():
+        if torchapi.has_plain_data(limit.operand):
+            limits.append(limit)
+    if op == "scatter" and limits and could_be_one_hot(op, args) and not calls_scatter(caller_of_op(frame)):
         op, limits[0].operand = "one_hot", limits[0].operand.squeeze(-1)
     return op, limits
 
@@ -72,22 +71,40 @@ def check_limits(
     caller: Caller | None = None,
     arguments: tuple[Any, ...] = (),
 ) -> GuardError | None:
-    """``caller`` is given where the stack no longer shows it."""
+    """Record an op's operands. Under the guard, returns the error to raise in its place.
+
+    ``caller`` is given where the stack no longer shows it.
+    """
     if not limits:
         return None
     has_begun = recorder.opened is not None
-    is_on_device = not all(limit.operand.is_cpu for limit in limits)
-    if is_on_device and recorder.settings.no_sync and not recorder.journal.may_block:
-        _send_unjudged(recorder, op, limits, frame, where, caller or locate(recorder, frame))
-        return None
-    with may_sync():
-        measured = list(zip(limits, measure(limits)))
-        passing = list(itertools.takewhile(lambda pair: pair[0].allowed.covers(*pair[1]), measured))
-        if passing and has_begun and where != "loader":
-            _send_passed(recorder, op, passing, frame, where)
-        if len(passing) == len(measured):
+    site = recorder.sites.of(frame)
+    if recorder.settings.no_sync and not (limits[0].operand.is_cpu and limits[-1].operand.is_cpu):
+        journal = recorder.opened or recorder.journal
+        if not journal.may_block:
+            _send_unjudged(recorder, journal, op, limits, site, frame, where, caller)
             return None
-        limit, extremes = measured[len(passing)]
+    passed: list[TappedOp] = []
+    breach = None
+    for limit, (lowest, highest) in zip(limits, read_extremes(limits)):
+        if not (limit.low <= lowest and highest <= limit.high):
+            breach = limit, Extremes(lowest, highest)
+            break
+        width = limit.operand.shape[-1] if limit.operand.dim() else None
+        row = op, limit.name, site.source, limit.bound, 1, lowest, highest, width, where == "model"
+        passed.append(tuple.__new__(TappedOp, row))  # its own constructor is a Python call
+    if not has_begun or where == "loader":
+        passed = []
+    if passed:
+        (recorder.opened or recorder.journal).send(Passed(recorder.site_of_op(site, frame, where), passed))
+        if site.is_new or site.cell != recorder.cell:
+            recorder.save_sources(site)
+    if recorder.observer:
+        recorder.observer.op_checked(where, passed)
+    if breach is None:
+        return None
+    limit, extremes = breach
+    with may_sync():
         if caller is None:
             recorder.sources.note_fault(caller_of_op(frame), op, limit, extremes, arguments)
         _send_breach(recorder, op, limit, limits, extremes, frame, where, caller or locate(recorder, frame))
@@ -96,45 +113,39 @@ def check_limits(
     return _guard_error(fault, recorder.journal.rank) if fault and refuses else None
 
 
-def _runs_on_device(recorder: Recorder, args: tuple[Any, ...]) -> bool:
-    """Beside a GPU, an op on host tensors raises an ordinary error. In a job that runs on the CPU, all ops count."""
-    if any(isinstance(arg, Tensor) and not arg.is_cpu for arg in args[:2]):
-        return not any(isinstance(arg, Tensor) and arg.is_meta for arg in args[:2])
-    return recorder.model_on_host or not context.has_gpu()
-
-
-def _send(recorder: Recorder, parcel: Parcel) -> None:
-    journal = recorder.journal
-    journal.send(parcel)
-    step = journal.steps.current
-    recorder.sources.save(journal, step.number if step and not journal.is_behind else recorder.position.step + 1)
-
-
-def _send_passed(
-    recorder: Recorder, op: str, passing: list[tuple[Limit, Extremes]], frame: FrameType, where: Where
-) -> None:
-    event = Passed(recorder.site_of_op(frame, where), [])
-    for limit, seen in passing:
-        width = limit.operand.shape[-1] if limit.operand.dim() else None
-        event.ops.append(TappedOp(op, limit.name, event.site.source, limit.bound, 1, *seen, width, where == "model"))
-    _send(recorder, Parcel(event))
-
-
 def _send_unjudged(
-    recorder: Recorder, op: str, limits: list[Limit], frame: FrameType, where: Where, caller: Caller
+    recorder: Recorder,
+    journal: Journal,
+    op: str,
+    limits: list[Limit],
+    site: CallSite,
+    frame: FrameType,
+    where: Where,
+    caller: Caller | None,
 ) -> None:
-    """Whether they are in range will show when the numbers land, so all that a breach needs goes along."""
-    event = Measured(recorder.site_of_op(frame, where), [], generation_on_stack(frame), caller.library)
-    numbers: list[Tensor] = []
+    """Whether they are in range will show when the bytes land, so all that a breach needs goes along."""
+    if caller is None and (site.in_module or site.caller_depth):
+        caller = locate(recorder, frame_at(frame, site.caller_depth))
+    gathered = []
+    chunks: list[Tensor] = []
     pieces: list[Tensor] = []
+    key: list[object] = [op, caller, id(recorder.last_model), journal.record_bytes]
     for limit in limits:
-        budget = recorder.settings.record_bytes // (FLOAT_SHARE if limit.operand.is_floating_point() else 1)
-        site = Site(op, caller.module, caller.source, limit.name)
-        operand, own_numbers, own_pieces = measure_on_device(limit, limits, site, budget)
-        event.operands.append(operand)
-        numbers += own_numbers
-        pieces += own_pieces
-    _send(recorder, Parcel(event, [*numbers, *pieces]))
+        operand = limit.operand
+        budget = journal.record_bytes // (FLOAT_SHARE if operand.is_floating_point() else 1)
+        values, own_chunks, own_pieces = gather(limit, limits, budget)
+        gathered.append((limit, values, own_chunks, own_pieces))
+        chunks += own_chunks
+        pieces += own_pieces.values()
+        key += limit.name, limit.low, limit.high, limit.ignore, operand.shape, operand.dtype, values.shape
+    if site.op_key != key:  # a line's op is nearly always as it was the last time
+        site.op_key = key
+        module, source, site.library = caller or (None, site.source, library_caller(frame))
+        site.operands = [describe_operand(*each, Site(op, module, source, each[0].name)) for each in gathered]
+    event = Measured(recorder.site_of_op(site, frame, where), site.operands, site.generating, site.library)
+    journal.send(event, [*chunks, *pieces])
+    if site.is_new or site.cell != recorder.cell:
+        recorder.save_sources(site)
 
 
 def locate(recorder: Recorder, frame: FrameType) -> Caller:
@@ -156,20 +167,26 @@ def _send_breach(
     caller: Caller,
 ) -> None:
     finding = describe_breach(limit, extremes, Site(op, caller.module, caller.source, limit.name))
+    journal = recorder.journal
     bad_weights = None
-    if not extremes.are_finite and (recorder.journal.may_block or recorder.model_on_host):
+    # Only the model that ran last is sure to be in memory.
+    root = recorder.last_model.root() if recorder.last_model else None
+    if not extremes.are_finite and root is not None and (journal.may_block or recorder.model_on_host):
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            parameters = [entry for model in recorder.models.all() for entry in model.parameters()]
-            bad_weights = non_finite_weights(parameters)[:1000]
-    if recorder.journal.may_block and not limit.unchecked:
-        recorder.journal.catch_up()  # the device is about to die
+            bad_weights = non_finite_weights(parameter_slots(named_modules(root)))
+    if journal.may_block and not limit.unchecked:
+        journal.catch_up()  # the device is about to die
     offenders = limit.offenders()
-    pieces, tensors = pieces_of(limit, limits, offenders, offenders.shape[:1], recorder.settings.max_bytes // 4)
-    site = recorder.site_of_op(frame, where)
-    event = Breached(site, finding, pieces, generation_on_stack(frame), caller.library, bad_weights)
-    _send(recorder, Parcel(event, tensors))
-    if recorder.journal.may_block and not limit.unchecked:
-        recorder.nan.op_would_assert(recorder, limit.operand)
+    tensors = fault_tensors(limit, limits, journal.fault_bytes, row_flags(offenders, offenders.shape[:1]))
+    site = recorder.sites.of(frame)
+    op_site = recorder.site_of_op(site, frame, where)
+    event = Breached(
+        op_site, finding, pieces_of(tensors), site.generating, caller.library, bad_weights and bad_weights[:1000]
+    )
+    journal.send(event, list(tensors.values()))
+    recorder.save_sources(site)
+    if journal.may_block and not limit.unchecked:
+        recorder.nan.op_would_assert(limit.operand)
 
 
 def _guard_error(fault: FaultRecord, rank: int) -> GuardError:

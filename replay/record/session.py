@@ -15,12 +15,15 @@ from ..store.writer import record_path
 from .context import rank_and_size
 from .gate import Gate
 from .hooks import install_hooks
+from .observer import Observer
 from .patches import Patches
 from .recorder import Recorder
+from .space import Space
 
 # Kept on the errors module, which a job's private copy of this package shares with the public one.
 _ACTIVE = "_session"
-
+# A parent's recorders, which a forked child must never free: freeing a CUDA tensor there can abort it.
+_inherited: list[object] = []
 
 _OLD_TORCH = (
     f"replay: torch {torch.__version__} can record model calls, but not ops outside the model, such as a loss in "
@@ -29,8 +32,8 @@ _OLD_TORCH = (
 
 
 class Session(Gate):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
+        super().__init__(settings, observer)
         self._patches = Patches()
 
     def start(self) -> None:
@@ -57,6 +60,7 @@ class Session(Gate):
         """The child of a process that is recording is its helper, and cannot use its CUDA context."""
         if self.recorder.opened is not None and not self.recorder.model_on_host:
             self.on = False
+        _inherited.append((self.recorder, self.replicated))
         self.reset(forked_as=rank_and_size())
 
     def _exited(self) -> None:
@@ -73,7 +77,11 @@ def _after_fork() -> None:
         session.forked()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+def _before_fork() -> None:
+    Space.has_forked = True
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def is_outdated(settings: Settings) -> bool:

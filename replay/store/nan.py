@@ -30,5 +30,7 @@ class Birth:
     in_loop: bool = False  # outside every model
     seen_in: str | None = None  # the first module that is known to have used it
     from_outside: bool = False  # it may have come from values without a gradient, as the data's are
+    came_in: bool = False  # it did: it was made where autograd does not look
+    used_by: str | None = None  # where it came in: the op that took it
     input: str | None = None  # the call's argument that already held it
     spreads: list[Spread] = field(default_factory=list)  # in the order in which it spread

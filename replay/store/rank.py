@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..finding import Phase, Site
 from .files import DamagedRecord, UnfinishedRecord
-from .format import STOPPED_MARKER, SUFFIX
+from .format import LOADER_ENDED_MARKER, STOPPED_MARKER, SUFFIX
 from .reader import read_record
 from .records import (
     AuditRecord,
@@ -119,6 +119,9 @@ def load_batches(rank: Rank) -> None:
         _settle(rank)
     records = _read_all(rank)
     rank.stopped = (rank.folder / STOPPED_MARKER).exists()
+    if rank.stopped and not any(isinstance(record, (StepRecord, FetchRecord)) for record in records):
+        rank.problems.append(f"recording stopped early in {rank.folder.name}, which freed its space")
+    rank.loader_ended = ((rank.settled or rank.folder) / LOADER_ENDED_MARKER).exists()
     rank.end = next((record for record in records if isinstance(record, EndRecord)), None)
     births = [record for record in records if isinstance(record, NanRecord)]
     rank.nan = next((record for record in births if record.lasted != "fault"), None)
@@ -130,8 +133,7 @@ def load_batches(rank: Rank) -> None:
     in_steps = sorted((record for record in records if isinstance(record, StepRecord)), key=lambda r: r.seq)
     if in_steps:
         _group(rank, in_steps, fetches)
-        used = {use.number for record in in_steps for use in record.fetches}
-        rank.unused = [fetches[n] for n in sorted(fetches) if n not in used and n > min(used, default=-1)]
+        rank.unused = _unused(in_steps, fetches)
         by_step = {batch.step: batch for batch in rank.batches}
         for record in records:
             if isinstance(record, AuditRecord) and record.step in by_step:
@@ -139,6 +141,16 @@ def load_batches(rank: Rank) -> None:
     else:  # no model call was seen
         recent = sorted(fetches)[-_UNUSED_BATCHES_SHOWN:]
         rank.batches = [Batch(rank.number, number, fetches=[fetches[number]]) for number in recent]
+
+
+def _unused(records: list[StepRecord], fetches: dict[int, FetchRecord]) -> list[FetchRecord]:
+    """Fetches from before the ring may lie in slots that await reuse, and count only if skipped."""
+    used = {use.number for record in records for use in record.fetches}
+    oldest = records[-1].oldest
+    recent = [use.number for record in records if record.step >= oldest for use in record.fetches]
+    first = min(recent, default=-1)
+    numbers = [number for number in fetches if number > first or number in records[-1].passed_over]
+    return [fetches[number] for number in sorted(numbers) if number not in used]
 
 
 def _settle(rank: Rank) -> None:

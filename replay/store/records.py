@@ -35,7 +35,7 @@ TensorRole = Literal["parameter", "buffer", "constant"]
 class Record:
     kind: ClassVar[str]
     seq: int = 0  # a rank's records are ordered by it
-    written: int | None = None  # Unix time, set on the way to the disk. It is only shown: no order rests on it.
+    written: int | None = None  # Unix time. It is only shown: no order rests on it.
 
     if TYPE_CHECKING:
         file: RecordFile = field(init=False)  # set by the reader
@@ -52,7 +52,7 @@ class Record:
         return {key: blob.to_array() for key, blob in self.blobs().items()}
 
     def to_json(self) -> Json:
-        return {"kind": self.kind, **to_json(self), "written": int(time.time())}
+        return {"kind": self.kind, **to_json(self), "written": self.written or int(time.time())}
 
     def check(self, tensors: StoredTensors) -> None:
         """Raise ValueError for what the annotations cannot rule out."""
@@ -61,7 +61,7 @@ class Record:
 class _WrittenAtEveryStep(Record):
     def to_json(self) -> Json:
         """These hold only JSON values and rows, so they skip the slower general conversion."""
-        body = {"kind": self.kind, **vars(self), "written": int(time.time())}
+        body = {"kind": self.kind, **vars(self), "written": self.written or int(time.time())}
         body.pop("file", None)
         return body
 
@@ -226,6 +226,7 @@ class StepRecord(Record):
     global_step: int | None = None
     resumed_from: str | None = None
     backward_passes: int | None = None  # how many the rank had begun
+    passed_over: list[int] = field(default_factory=list)  # the latest fetches that the loop skipped
     source: str | None = None
 
     def check(self, tensors: StoredTensors) -> None:
@@ -409,6 +410,7 @@ class NanRecord(Record):
     since: int | None = None  # an earlier step that it may belong to
     fault_step: int | None = None
     spoiled: list[str] = field(default_factory=list)  # weights or running statistics
+    rising_losses: list[float] = field(default_factory=list)  # where training diverged before it
 
 
 @dataclass(eq=False, kw_only=True)

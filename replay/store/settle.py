@@ -1,10 +1,9 @@
-"""File the events that a --no-sync job left in its landing files, as the job would have done had it lived."""
+"""File the events that a job left in its log, as the job would have done had it lived."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import os
 import struct
 from pathlib import Path
 
@@ -24,10 +23,10 @@ def is_unsettled(folder: Path) -> bool:
 
 def settle_ended_ranks(run: Path, share: bool) -> None:
     """Settle in place each rank whose process is gone. A reader does the others, in a copy."""
-    for folder in filter(is_unsettled, sorted(run.glob("rank-*"))):
+    for folder in sorted(run.glob("rank-*")):
         with contextlib.suppress(OSError, DamagedRecord), open(folder / LOCK_NAME, "r+b") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not _settle(folder, share):
+            if not is_unsettled(folder) or not _settle(folder, share):
                 _remove_landing_files(folder)
 
 
@@ -38,6 +37,8 @@ def settle_copy(folder: Path, copy: Path) -> list[str]:
         if path.name != LOCK_NAME:  # closing it would drop this very process's lock
             with contextlib.suppress(FileNotFoundError, DamagedRecord), open_regular(path) as source:
                 (copy / path.name).write_bytes(source.read())
+    if not is_unsettled(copy):  # the job has just filed them itself
+        return []
     try:
         lost = _settle(copy, share=False)
     except DamagedRecord as damage:
@@ -49,13 +50,16 @@ def _settle(folder: Path, share: bool) -> int:
     """Returns the number of events that are missing although a later one landed. Settling twice does no harm."""
     state = read_record(folder / (CLERK_NAME + SUFFIX), ClerkRecord)
     clerk = Clerk(str(folder), state, share)
-    clerk.last_ids = state.blobs().get("ids")
+    if ids := state.blobs().get("ids"):
+        clerk.last_ids = ids._replace(data=bytes(ids.data))  # as read, its rows could not be hashed
     try:
-        lost = _file_landed(clerk, _waiting(folder, state.next_entry))
+        lost = _file_landed(clerk, _waiting(folder, state))
     except _MALFORMED:
         raise DamagedRecord(
             state.path, "the events that follow it are malformed or do not match their checksums"
         ) from None
+    clerk.shelf.flush()
+    clerk.shelf.ring.delete_spares()
     in_ring = {slot_name(slot) + SUFFIX for slot, size in enumerate(state.contents.slots.sizes) if size}
     for path in folder.glob(f"slot-*{SUFFIX}"):
         if path.name not in in_ring:
@@ -63,28 +67,29 @@ def _settle(folder: Path, share: bool) -> int:
     return lost
 
 
-def _waiting(folder: Path, first: int) -> list[tuple[Entry, bytes]]:
-    """The entries from number ``first`` on, each with its segment."""
+def _waiting(folder: Path, state: ClerkRecord) -> list[tuple[Entry, bytes]]:
+    """The entries that ``state`` has not seen, each with its segment."""
+    first = state.next_entry
     found = {}
     for path in folder.iterdir():
         if SEGMENT_NAME.fullmatch(path.name):
             with open_regular(path) as file:
                 segment = file.read()
             found.update({entry.number: (entry, segment) for entry in entries_in(segment, first)})
-    if sorted(found) != list(range(first, first + len(found))):
+    if sorted(found) != list(range(first, first + max(len(found), state.has_entry))):
         raise DamagedRecord(folder / (CLERK_NAME + SUFFIX), "some of the events that follow it are missing")
     return [found[number] for number in sorted(found)]
 
 
 def _file_landed(clerk: Clerk, waiting: list[tuple[Entry, bytes]]) -> int:
-    landed = [entry.has_landed(segment) for entry, segment in waiting]
-    places, lost = last_word([entry for entry, _ in waiting], landed)
+    landed = [entry.has_landed(segment) if entry.layout.areas else None for entry, segment in waiting]
+    places, lost = last_word([entry.event for entry, _ in waiting], landed)
     for entry, segment in (waiting[place] for place in places):
-        clerk.file(entry.event, entry.data(segment))
+        clerk.file(entry.event, entry.data(segment), entry.backward_passes)
     return lost
 
 
 def _remove_landing_files(folder: Path) -> None:
-    os.unlink(folder / (CLERK_NAME + SUFFIX))  # first, since the others mean nothing without it
+    (folder / (CLERK_NAME + SUFFIX)).unlink(missing_ok=True)  # first, since the others mean nothing without it
     for path in folder.glob("landing*"):
         path.unlink()

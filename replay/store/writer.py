@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _UNFINISHED = bytes(8)
-_BEFORE_HEADER = len(_UNFINISHED) + len(HEADER_PREFIX) + 8
+_SMALL_FILE = 1 << 16
 _JOINED_BYTES = 1 << 18  # below this, a copy costs less than a system call
 
 
@@ -45,15 +46,8 @@ class Blob(NamedTuple):
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
-class Encoded(NamedTuple):
-    """A record's bytes, but for the header's padding and checksum."""
-
-    header: bytes  # what follows the checksum
-    chunks: list[bytes]
-    size: int  # of the smallest file that holds it
-
-
-def encode_record(body: Json, blobs: Mapping[str, Blob] | None = None) -> Encoded:
+def _encode(body: Json, blobs: Mapping[str, Blob] | None) -> tuple[bytes, list[bytes]]:
+    """A record's header and its tensors' bytes."""
     ordered = sorted((blobs or {}).items(), key=lambda item: -DTYPES[item[1].dtype][1])  # keeps elements aligned
     digests = {key: blob.digest for key, blob in ordered}
     header: Json = {"__metadata__": {"digest": "", "version": str(VERSION), "record": _to_json([body, digests])}}
@@ -64,33 +58,39 @@ def encode_record(body: Json, blobs: Mapping[str, Blob] | None = None) -> Encode
         offset = end
     rest = _to_json(header).encode()[len(HEADER_PREFIX) :]
     rest += b" " * (-(len(HEADER_PREFIX) + len(rest)) % 8)
-    return Encoded(rest, [blob.data for _, blob in ordered], _BEFORE_HEADER + len(rest) + offset)
+    return b"%b%08x%b" % (HEADER_PREFIX, zlib.crc32(rest), rest), [blob.data for _, blob in ordered]
+
+
+def free_bytes(folder: str) -> int | None:
+    """The room on a folder's disk. None where the file system reports no size, as some mounts do."""
+    disk = os.statvfs(folder)
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
 
 
 def write_record(path: str, body: Json, blobs: Mapping[str, Blob] | None = None, share: bool = False) -> int:
-    """Write one safetensors file in place and return its size."""
-    return write_encoded(path, encode_record(body, blobs), share)
-
-
-def write_encoded(path: str, record: Encoded, share: bool, padding: int = 0) -> int:
-    """The header's length goes in last. ``padding`` is a multiple of 8."""
-    rest, size = record.header + b" " * padding, record.size + padding
-    head = b"%b%08x%b" % (HEADER_PREFIX, zlib.crc32(rest), rest)
-    chunks = [_UNFINISHED + head, *record.chunks]
+    """Write one safetensors file in place and return its size. The header's length goes in last."""
+    head, tensors = _encode(body, blobs)
+    chunks = [_UNFINISHED + head, *tensors]
+    size = sum(map(len, chunks))
+    if size > _SMALL_FILE:
+        free = free_bytes(os.path.dirname(path) or os.curdir)
+        if free is not None and size > free // 2:
+            raise OSError(errno.ENOSPC, "too little room is left on the disk")
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666 if share else 0o600)
     try:
         place = 0
         for chunk in [b"".join(chunks)] if size < _JOINED_BYTES else chunks:
-            place = _write_all(descriptor, chunk, place)
+            place = write_at(descriptor, chunk, place)
         if os.lseek(descriptor, 0, os.SEEK_END) != size:
             os.ftruncate(descriptor, size)  # safetensors rejects trailing bytes
-        _write_all(descriptor, len(head).to_bytes(8, "little"), 0)
+        write_at(descriptor, len(head).to_bytes(8, "little"), 0)
     finally:
         os.close(descriptor)
     return size
 
 
-def _write_all(descriptor: int, data: bytes, offset: int) -> int:
+def write_at(descriptor: int, data: bytes, offset: int) -> int:
+    """Write all of ``data``, and return where it ends."""
     view = memoryview(data)
     while view:
         written = os.pwrite(descriptor, view, offset)

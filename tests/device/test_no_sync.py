@@ -17,8 +17,8 @@ JOBS = Path(__file__).with_name("lagging_jobs.py")
 INCIDENTAL = ("seq", "written", "bad_weights")  # only a blocking copy can scan the weights before the op
 MODES = ("blocking", "no-sync")
 
-# With the blocking copies that the default mode makes: one for each call, op, device batch and description.
-HEALTHY = {"plain": 121, "device_batches": 181, "window_with_gaps": 91, "side_stream": 119, "decoding": 401}
+# The default mode's blocking copies: one for each call, op, loss and device batch, and two for a new model.
+HEALTHY = {"plain": 182, "device_batches": 242, "window_with_gaps": 122, "side_stream": 179, "decoding": 402}
 KILLED = [
     ("plain", 1),
     ("plain", 161),
@@ -47,7 +47,6 @@ def jobs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lagging")
     specs = [f"{name}:{mode}:good" for name in HEALTHY for mode in ("bare", *MODES)]
     specs += [f"{name}:{mode}:{row}" for name, row in KILLED for mode in MODES]
-    specs += [f"read_later:{mode}:{row}" for mode in MODES for row in ("good", 121)]
     done = run_jobs(folder, specs, **SILENT_DEATH)
     assert HAS_GPU or "Traceback" not in done.stderr, done.stderr
     return folder
@@ -105,15 +104,6 @@ def test_the_diagnosis(jobs, investigate, spec, fault, expected_rows):
     assert rows(report) == expected_rows
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_bytes_that_are_read_later_come_in_order_with_their_step(jobs, mode):
-    healthy = outcome(jobs, f"read_later:{mode}:good")
-    assert healthy["result"] == [[number, number] for number in range(60)]
-    assert HAS_GPU or healthy["syncs"] == (HEALTHY["plain"] if mode == "blocking" else 0)
-    steps = [batch.step for batch in open_capture([jobs / f"read_later:{mode}:121"]).batches]
-    assert steps == [3, *range(23, 31)]
-
-
 @pytest.fixture
 def unsettled(jobs, folder):
     """A copy of a killed rank's folder, whose last events are in its landing files."""
@@ -154,7 +144,7 @@ def test_bytes_without_their_stamp_are_never_read(unsettled, folder, investigate
     overwrite(path, entry.stamp_starts[0], bytes(STAMP_SIZE))
     capture = open_capture([folder])
     assert max(batch.step for batch in capture.batches if batch.calls) == 39
-    assert investigate().report()["verdict"] != "reproduced"
+    assert investigate().report()["verdict"] == "not-reproduced"
 
 
 @simulated_only
@@ -176,7 +166,7 @@ def test_refused_pinning_warns_once_and_blocks(tmp_path, jobs):
     done = run_jobs(tmp_path, ["plain:no-sync:good"], SIMGPU_REGISTER="fail")
     assert done.stderr.count("\n") == 1 and "--no-sync is off" in done.stderr
     refused, blocking = outcome(tmp_path, "plain:no-sync:good"), outcome(jobs, "plain:blocking:good")
-    assert refused["result"] == blocking["result"] and refused["syncs"] <= blocking["syncs"]
+    assert refused["result"] == blocking["result"] and refused["syncs"] <= blocking["syncs"] + 1  # at the end
     assert recorded(tmp_path / "plain:no-sync:good") == recorded(jobs / "plain:blocking:good")
     assert not list(tmp_path.rglob("landing*"))
 

@@ -63,7 +63,7 @@ def test_a_seeded_sweep_names_nothing_wrong(runner, tmp_path):
 
 @pytest.mark.slow
 @on_device
-def test_a_late_gradient_that_ends_at_a_decoders_table_is_seen(tmp_path):
-    options = ["--trials", "1", "--seed", "133", "--late", "--no-sync"]
+def test_a_gradient_that_ends_at_a_decoders_table_is_seen(tmp_path):
+    options = ["--trials", "1", "--seed", "133", "--no-sync"]
     done = run(["python", *DEVICE_RUNNER, ROOT / "benchmarks" / "nan_sweep.py", *options], tmp_path, DEVICE_ENVIRONMENT)
     assert done.returncode == 0 and "backward" in done.stdout, done.stdout + done.stderr

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from replay.record.hostcopy import read_all
-from replay.record.nan.scans import Scan, slots_of
+from replay.record.model.weights import parameter_slots
+from replay.record.nan.scans import Scan
 
 
 def scanned(model):
     with torch.no_grad():
-        scan = Scan(slots_of(model, trained_only=False), whole=True, gradients=False, device=torch.device("cpu"))
+        scan = Scan(parameter_slots({"": model}), gradients=False)
     scan.complete(read_all(scan.tensors))
     return {entry.name: value for entry, value in scan.largest.items()}
 

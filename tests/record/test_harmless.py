@@ -171,8 +171,8 @@ def test_an_exception_from_the_jobs_signal_handler_is_not_taken_for_ours(folder,
 
 
 def test_packing_for_one_copy_gives_each_tensors_own_bytes():
-    from replay.record.hostcopy import host_bytes, read_packed
+    from replay.record.hostcopy import host_bytes, joined
 
     base = torch.arange(24).view(4, 6)
     tensors = [base, base.t(), base[1, ::2], base[:1, 3], base[2, 2], base > 3, base.bfloat16(), base[0, :1].expand(3)]
-    assert read_packed(tensors) == [host_bytes(tensor) for tensor in tensors]
+    assert host_bytes(joined(tensors)) == b"".join(map(host_bytes, tensors))

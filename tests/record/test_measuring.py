@@ -1,7 +1,9 @@
 """An operand that is measured where it lies gives the finding that a blocking look does."""
 
 import math
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +16,7 @@ from replay.cuda.rules import rules_by_op
 from replay.finding import Site
 from replay.jsonform import to_json
 from replay.record.hostcopy import read_all
-from replay.record.measuring import measure_on_device
+from replay.record.measuring import describe_operand, gather, read_extremes
 from replay.store.filing.events import Measured, OpSite, TrainerStep
 from replay.store.filing.measurements import judge
 from replay.store.filing.pieces import unpack
@@ -40,22 +42,34 @@ class FirstOp(TorchDispatchMode):
 
 
 def assert_same(call, operand):
+    """Few values are copied, more come with their extremes, and yet more are searched where they lie."""
+    for few, budget in ((512, 1 << 20), (0, 1 << 20), (0, 0)):
+        with mock.patch("replay.record.measuring._FEW_VALUES", few):
+            assert_same_within(budget, call, operand)
+
+
+def assert_same_within(budget, call, operand):
     with FirstOp() as mode, pytest.raises(InterruptedError):
         call(operand)
     limits, site = mode.limits, Site("op", None, None, "operand")
-    measured = [measure_on_device(limit, limits, site, 1 << 20) for limit in limits]
-    event = Measured(OpSite("loop", None, None, TrainerStep(), []), [each[0] for each in measured], "no", None)
-    data = iter(read_all([tensor for part in (1, 2) for each in measured for tensor in each[part]]))
-    passed, breached = judge(event, data)
+    gathered = [gather(limit, limits, budget) for limit in limits]
+    operands = [describe_operand(limit, *each, site) for limit, each in zip(limits, gathered)]
+    event = Measured(OpSite("loop", None, None, TrainerStep(), []), operands, "no", None)
+    chunks = [chunk for _, own, _ in gathered for chunk in own]
+    data = iter(read_all([*chunks, *(piece for _, _, own in gathered for piece in own.values())]))
+    passed, breached, pieces = judge(event, data)
 
     extremes = measure(limits) if limits else []
+    assert np.array_equal(read_extremes(limits), extremes, equal_nan=True)
     assert [op.extremes for op in passed.ops] == extremes[: len(passed.ops)]
     assert all(limit.allowed.covers(*seen) for limit, seen in zip(limits, extremes[: len(passed.ops)]))
     assert (breached is None) == (len(passed.ops) == len(limits))
     if breached:
         limit = limits[len(passed.ops)]
         assert to_json(breached.finding) == to_json(describe_breach(limit, extremes[len(passed.ops)], site))
-        blobs, offenders = unpack(breached.pieces, data).blobs, limit.offenders()
+        if not budget:
+            return
+        blobs, offenders = unpack(breached.pieces, iter(pieces)).blobs, limit.offenders()
         assert blobs["operand"].data == read_all([limit.operand])[0]
         if offenders.dim():
             assert blobs["rows"].to_array().tolist() == offenders.reshape(len(offenders), -1).any(1).tolist()

@@ -89,7 +89,7 @@ def test_without_a_loader_each_iteration_is_a_step_and_the_ring_keeps_the_last(r
     crash = replay.load(folder)
     assert list(crash.batches.step) == [17, 18, 19]
     assert torch.equal(crash.batch(step=18)["ids"], token_rows()[18:19])
-    assert len(list(folder.glob("*/*/slot-*"))) == 7  # a call and its audit for each, and a spare
+    assert len(list(folder.glob("*/*/slot-*"))) == 6  # a call and its audit for each
 
 
 @pytest.mark.parametrize("use_cache", [True, False])

@@ -9,6 +9,7 @@ import shutil
 import signal
 import time
 import zlib
+from unittest import mock
 
 import pytest
 import torch
@@ -175,7 +176,7 @@ def test_fuzzed_records_with_valid_checksums_never_give_a_traceback(record, fold
 def test_unusable_directories_get_one_line_and_exit_2(clean, folder, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").write_text("")
-    for name, change in (("newer", lambda rest: rest.replace(b'"version":"2"', b'"version":"9"')), ("ruined", None)):
+    for name, change in (("newer", lambda rest: rest.replace(b'"version":"3"', b'"version":"9"')), ("ruined", None)):
         for path in shutil.copytree(folder, tmp_path / name).rglob("*.safetensors"):
             rewrite_header(path, change) if change else path.write_bytes(b"junk" * 9)
     said = {
@@ -195,7 +196,8 @@ def test_a_kill_before_any_write_leaves_no_damage(folder, monkeypatch):
     pwrite, problems = os.pwrite, []
 
     def look_first(*args):
-        with contextlib.suppress(replay.ReplayError):  # there is no capture yet
+        # There may be no capture yet. A reader writes too, where it files the log in a copy.
+        with contextlib.suppress(replay.ReplayError), mock.patch.object(os, "pwrite", pwrite):
             problems.append(
                 [problem for rank in open_capture([folder]).ranks if rank.batches for problem in rank.problems]
             )
@@ -214,4 +216,6 @@ def test_disk_and_handles_stay_flat(folder):
             for _ in range(40):
                 train(model, token_loader())
             sizes.append((len(list(folder.rglob("*"))), len(os.listdir("/dev/fd"))))
-    assert len(set(sizes)) == 1
+    files, handles = zip(*sizes)
+    assert len(set(handles)) == 1
+    assert max(files) <= 3 * 8 + 12  # a fetch, a call and at most one audit for each batch

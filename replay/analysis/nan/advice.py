@@ -28,6 +28,10 @@ _SKIP_THE_STEP = Fix(
     "if torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():\n    optimizer.step()",
     "it also clips, costs a sync, and hides the cause",
 )
+_CHECK_THE_CONSTANTS = Fix(
+    "Check what is computed without a gradient, such as targets, advantages and weights of the loss. "
+    "A std or mean of too few values, and 0 / 0, give NaN"
+)
 _BFLOAT16 = Fix(
     "Compute in bfloat16: float16 overflows above 65504", None, "it has less precision, and needs Ampere or newer"
 )
@@ -59,7 +63,9 @@ def cause_from(origin: Origin, study: FaultStudy) -> Cause | None:
         title, lead = f"{study.op} got index {value}, which follows from a NaN", "The index was computed from a NaN."
     else:
         title, lead = f"{study.op} got {value}", f"It was not {study.op} that made the {value}."
-    if origin.batch is study.fault.batch:
+    if origin.rising_losses:
+        why_now = "This batch is innocent: the loss had been growing for several batches."
+    elif origin.batch is study.fault.batch:
         why_now = "It was born in this very batch."
     else:
         why_now = "This batch is innocent: it only met what an earlier one had spoiled."
@@ -89,8 +95,12 @@ def _how(origin: Origin) -> str:
         return f"It came in with {batch}: the model's input {birth.input} already held it."
     if birth.stage == "loaded":
         return "The weights held NaN before the first update, as they were loaded or initialised."
+    if origin.rising_losses:
+        return _diverged(origin)
     if birth.stage == "update":
         return _in_update(origin)
+    if birth.came_in:
+        return _came_in(origin)
     # A forward pass may mask a NaN, which then shows only in the gradients.
     verb = "first showed" if birth.stage == "backward" and not birth.op else "was born"
     where = ", ".join(filter(None, [f"It {verb} in the {birth.stage} pass of {batch}", _place(origin)]))
@@ -104,6 +114,25 @@ def _how(origin: Origin) -> str:
     if origin.since is not None:
         text += f" Every row has it, so the update after batch {origin.since} may have spoiled a weight there instead."
     return text + (" The loss was still finite." if birth.stage == "backward" else "")
+
+
+def _diverged(origin: Origin) -> str:
+    first, *latest = (f"{loss:.3g}" for loss in origin.rising_losses)
+    return (
+        f"Training diverged: the loss grew from {first} to {', then '.join(latest)}, until the numbers overflowed in "
+        f"batch {origin.step}. That points at the learning rate, and at no sample."
+    )
+
+
+def _came_in(origin: Origin) -> str:
+    birth = origin.birth
+    text = (
+        f"It came into the graph of batch {origin.step} in a tensor that has no gradient, such as a target or a reward"
+    )
+    where = "" if birth.seen_in is None else f" in {birth.seen_in or 'the model itself'}"
+    if birth.used_by or where:
+        text += f", and was first used{f' by {birth.used_by}' if birth.used_by else ''}{where}"
+    return f"{text}. It was made before that, where autograd does not look."
 
 
 def _in_update(origin: Origin) -> str:
@@ -136,13 +165,16 @@ def _fixes(origin: Origin) -> list[Fix]:
         return [Fix(f"Repair or drop the samples with non-finite {field}, or fill those cells before they are used")]
     if birth.stage == "loaded":
         return [Fix("Load a checkpoint with finite weights, and initialise any parameter that it lacks")]
+    if origin.rising_losses:
+        clip = "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
+        return [Fix("Lower the learning rate, or warm it up"), Fix("Clip the gradients before each update", clip)]
     calls = origin.batch.calls if origin.batch else []
     if birth.stage == "update" and origin.watched:
         if any(sample.dtype == "float16" for call in calls for sample in call.weights):
             return [Fix("Keep trained weights in float32 or bfloat16: in float16, Adam's eps of 1e-8 is 0")]
         return [Fix("Check the optimizer's learning rate and eps at that batch, and any code that writes to weights")]
     dtypes = {dtype for call in calls for dtype in (call.autocast, *(sample.dtype for sample in call.weights))}
-    first = _FIXES_BY_OP.get(birth.op or birth.likely_op or "")
+    first = _CHECK_THE_CONSTANTS if birth.came_in else _FIXES_BY_OP.get(birth.op or birth.likely_op or "")
     fixes = [first or _look_closer(origin), *([_BFLOAT16] if "float16" in dtypes and not first else [])]
     return [*fixes, _SKIP_THE_STEP] if origin.lasted == "weights" else fixes
 

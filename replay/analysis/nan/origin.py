@@ -30,6 +30,7 @@ class Origin:
     samples: list[SampleRef] = field(default_factory=list)
     data: SpoiledData | None = None
     spoiled: list[str] = field(default_factory=list)  # weights or statistics
+    rising_losses: list[float] = field(default_factory=list)  # where training diverged: an early one, and the last
     watched: bool = True  # the recorder saw the birth. Otherwise it is inferred from the batches.
 
 
@@ -94,17 +95,20 @@ def _first_of(recorded: list[tuple[Rank, NanRecord]], spoiled: list[str], world_
 
 def _described(rank: Rank, record: NanRecord, lasted: Lasted, spoiled: list[str]) -> Origin:
     birth, batch = record.birth, next((batch for batch in rank.batches if batch.step == record.step), None)
+    plain = Origin(birth, rank.number, record.step, lasted, batch, record.since, spoiled=spoiled)
+    diverged = replace(plain, rising_losses=record.rising_losses)
     if batch is None or birth.stage in ("loaded", "update"):
-        return Origin(birth, rank.number, record.step, lasted, batch, record.since, spoiled=spoiled)
+        return diverged
     samples = samples_of(batch, birth.spreads)
     data = None
-    if birth.from_outside or birth.stage == "backward":
+    if birth.from_outside or birth.stage == "backward" or not (birth.module or birth.spreads):
         # A NaN target that the loss masks still spoils the gradient. But some jobs mask theirs safely in each batch.
         in_these_rows = (d for d in spoiled_data(batch) if samples and set(samples) <= set(d.samples))
         anywhere = iter(spoiled_data(batch) if birth.input else () if samples else unusual_data(rank, batch))
         data = next(in_these_rows, None) or next(anywhere, None)
-    samples = samples or (data.samples if data else [])
-    return Origin(birth, rank.number, record.step, lasted, batch, record.since, None, samples, data, spoiled)
+    if record.rising_losses and not (data or birth.input or birth.came_in):
+        return diverged  # the rows that overflow first are as sound as any
+    return replace(plain, samples=samples or (data.samples if data else []), data=data)
 
 
 def _from_weight_samples(rank: Rank, world_size: int) -> Origin:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import gc
 import inspect
-import time
 import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
 from torch.nn import Module
 
-from ...frameworks.peek import peek, state_of
-from ...frameworks.wrappers import class_forward, input_casts, join, named_modules, own_forward, unwrap
+from ...frameworks.peek import state_of
+from ...frameworks.wrappers import class_forward, input_casts, named_modules, own_forward, unwrap
+from ..budget import TimeBudget
 from ..context import positional_names
 from .fingerprint import Description, describe
 from .watch import Watch
+from .weights import Slot, parameter_slots
 
 _PROBED_PARAMETERS = 3
 # A job that builds a model at every step would otherwise spend its time being described.
@@ -33,7 +33,9 @@ class Model:
     wrapper: weakref.ref[Module] | None = None  # the outermost one around it
     description: int | None = None  # the number of the one that holds
     watch: Watch | None = None
-    probed: list[tuple[str, weakref.ref[Module], str]] = field(default_factory=list)
+    probed: list[Slot] = field(default_factory=list)
+    modules: dict[int, weakref.ref[Module]] = field(default_factory=dict)  # by their ids
+    names: dict[int, str] = field(default_factory=dict)  # of its modules, by their ids
 
     def number_of(self, function: Any) -> int:
         """The number of a compiled step function. A new one outdates the description."""
@@ -44,13 +46,12 @@ class Model:
         self.watch = None
         return len(self.functions) - 1
 
-    def probes(self) -> list[tuple[str, Tensor | None]]:
-        return [(name, dict(peek(ref(), "_parameters", {}).items()).get(key)) for name, ref, key in self.probed]
-
-    def parameters(self) -> list[tuple[str, Tensor | None]]:
+    def name_of(self, module: Module) -> str | None:
+        """None for a module that is not one of its own."""
         root = self.root()
-        modules = named_modules(root) if root is not None else {}
-        return [(join(prefix, key), p) for prefix, m in modules.items() for key, p in m._parameters.items()]
+        inner = unwrap(module)
+        name = self.names.get(id(inner))
+        return name if root is not None and name is not None and self.modules[id(inner)]() is inner else None
 
 
 @dataclass
@@ -72,6 +73,11 @@ class Member:
         self.has_parameters = has_parameters(module)
 
 
+def is_users_input(cls: type) -> bool:
+    """Whether a replay needs the description to bring this class of an input."""
+    return not cls.__module__.startswith("transformers.")
+
+
 def has_parameters(module: Module) -> bool:
     for inner in named_modules(module).values():
         state = state_of(inner)
@@ -86,26 +92,29 @@ class Models:
     def __init__(self, root: str) -> None:
         self._root = root
         self._members: dict[int, Member] = {}
-        self._started = time.monotonic()
-        self._spent = 0.0
+        self._budget = TimeBudget(_SHARE_OF_RUN, _FREE_SECONDS)
 
     def known(self, module: Module) -> Member | None:
         member = self._members.get(id(module))
         return member if member and member.module() is module and member.model.root() is not None else None
 
-    def all(self) -> set[Model]:
+    def _all(self) -> set[Model]:
         return {member.model for member in list(self._members.values())}
 
     def member(self, module: Module) -> Member | None:
         """None for a module without parameters that belongs to no known model, such as a criterion."""
-        if not self.known(module) and has_parameters(module):
-            started = time.monotonic()
-            outermost = _outermost(module) if self._has_time() else module
-            self._enrol(Model(weakref.ref(unwrap(outermost)), wrapper=weakref.ref(outermost)))
-            if not self.known(module):  # its parent does not register it
-                self._enrol(Model(weakref.ref(module)))
-            self._spent += time.monotonic() - started
+        member = self._members.get(id(module))
+        if member and member.arguments is not None and member.module() is module and member.model.root() is not None:
+            return member
         member = self.known(module)
+        if member is None and has_parameters(module):
+            has_time = self._budget.has_time
+            with self._budget:
+                outermost = _outermost(module) if has_time else module
+                self._enrol(Model(weakref.ref(unwrap(outermost)), wrapper=weakref.ref(outermost)))
+                if not self.known(module):  # its parent does not register it
+                    self._enrol(Model(weakref.ref(module)))
+            member = self.known(module)
         if member and member.arguments is None:
             member.learn_forward(module)
         return member
@@ -114,48 +123,35 @@ class Models:
         member = self.member(module)
         return member.name if member else None
 
-    def namer(self, model: Model) -> Callable[[Module], str | None]:
-        """A function that names the modules of ``model``, and no others."""
-
-        def name_of(module: Module) -> str | None:
-            member = self.known(unwrap(module))
-            return member.name if member and member.model is model else None
-
-        return name_of
-
-    def names_in(self, model: Model) -> dict[int, str]:
-        return {key: member.name for key, member in self._members.items() if member.model is model}
-
-    def _has_time(self) -> bool:
-        return self._spent < _FREE_SECONDS + _SHARE_OF_RUN * (time.monotonic() - self._started)
-
     def _enrol(self, model: Model) -> dict[str, Module]:
         root = model.root()
         modules = named_modules(root) if root is not None else {}
         self._members = {k: m for k, m in self._members.items() if m.model is not model and m.module() is not None}
         for name, module in modules.items():
             self._members[id(module)] = Member(weakref.ref(module), model, name)
+        model.modules = {id(module): weakref.ref(module) for module in modules.values()}
+        model.names = {id(module): name for name, module in modules.items()}
         return modules
 
     def redescribe(self, model: Model) -> Description | None:
         model.description = model.watch = None
-        if not self._has_time():
+        if not self._budget.has_time:
             return None
-        started = time.monotonic()
+        with self._budget:
+            return self._describe(model)
+
+    def _describe(self, model: Model) -> Description:
         modules = self._enrol(model)
         wrapper = model.wrapper() if model.wrapper else None
         casts = input_casts(modules[""] if wrapper is None else wrapper)
         functions = [function() for function in model.functions]
-        description = describe(modules, model.input_classes, self._root, functions, casts)
-        description.event.in_use = [other.description for other in self.all() if other.description is not None]
+        description = describe(modules, set(filter(is_users_input, model.input_classes)), self._root, functions, casts)
+        description.event.in_use = [other.description for other in self._all() if other.description is not None]
         model.description, model.watch = description.event.number, description.watch
-        owned = [(name, m, key, p) for name, m in modules.items() for key, p in m._parameters.items() if p is not None]
-        trained = [entry for entry in owned if entry[3].requires_grad] or owned
+        slots = parameter_slots(modules)
+        trained = [slot for slot in slots if getattr(slot.tensor, "requires_grad", False)] or slots
         spread = {(len(trained) - 1) * n // (_PROBED_PARAMETERS - 1) for n in range(_PROBED_PARAMETERS) if trained}
-        model.probed = [
-            (join(name, key), weakref.ref(m), key) for name, m, key, _ in (trained[n] for n in sorted(spread))
-        ]
-        self._spent += time.monotonic() - started
+        model.probed = [trained[n] for n in sorted(spread)]
         return description
 
 

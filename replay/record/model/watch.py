@@ -5,13 +5,14 @@ Nothing here keeps a module or a tensor alive: that would hold GPU memory which 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import time
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.jit import ScriptModule
@@ -22,6 +23,7 @@ from ...frameworks.peek import defines, peek, state_of
 from ...frameworks.wrappers import own_class
 from ...store.format import SCALARS
 from ...store.records import PlaceKind
+from ..budget import EVIDENCE_SHARE, TimeBudget
 from .reach import is_user_module
 
 # Where a value lives: "attribute", "buffer" or "config" of a module by name, or a "global" of a function by number.
@@ -29,10 +31,12 @@ Place = tuple[PlaceKind, Any, str]
 
 _MAX_WATCHED_FLOATS = 1024
 _ALWAYS_WHOLE = 128  # modules
-_SHARE_OF_TIME, _MAX_SECONDS_UNSEEN = 0.001, 2.0
+_MAX_SECONDS_UNSEEN = 2.0
 _dtype = operator.attrgetter("dtype")
 _values = operator.methodcaller("values")
 _shape = operator.attrgetter("shape")
+_state = operator.attrgetter("__dict__")
+_is_set = functools.partial(operator.is_not, None)
 
 
 def _token(value: Any) -> Any:
@@ -49,16 +53,9 @@ def _token(value: Any) -> Any:
     return base.__len__(value), [item if type(item) in SCALARS else id(item) for item in items]
 
 
-def _each(states: list[dict[str, Any]], name: str) -> Iterator[Any]:
-    return filter(None, map(dict.get, states, itertools.repeat(name)))
-
-
-def _members(states: list[dict[str, Any]], name: str) -> Iterator[Any]:
-    return itertools.chain.from_iterable(map(_values, _each(states, name)))
-
-
 def _parameters(states: list[dict[str, Any]]) -> list[Tensor]:
-    return [p for p in _members(states, "_parameters") if p is not None]
+    tables = filter(None, map(dict.get, states, itertools.repeat("_parameters")))
+    return list(filter(_is_set, itertools.chain.from_iterable(map(_values, tables))))
 
 
 def config_state(module: Module) -> dict[str, Any]:
@@ -104,9 +101,8 @@ def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Pl
             yield from ((("config", name, key), value) for key, value in public if type(value) in SCALARS)
 
 
-class State(NamedTuple):
-    changes: list[tuple[Place, Any]]
-    training: bool | str  # one flag for all modules, or a 0 or 1 for each
+# The values that have changed, and one training flag for all modules or a 0 or 1 for each.
+State = tuple[list[tuple[Place, Any]], bool | str]
 
 
 class Watch:
@@ -125,8 +121,9 @@ class Watch:
             key = {name: module for name, module in modules.items() if name in owners or _steers(module)}
             self._key = _Group(key, [(p, v) for p, v in watched if p[0] == "global" or p[1] in key], functions)
             self._key_names = set(key)
-        self._due = 0.0
-        self._others = State([], True)  # what the last whole look saw beyond the key modules
+        self._budget = TimeBudget(EVIDENCE_SHARE)
+        self._seen_at = 0.0
+        self._others: State = [], True  # what the last whole look saw beyond the key modules
         self._key_training: bool | str | None = None
 
     def look(self, is_decoding: bool = False) -> State | None:
@@ -134,17 +131,21 @@ class Watch:
         key = self._key.look(at_structure=not is_decoding)
         if key is None or self._key is self._all:
             return key
-        started = time.monotonic()
-        if (started >= self._due and not is_decoding) or key.training != self._key_training:
-            whole = self._all.look()
+        changes, training = key
+        now = time.monotonic()
+        is_due = now >= self._budget.due or now - self._seen_at >= _MAX_SECONDS_UNSEEN
+        if (is_due and not is_decoding) or training != self._key_training:
+            with self._budget:
+                whole = self._all.look()
             if whole is None:
                 return None
-            others = [(p, v) for p, v in whole.changes if p[0] != "global" and p[1] not in self._key_names]
+            others = [(p, v) for p, v in whole[0] if p[0] != "global" and p[1] not in self._key_names]
             if any(type(value) not in SCALARS for _, value in others):
                 return None  # keeping it until the next whole look would keep it alive
-            self._others, self._key_training = State(others, whole.training), key.training
-            self._due = started + min(_MAX_SECONDS_UNSEEN, (time.monotonic() - started) / _SHARE_OF_TIME)
-        return State(key.changes + self._others.changes, self._others.training)
+            self._others = others, whole[1]
+            self._key_training = training
+            self._seen_at = now
+        return changes + self._others[0], self._others[1]
 
 
 def _steers(module: Module) -> bool:
@@ -159,31 +160,27 @@ class _Group:
         self._modules = [weakref.ref(module) for module in modules.values()]
         self._number = {name: number for number, name in enumerate(modules)}
         self._globals = [function.__globals__ for function in functions]
-        states = self._states() or []
+        states = list(map(_state, modules.values()))
         self._sharded = any("ds_shape" in vars(p) for p in _parameters(states))
         self._flat = any("_flat_param" in state or "_flat_param" in state.get("_parameters", ()) for state in states)
         self._structure = self._read_structure(states)
         # Scalars are the many, and are compared without a Python-level loop.
         many = [(place, value) for place, value in watched if type(value) in SCALARS]
         self._places = [place for place, _ in many]
-        self._tables = list(dict.fromkeys(place[:2] for place in self._places if place[0] != "attribute"))
-        after_states = {table: len(modules) + number for number, table in enumerate(self._tables)}
-        self._owners = [self._number[p[1]] if p[0] == "attribute" else after_states[p[:2]] for p in self._places]
+        self._tables = list(dict.fromkeys(place[:2] for place, _ in watched if place[0] != "attribute"))
+        # A place's holder is a module's state, or one of the tables that follow the states.
+        holders = {("attribute", name): number for name, number in self._number.items()}
+        holders |= {table: len(modules) + number for number, table in enumerate(self._tables)}
+        self._owners = [holders[place[:2]] for place in self._places]
         self._keys = [place[2] for place in self._places]
         self._values = [value for _, value in many]
-        self._others = [(place, _token(value)) for place, value in watched if type(value) not in SCALARS]
-
-    def _states(self) -> list[dict[str, Any]] | None:
-        """Each module's ``__dict__``, or None once a module is gone."""
-        try:
-            return [ref().__dict__ for ref in self._modules]
-        except AttributeError:
-            return None
+        self._others = [(p, holders[p[:2]], _token(value)) for p, value in watched if type(value) not in SCALARS]
 
     def _read_structure(self, states: list[dict[str, Any]]) -> Any:
-        children = list(map(id, _members(states, "_modules")))
-        hooks = [sum(map(len, _each(states, kind))) for kind in ("_forward_pre_hooks", "_forward_hooks")]
-        outline = children, hooks, sum(map(len, states))
+        tables = filter(None, map(dict.get, states, itertools.repeat("_modules")))
+        outline = [list(map(id, itertools.chain.from_iterable(map(_values, tables)))), sum(map(len, states))]
+        for hooks in ("_forward_pre_hooks", "_forward_hooks"):
+            outline.append(sum(map(len, filter(None, map(dict.get, states, itertools.repeat(hooks))))))
         if self._flat:
             return outline
         parameters = _parameters(states)
@@ -198,26 +195,32 @@ class _Group:
             return None
 
     def look(self, at_structure: bool = True) -> State | None:
-        states = self._states()
-        if states is None or (at_structure and self._read_structure(states) != self._structure):
+        try:
+            states = list(map(_state, map(weakref.ref.__call__, self._modules)))
+        except AttributeError:  # a module is gone
             return None
-        flags = list(map(dict.get, states, itertools.repeat("training")))
-        return State(self._changes(states), all(flags) or (any(flags) and "".join("01"[bool(flag)] for flag in flags)))
-
-    def _changes(self, states: list[dict[str, Any]]) -> list[tuple[Place, Any]]:
-        holders = [*states, *(self._holder(kind, owner, states) for kind, owner in self._tables)]
+        if at_structure and self._read_structure(states) != self._structure:
+            return None
+        holders = states.copy()
+        for kind, owner in self._tables:
+            if kind == "global":
+                holders.append(self._globals[owner])
+            elif kind == "config":
+                config = states[self._number[owner]].get("config")
+                holders.append(object.__getattribute__(config, "__dict__") if type(config).__dictoffset__ else {})
+            else:
+                holders.append(states[self._number[owner]]["_buffers"])
         now = list(map(dict.get, map(holders.__getitem__, self._owners), self._keys))
-        changed = list(itertools.compress(zip(self._places, now), map(operator.is_not, now, self._values)))
-        for place, before in self._others:
-            value = self._holder(place[0], place[1], states).get(place[2])
-            if type(value) in SCALARS or _token(value) != before:
-                changed.append((place, value))
-        return changed
-
-    def _holder(self, kind: PlaceKind, owner: Any, states: list[dict[str, Any]]) -> dict[str, Any]:
-        if kind == "global":
-            return self._globals[owner]
-        state = states[self._number[owner]]
-        if kind == "config":
-            return state_of(state.get("config"))
-        return state["_buffers"] if kind == "buffer" else state
+        changes = list(itertools.compress(zip(self._places, now), map(operator.is_not, now, self._values)))
+        for place, holder, before in self._others:
+            value = holders[holder].get(place[2])
+            if type(value) is Tensor and not (value.is_nested or value.is_inference()):  # the usual case of `_token`
+                has_changed = (id(value), value.shape, value._version) != before
+            else:
+                has_changed = type(value) in SCALARS or _token(value) != before
+            if has_changed:
+                changes.append((place, value))
+        flags = list(map(dict.get, states, itertools.repeat("training")))
+        if all(flags) or not any(flags):
+            return changes, all(flags)
+        return changes, "".join("01"[bool(flag)] for flag in flags)

@@ -1,1 +1,1 @@
-"""Watch for the birth of a NaN, with no sync. docs/nan.md has the method."""
+"""Watch for the birth of a NaN. `watch.py` has the method."""

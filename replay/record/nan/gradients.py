@@ -1,17 +1,28 @@
-"""Mark a few gradients during a backward pass: at a model's two ends, and around ops that have no slope somewhere."""
+"""Find a birth in the backward pass, from the gradients around the ops that have no slope somewhere.
+
+The graph is searched for such ops only when its size is new. Later steps follow the paths that the
+search found, so a model without any, as most transformers are, gets no hook and pays nothing.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from ... import torchapi
+from ...store.nan import Birth
+from ..budget import EVIDENCE_SHARE, TimeBudget
 from . import autograd
 from .autograd import Node
-from .marks import Mark, is_readable
+from .marks import Mark, is_readable, row_sums
+from .trace import CallTrace, Found, place_of
 
 # Ops whose gradient can be infinite at finite arguments, or at a result that the forward pass went on to mask.
 SINGULAR = frozenset(
@@ -21,19 +32,28 @@ SINGULAR = frozenset(
         *("linalg_svd", "linalg_eigh", "linalg_eig", "linalg_cholesky_ex", "linalg_det", "linalg_slogdet", "ctc_loss"),
     }
 )
-_MOST_VISITED, _MOST_MARKS, _MOST_WATCHED = 400, 256, 64
+_OPS_AT_EACH_STEP, _OPS_AT_A_SEARCH = 4, 32  # those nearest the loss
+_MOST_SIZES = 256
+_HELD_ELEMENTS = 1 << 16  # a larger gradient leaves its row sums
+_FREE_SECONDS = 1.0
+
+_Path = tuple[list[int], type]  # which input to follow at each node from the root on, and what lies at the end
 
 
-class Gradient(NamedTuple):
-    """A mark from the backward pass. At a singular op, ``before`` marks what that op was given."""
+@dataclass(slots=True)
+class Gradient:
+    """One that a singular op made or was given, or without ``op`` that of a model's output."""
 
-    mark: Mark
-    op: str | None = None
-    number: int | None = None
-    before: Mark | None = None
+    values: Tensor  # itself, or its row sums
+    shape: torch.Size
+    op: str | None
+    number: int
+    given: Gradient | None = None
+    was_given: bool = False
+    is_finite: bool = True  # known once the flags have been read
 
 
-def _is_singular(node: Node) -> bool:
+def is_singular(node: Node) -> bool:
     op = autograd.op_of(node)
     if op == "pow":
         exponent = autograd.exponent_of(node)
@@ -43,54 +63,126 @@ def _is_singular(node: Node) -> bool:
     return op in SINGULAR
 
 
-class Gradients:
-    def __init__(self, safely: Callable[..., Any]) -> None:
-        self._safely = safely
-        self._found: list[Gradient] | None = None  # None outside the job's own backward pass
+class GradientHooks:
+    """They exist only while one of the job's backward passes runs."""
+
+    def __init__(self) -> None:
+        self._held: list[Gradient] = []
         self._handles: list[Any] = []
-        self._depths: dict[int, int] = {}  # by a graph's size: how far down its singular ops lie
+        self._paths: dict[int, list[_Path]] = {}  # by a graph's size
+        self._latest: list[_Path] = []
+        self._budget = TimeBudget(EVIDENCE_SHARE, _FREE_SECONDS)
 
-    def watch(self, tensor: Tensor, reached: Callable[[], None] = lambda: None) -> bool:
-        """Mark the gradient of ``tensor``. False if it will have none."""
-        edge = autograd.edge_of(tensor) if is_readable(tensor) else None
-        if edge is not None:
-            self._keep(edge.node.register_prehook(functools.partial(self._safely, self._at_end, edge.output, reached)))
-        return edge is not None
+    def watch_singular_ops(self, root: Node, size: int) -> None:
+        """Graphs of one ``size`` are taken to be alike."""
+        paths = self._paths.get(size)
+        if paths is None and self._budget.has_time:
+            with self._budget:
+                paths = _search(root)
+            if len(self._paths) >= _MOST_SIZES:
+                self._paths.clear()
+            self._paths[size] = self._latest = paths[:_OPS_AT_EACH_STEP]
+        for turns, kind in self._latest if paths is None else paths:
+            node = root
+            try:
+                for turn in turns:
+                    node = node.next_functions[turn][0]
+            except (IndexError, AttributeError):  # this graph is another
+                continue
+            if type(node) is kind:
+                hook = functools.partial(self._at_op, autograd.op_of(node), autograd.number_of(node))
+                self._handles.append(node.register_hook(hook))
 
-    def begin(self, roots: list[Node], size: int, most: int) -> None:
-        """Graphs of one ``size`` are taken to be alike, so most steps search nothing."""
-        self._found = []
-        depth = self._depths.get(size, _MOST_VISITED)
-        nodes = itertools.islice(autograd.newest_first(roots), depth) if depth else ()
-        singular = [(place, node) for place, node in enumerate(nodes, 1) if _is_singular(node)]
-        if len(self._depths) > _MOST_WATCHED:
-            self._depths.clear()
-        self._depths[size] = singular[:most][-1][0] if singular else 0
-        for _, node in singular[:most]:
-            place = autograd.op_of(node), autograd.number_of(node)
-            self._keep(node.register_hook(functools.partial(self._safely, self._at_op, *place)))
+    def watch_output(self, edge: autograd.Edge) -> None:
+        """The gradient of a model's output shows the rows of a NaN that the loop makes, or that a target brings."""
 
-    def end(self, keeps_graph: bool) -> list[Gradient]:
-        found, self._found = self._found or [], None
-        if keeps_graph:  # or the next pass over this graph would have each hook twice
-            for handle in self._handles:
-                handle.remove()
-        self._handles.clear()
-        return found
+        def hook(gradients: Sequence[Tensor]) -> None:
+            self._hold(gradients[edge.output], None, 0)
 
-    def _keep(self, handle: Any) -> None:
-        self._handles.append(handle)
-        del self._handles[:-_MOST_WATCHED]
+        self._handles.append(edge.node.register_prehook(hook))
 
-    def _has_room(self) -> bool:
-        return self._found is not None and len(self._found) < _MOST_MARKS
+    def remove(self) -> list[Gradient]:
+        """Returns the gradients, in the order of the pass."""
+        for handle in self._handles:
+            handle.remove()
+        held = self._held
+        self._held = []
+        self._handles = []
+        return held
 
-    def _at_end(self, _: object, output: int, reached: Callable[[], None], gradients: Sequence[Tensor]) -> None:
-        if self._found is not None and self._has_room() and is_readable(gradients[output]):
-            reached()
-            self._found.append(Gradient(Mark(gradients[output])))
+    def _at_op(self, op: str, number: int, made: Sequence[Tensor], given: Sequence[Tensor]) -> None:
+        before = self._hold(given[0], op, number)
+        if before is not None:
+            before.was_given = True
+            for values in made:
+                if gradient := self._hold(values, op, number):
+                    gradient.given = before
 
-    def _at_op(self, _: object, op: str, number: int, made: Sequence[Tensor], given: Sequence[Tensor]) -> None:
-        if self._found is not None and self._has_room() and is_readable(given[0]):
-            before = Mark(given[0])
-            self._found += [Gradient(Mark(gradient), op, number, before) for gradient in made if is_readable(gradient)]
+    def _hold(self, values: Tensor, op: str | None, number: int) -> Gradient | None:
+        # This runs on autograd's thread, outside the gate. Without it, a birth is only less exact.
+        with contextlib.suppress(torch.cuda.OutOfMemoryError), torchapi.unobserved():
+            if is_readable(values):
+                is_small = values.untyped_storage().nbytes() <= _HELD_ELEMENTS * values.element_size() >= values.nbytes
+                self._held.append(Gradient(values.detach() if is_small else row_sums(values), values.shape, op, number))
+                return self._held[-1]
+        return None
+
+
+def _search(root: Node) -> list[_Path]:
+    """The shortest paths to the singular ops that a backward pass meets first."""
+    reached: dict[Node, tuple[Node, int] | None] = {root: None}
+    nodes = [root]
+    for node in nodes:
+        for turn, (below, _) in enumerate(node.next_functions):
+            if below is not None and below not in reached:
+                reached[below] = node, turn
+                nodes.append(below)
+    paths = []
+    for node in sorted(filter(is_singular, nodes), key=autograd.number_of, reverse=True)[:_OPS_AT_A_SEARCH]:
+        turns = []
+        step = reached[node]
+        while step is not None:
+            turns.append(step[1])
+            step = reached[step[0]]
+        paths.append((turns[::-1], type(node)))
+    return paths
+
+
+def flags_of(gradients: list[Gradient], device: torch.device) -> Tensor:
+    """One float32 for each, which is finite if the gradient is."""
+    largest = autograd.largest_magnitudes([gradient.values for gradient in gradients])
+    if len({flag.device for flag in largest}) > 1:
+        largest = [flag.to(device, non_blocking=device.type != "cpu") for flag in largest]
+    return torch.stack(largest).float()
+
+
+def backward_birth(
+    gradients: list[Gradient], flags: Sequence[float], traces: Sequence[CallTrace], may_block: bool
+) -> Found | None:
+    """None if each gradient is finite. Its rows take a blocking copy."""
+    for gradient, flag in zip(gradients, flags):
+        gradient.is_finite = math.isfinite(flag)
+    bad = [gradient for gradient in gradients if not gradient.is_finite and not gradient.was_given]
+    if not bad:
+        return None
+    shown = [gradient for gradient in bad if gradient.shape and (may_block or gradient.values.is_cpu)][:6]
+    sums = [row_sums(g.values) if g.values.shape == g.shape else g.values for g in shown]
+    spreads = [Mark(values, gradient.shape).spread() for values, gradient in zip(sums, shown)]
+    first = bad[0]
+    if first.given is None or not first.given.is_finite:
+        return Found(Birth("backward", spreads=spreads), traces[-1] if traces else None)
+    found = place_of([first.number], traces, "backward")
+    return Found(replace(found.birth, op=first.op, spreads=spreads), found.trace)
+
+
+def completed(forward: Birth, backward: Found | None) -> Birth:
+    """An op that made a NaN of finite values, such as 0 / 0, does the same to its gradient, and in the same rows."""
+    if backward is None or forward.input:
+        return forward
+    birth = backward.birth
+    op = forward.op
+    is_exact = not (forward.narrowed or birth.narrowed or forward.came_in)
+    if is_exact and (birth.module, birth.in_loop) == (forward.module, forward.in_loop):
+        op = op or birth.op
+    spreads = forward.spreads if forward.spreads and not forward.in_loop else [*forward.spreads, *birth.spreads]
+    return replace(forward, op=op, likely_op=None if op else forward.likely_op, spreads=spreads)

@@ -1,9 +1,16 @@
-"""Find a birth in the forward pass from the values that autograd still holds."""
+"""Find a birth in the forward pass from the values that are still alive as the backward pass begins.
+
+Those are what autograd has saved, and what the job or a checkpoint holds. The walk goes back from a
+value that is not finite to the earliest such one, and on until each path meets a finite value. The
+ops in between are the candidates. Only what flows into the value counts, so a NaN that was masked
+on the way does not.
+"""
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,10 +19,9 @@ from torch import Tensor
 from ...store.nan import Birth, Spread
 from . import autograd
 from .autograd import Edge, Node
-from .gradients import SINGULAR
-from .marks import Mark, is_readable, read_now
-from .passage import Passage
-from .places import Found, place_of
+from .gradients import SINGULAR, is_singular
+from .marks import Mark, is_readable, mark_of
+from .trace import CallTrace, Found, place_of
 
 # These only move values.
 _MOVERS = frozenset(
@@ -31,16 +37,27 @@ _ARGUMENTS = frozenset({"self", "other", "input", "target", "mat1", "mat2", "wei
 _SPREADS_AT_EACH_END = 3
 
 
-class _Graph:
-    def __init__(self, root: Edge, value: Tensor, passages: Sequence[Passage]) -> None:
+def _live_values() -> Iterator[tuple[Edge, Tensor]]:
+    """The results of ops that anyone still holds. A checkpoint keeps its inputs, and nothing else."""
+    for found in gc.get_referrers(Tensor):
+        if type(found) is Tensor and found.requires_grad and (edge := autograd.edge_of(found)):
+            yield edge, found
+
+
+class Graph:
+    """What lies above ``root``, whose ``value`` is not finite."""
+
+    def __init__(self, root: Edge, value: Tensor, traces: Sequence[CallTrace]) -> None:
+        self._root = root
+        self._traces = traces
+        self._nodes = dict.fromkeys(autograd.newest_first([root.node]))
         self.values: dict[Edge, Tensor] = {root: value}
         self.constants: dict[Node, list[Tensor]] = {}  # saved arguments without a gradient
         self._marks: dict[int, tuple[Tensor, Mark]] = {}
-        outputs = (span.output() for passage in passages for span in passage.spans if span.output)
-        for output in outputs:  # a checkpoint keeps its inputs alive, and nothing else
-            if output is not None and is_readable(output) and (edge := autograd.edge_of(output)):
-                self.values.setdefault(edge, output)
-        for node in autograd.newest_first([root.node]):
+        for edge, tensor in _live_values():
+            if edge.node in self._nodes and is_readable(tensor):
+                self.values.setdefault(edge, tensor)
+        for node in self._nodes:
             for name, tensor in autograd.saved_by(node):
                 if is_readable(tensor):
                     self._file(node, name, tensor)
@@ -55,7 +72,7 @@ class _Graph:
 
     def mark(self, tensor: Tensor) -> Mark:
         if id(tensor) not in self._marks:
-            self._marks[id(tensor)] = tensor, read_now(tensor)
+            self._marks[id(tensor)] = tensor, mark_of(tensor)
         return self._marks[id(tensor)][1]
 
     def is_bad(self, edge: Edge) -> bool | None:
@@ -95,71 +112,84 @@ class _Graph:
             value = value.reshape(shape)
         return self.mark(value).spread()
 
+    def outputs_of_last_call(self) -> list[Edge]:
+        """The values that the loop took from the model."""
+        if not self._traces:
+            return []
+        last = self._traces[-1]
+        in_loop = [node for node in self._nodes if last.end <= autograd.number_of(node)]
+        taken = (edge for node in in_loop for edge in autograd.inputs_of(node))
+        return list(dict.fromkeys(edge for edge in taken if last.first <= autograd.number_of(edge.node) < last.end))[:2]
 
-def birth_in_graph(value: Tensor, passages: Sequence[Passage]) -> Found | None:
-    """``value`` is not finite. Only what flows into it counts, so a NaN that was masked on the way does not."""
-    root = autograd.edge_of(value)
-    if root is None:
-        return None
-    graph = _Graph(root, value, passages)
-    bad = sorted(graph.above(root)[1], key=lambda edge: autograd.number_of(edge.node))
-    computed = [edge for edge in bad if autograd.leaf_of(edge.node) is None]
-    nodes, entered = graph.above(computed[0])
-    shaped = [edge for edge in computed if graph.values[edge].dim()]
-    ends = dict.fromkeys([*shaped[:_SPREADS_AT_EACH_END], *shaped[-_SPREADS_AT_EACH_END:]])
-    spreads = [graph.spread(edge) for edge in ends]
+    def birth(self) -> Found:
+        bad = sorted(self.above(self._root)[1], key=lambda edge: autograd.number_of(edge.node))
+        computed = [edge for edge in bad if autograd.leaf_of(edge.node) is None]
+        nodes, entered = self.above(computed[0])
+        shaped = [edge for edge in computed if self.values[edge].dim()]
+        ends = dict.fromkeys([*shaped[:_SPREADS_AT_EACH_END], *shaped[-_SPREADS_AT_EACH_END:]])
+        spreads = [self.spread(edge) for edge in ends]
 
-    users = [node for node in nodes if any(graph.mark(held).is_spoiled for held in graph.constants.get(node, ()))]
-    users += [node for node in nodes if set(autograd.inputs_of(node)) & set(entered[1:])]
-    if users:  # it was made where autograd does not look
-        found = place_of([min(map(autograd.number_of, users))], passages)
-        birth = Birth("forward", seen_in=found.birth.module, from_outside=True, spreads=spreads)
-        return Found(_with_inputs(birth, found.passage, graph), found.passage)
+        users = [node for node in nodes if any(self.mark(held).is_spoiled for held in self.constants.get(node, ()))]
+        users += [node for node in nodes if set(autograd.inputs_of(node)) & set(entered[1:])]
+        if users:
+            found = self._came_in(min(users, key=autograd.number_of), spreads)
+        else:
+            found = self._made_by_one_of(nodes, computed[0], spreads)
+        if found.birth.from_outside and found.trace and not found.birth.in_loop:
+            for name, given in found.trace.live_inputs():
+                if (mark := mark_of(given)).is_spoiled:
+                    birth = Birth("forward", from_outside=True, input=name, spreads=[mark.spread(), *spreads])
+                    return Found(birth, found.trace)
+        return found
 
-    has_nan = graph.mark(graph.values[computed[0]]).has_nan
-    makers = [node for node in nodes if not graph.only_carries(node, has_nan)] or nodes
-    found = place_of(list(map(autograd.number_of, makers)), passages)
-    hides_modules = any(autograd.is_custom(node) and _runs_modules(node) for node in makers)
-    birth = replace(
-        found.birth,
-        op=autograd.op_of(makers[0]) if len(makers) == 1 and not autograd.is_custom(makers[0]) else None,
-        narrowed=found.birth.narrowed or hides_modules,
-        from_outside=any(map(autograd.takes_a_constant, makers)) or not autograd.inputs_of(nodes[-1]),
-        spreads=spreads,
-    )
-    if hides_modules and len(makers) == 1 and (name := _module_that_returned(computed[0], passages)):
-        birth = replace(birth, module=name)
-    if birth.from_outside:
-        birth = _with_inputs(birth, found.passage, graph)
-    return Found(birth, found.passage)
+    def _came_in(self, user: Node, spreads: list[Spread]) -> Found:
+        """It was made where autograd does not look, and not in the op that first saved it."""
+        place, trace = place_of([autograd.number_of(user)], self._traces)
+        birth = Birth("forward", seen_in=place.module, from_outside=True, came_in=True, spreads=spreads)
+        return Found(replace(birth, used_by=None if autograd.is_custom(user) else autograd.op_of(user)), trace)
+
+    def _made_by_one_of(self, nodes: list[Node], earliest: Edge, spreads: list[Spread]) -> Found:
+        has_nan = self.mark(self.values[earliest]).has_nan
+        makers = [node for node in nodes if not self.only_carries(node, has_nan)] or nodes
+        place, trace = place_of(list(map(autograd.number_of, makers)), self._traces)
+        hides_modules = any(autograd.is_custom(node) and _runs_modules(node) for node in makers)
+        module = place.module
+        if hides_modules and len(makers) == 1 and trace:
+            module = trace.checkpointed_layer(autograd.number_of(earliest.node)) or module
+        # A constant that autograd has not kept, such as one that is added, may have brought it.
+        has_unseen_constant = any(autograd.takes_a_constant(node) and node not in self.constants for node in makers)
+        is_one_op = len(makers) == 1 and not autograd.is_custom(makers[0])
+        op = autograd.op_of(makers[0]) if is_one_op and not _may_add_it(makers[0]) else None
+        singular = {autograd.op_of(node) for node in makers if is_singular(node)}
+        is_likely = len(singular) == 1 and not (op or place.narrowed or has_unseen_constant)
+        birth = replace(
+            place,
+            module=module,
+            op=op,
+            likely_op=singular.pop() if is_likely else None,
+            narrowed=place.narrowed or hides_modules,
+            from_outside=any(map(autograd.takes_a_constant, makers)) or not autograd.inputs_of(nodes[-1]),
+            spreads=spreads,
+        )
+        return Found(birth, trace)
 
 
 def _runs_modules(node: Node) -> bool:
     return any(word in autograd.op_of(node) for word in ("checkpoint", "compiled", "graphed"))
 
 
-def _module_that_returned(edge: Edge, passages: Sequence[Passage]) -> str | None:
-    """A reentrant checkpoint is one node, made just before the layer that it runs."""
-    number = autograd.number_of(edge.node)
-    called = [(passage, span) for passage in passages for span in passage.spans if span.first == span.end == number + 1]
-    parents = {span.parent for _, span in called} - {span for _, span in called}
-    outermost = [(passage, span) for passage, span in called if span.parent in parents]
-    return outermost[0][0].name_of(outermost[0][1]) if len(outermost) == 1 else None
+def _may_add_it(node: Node) -> bool:
+    """Whether it merges in a constant that it does not save, and which may have held the NaN."""
+    return autograd.takes_a_constant(node) and autograd.op_of(node) in _MOVERS | _SUMS_AND_CASTS | {"where"}
 
 
-def _with_inputs(birth: Birth, passage: Passage | None, graph: _Graph) -> Birth:
-    if passage is None or birth.in_loop:
-        return birth
-    for name, reference in passage.inputs.items():
-        given = reference()
-        if given is not None and is_readable(given) and not given.requires_grad and graph.mark(given).is_spoiled:
-            return Birth("forward", from_outside=True, input=name, spreads=[graph.mark(given).spread(), *birth.spreads])
-    return birth
-
-
-def latest_bad_value(operand: Tensor, passages: Sequence[Passage]) -> Tensor | None:
+def latest_bad_value(operand: Tensor, traces: Sequence[CallTrace]) -> Tensor | None:
     """For an op that is about to assert: its operand, or else the latest module output, if that is not finite."""
-    outputs = (span.output() for passage in passages[-1:] for span in reversed(passage.spans) if span.output)
-    values = (value for value in (operand, *outputs) if value is not None and is_readable(value))
-    latest = next(values, None)
-    return latest if latest is not None and read_now(latest).is_spoiled else None
+    latest = operand if is_readable(operand) else None
+    if latest is None and traces:
+        ends = {end - 1 for _, first, end in traces[-1].inner_calls() if first < end}
+        ends.add(traces[-1].end - 1)
+        numbered = ((autograd.number_of(edge.node), value) for edge, value in _live_values())
+        outputs = {number: value for number, value in numbered if number in ends and is_readable(value)}
+        latest = outputs[max(outputs)] if outputs else None
+    return latest if latest is not None and mark_of(latest).is_spoiled else None

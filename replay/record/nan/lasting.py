@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
+from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...store.filing.steps import Step
 from ...store.nan import FAULT_RECORD, LASTING_RECORD, NAN_MARKER, Birth, Lasted
 from ...store.records import NanRecord
 from ..journal import Journal
@@ -17,53 +18,109 @@ from .scans import Entry, Scan
 _LOSSES_IN_A_ROW = 8  # behind a GradScaler the weights stay finite, while the job learns nothing
 _MOST_SCANS_IN_DOUBT = 1024
 _NAMES_KEPT = 20
+_LOSSES_KEPT = 64
+_DIVERGED = 100.0  # times the earlier losses
 
 
 class Candidate(NamedTuple):
     birth: Birth
-    step: Step
+    step: int
     since: int | None = None  # an earlier step that it may belong to
+    rising_losses: tuple[float, ...] = ()
 
 
 class Lasting:
-    """It is told of backward passes and of scans in the order in which the device ran them."""
+    """It is told of backward passes, sums and scans in the order in which the device ran them.
+
+    It counts in model calls, and asks the journal for their steps only once something is wrong.
+    """
 
     def __init__(self, journal: Journal) -> None:
         self.settled = False
-        self.pending: Candidate | None = None  # the earliest that may yet reach the weights
+        self.is_in_doubt = False  # a birth may yet reach the weights
+        self.has_seen_a_pass = False
         self.journal = journal
+        self._pending: Candidate | None = None  # the earliest such one
+        self._pending_flag: str | None = None  # the parameter whose gradient it has spoiled
+        self._seems_skipped = False  # by that parameter, until a scan has seen them all
         self._streak: Candidate | None = None
         self._streak_length = self._scans_in_doubt = 0
-        self._last_backward: Step | None = None
+        self._last_backward = 0  # its call
         self._first_since_update: int | None = None
+        self._losses: deque[float] = deque(maxlen=_LOSSES_KEPT)  # the finite ones
+        self._sums: dict[str, float] = {}
         self._weights: dict[Entry, float] = {}
         self._never_finite: set[str] = set()  # as a CRF's forbidden transitions
         self._loaded_with_nan: list[str] = []
-        self._had_finite_loss = self._written = self._has_fault = self._sampled_only = False
+        self._written = self._has_fault = self._was_scanned = False
         self._global_step: int | None = None
 
     @property
     def _in_a_streak(self) -> bool:
         return self._streak_length >= _LOSSES_IN_A_ROW
 
-    def backward_ran(self, step: Step, born: Candidate | None, loss_is_finite: bool) -> None:
+    def backward_ran(
+        self, call: int, loss: float, birth: Birth | None, born_in: int, flagged: str | None, flag_is_finite: bool
+    ) -> None:
+        """``born_in`` is the birth's call, and ``flagged`` the parameter whose gradient was summed."""
         if self.settled:
             return
+        born = self._candidate(birth, born_in) if birth else None
+        loss_is_finite = math.isfinite(loss)
         if born and not loss_is_finite:
             born = self._allowing_for_weights(born)
-        self._last_backward, self._had_finite_loss = step, self._had_finite_loss or loss_is_finite
-        self._first_since_update = step.number if self._first_since_update is None else self._first_since_update
-        self._count_losses(None if loss_is_finite else born)
-        if born and not self.pending:
+        if loss_is_finite:
+            self._losses.append(loss)
+        self.has_seen_a_pass = True
+        self._last_backward = call
+        if self._first_since_update is None:
+            self._first_since_update = call
+        if self._streak or not loss_is_finite:
+            self._count_losses(None if loss_is_finite else born)
+        if flagged and flagged == self._pending_flag and flag_is_finite:
+            self._seems_skipped = True
+        if born and (self._pending is None or self._seems_skipped):
             self._suspect(born)
+            self._pending_flag = None if flag_is_finite else flagged
+        self._was_scanned = False
+
+    def weight_summed(self, name: str, total: float, after_update: bool) -> None:
+        """The sum of one parameter, at an update or at the end of a backward pass."""
+        before = self._sums.get(name, total)
+        if self.settled or not self.has_seen_a_pass:
+            return
+        if not math.isfinite(total):
+            if name not in self._never_finite:
+                self._settle_on_weights([name])
+            return
+        self._sums[name] = total
+        if after_update or total != before:
+            self._first_since_update = None
+            self._seems_skipped |= self._pending is not None and self._pending_flag in (name, None) and total != before
+
+    def rising_losses(self) -> tuple[float, ...]:
+        """If the latest losses are far above the earlier ones: one of those, and the latest."""
+        sizes = list(map(abs, self._losses))
+        usual = max(sizes[: max(1, len(sizes) // 3)], default=0.0)
+        if len(sizes) < 3 or sizes[-1] < _DIVERGED * max(usual, 1.0) or sizes[-2] < math.sqrt(_DIVERGED) * usual:
+            return ()
+        return self._losses[0], *list(self._losses)[1:][-3:]
+
+    def _step_of(self, call: int) -> int:
+        return self.journal.step_of_call(call) or 0
+
+    def _candidate(self, birth: Birth, call: int, since: int | None = None) -> Candidate:
+        step = self._step_of(call)
+        earlier = None if since is None else self._step_of(since)
+        return Candidate(birth, step, earlier if earlier != step else None, self.rising_losses())
 
     def _allowing_for_weights(self, born: Candidate) -> Candidate:
-        if self._loaded_with_nan and not self._had_finite_loss and not born.birth.input:
+        if self._loaded_with_nan and not self._losses and not born.birth.input:
             return Candidate(Birth("loaded"), born.step)
         first = born.birth.spreads[0] if born.birth.spreads else None
         in_all_rows = first is not None and first.first is not None and len(first.first) == first.shape[0] > 1
-        if in_all_rows and self._sampled_only and self._last_backward and not born.birth.input:
-            return born._replace(since=self._last_backward.number)  # a weight outside the sample would do the same
+        if in_all_rows and self.has_seen_a_pass and not self._was_scanned and not born.birth.input:
+            return born._replace(since=self._step_of(self._last_backward))  # a spoiled weight would do the same
         return born
 
     def _count_losses(self, born: Candidate | None) -> None:
@@ -72,7 +129,7 @@ class Lasting:
                 had_lasted, self._streak, self._streak_length = self._in_a_streak, None, 0
                 self.journal.let_go("streak")
                 if had_lasted:
-                    self._write(self.pending)
+                    self._write(self._pending)
             return
         if self._streak is None:
             self._streak = born
@@ -80,11 +137,18 @@ class Lasting:
         self._streak_length += 1
         if self._streak_length == _LOSSES_IN_A_ROW:
             self._write(self._streak, "losses")
-            self._warn(f"every loss has been NaN or infinite since batch {self._streak.step.number}")
+            self._warn(f"every loss has been NaN or infinite since batch {self._streak.step}")
 
     def _suspect(self, born: Candidate | None) -> None:
         """It goes to disk at once, since the job may die before it is known to last."""
-        self.pending, self._scans_in_doubt = born, 0
+        self._pending = born
+        self.is_in_doubt = born is not None
+        self._seems_skipped = False
+        self._pending_flag = None
+        self._scans_in_doubt = 0
+        if not self._was_scanned or born is None:  # a later scan would be held against an outdated one
+            self._weights = {}
+            self._global_step = None
         if born:
             self.journal.keep_for_good(born.step, "nan")
         else:
@@ -93,57 +157,64 @@ class Lasting:
             self._write(born)
 
     def first_scan(self, scan: Scan) -> None:
-        """Of a model that no backward pass has reached yet."""
+        """Take in a scan of weights that no update has touched yet."""
         self._never_finite.update(scan.non_finite("weight"), scan.non_finite("statistic"))
         self._loaded_with_nan += scan.with_nan()
 
     def scanned(self, scan: Scan, global_step: int | None, sees_gradients: bool) -> None:
         """``sees_gradients`` is False where an engine keeps them in buffers of its own."""
-        if self.settled or self._last_backward is None:
+        if self.settled or not self.has_seen_a_pass:
             return
-        self._sampled_only = not scan.whole
+        self._was_scanned = True
         if spoiled := [name for name in scan.non_finite("weight") if name not in self._never_finite]:
-            since = self._first_since_update if self._first_since_update != self._last_backward.number else None
-            self._settle(self.pending or Candidate(Birth("update"), self._last_backward, since), "weights", spoiled)
+            self._settle_on_weights(spoiled)
             return
-        if self.pending and (spoiled := [n for n in scan.non_finite("statistic") if n not in self._never_finite]):
-            self._settle(self.pending, "statistics", spoiled)
+        if self._pending and (spoiled := [n for n in scan.non_finite("statistic") if n not in self._never_finite]):
+            self._settle(self._pending, "statistics", spoiled)
             return
         weights = {entry: value for entry, value in scan.largest.items() if entry.kind == "weight" and value == value}
         updated = any(self._weights.get(entry, value) != value for entry, value in weights.items())
-        updated |= global_step != self._global_step
-        self._weights, self._global_step = weights if updated else self._weights | weights, global_step
-        has_bad_gradient = bool(scan.non_finite("gradient"))
-        if self.pending:
+        updated |= self._global_step is not None and global_step != self._global_step
+        self._weights = weights
+        self._global_step = global_step
+        if self._pending:
             self._scans_in_doubt += 1
-            cleared = scan.whole and sees_gradients and not has_bad_gradient
-            if updated or cleared or self._scans_in_doubt > _MOST_SCANS_IN_DOUBT:
+            cleared = sees_gradients and not scan.non_finite("gradient")
+            if updated or cleared or self._seems_skipped or self._scans_in_doubt > _MOST_SCANS_IN_DOUBT:
                 self._suspect(None)
-        elif has_bad_gradient and not updated and self._first_since_update is not None:
-            self._suspect(Candidate(Birth("backward"), self._last_backward))
-        if updated:
-            self._first_since_update = None
 
-    def reached_a_fault(self, born: Candidate, step: Step) -> None:
-        if not self._has_fault:
+    def reached_a_fault(self, birth: Birth, call: int) -> None:
+        current = self.journal.steps.current
+        if not self._has_fault and current:
             self._has_fault = True
-            born = self._allowing_for_weights(born)
+            born = self._allowing_for_weights(self._candidate(birth, call))
             self.journal.keep_for_good(born.step, "fault")
-            self.journal.ring.put_named(FAULT_RECORD, replace(self._record(born, "fault"), fault_step=step.number))
+            self.journal.ring.put_named(FAULT_RECORD, replace(self._record(born, "fault"), fault_step=current.number))
+
+    def _settle_on_weights(self, spoiled: list[str]) -> None:
+        born = self._pending or self._candidate(Birth("update"), self._last_backward, self._first_since_update)
+        self._settle(born, "weights", spoiled)
 
     def _settle(self, born: Candidate, lasted: Lasted, spoiled: list[str]) -> None:
         self.settled = True
-        if born is not self.pending:
+        self.is_in_doubt = False
+        if born is not self._pending:
             self.journal.keep_for_good(born.step, "nan")
         self.journal.let_go("streak")
         self._write(born, lasted, spoiled)
-        assert self._last_backward
         what = "weights" if lasted == "weights" else "running statistics"
-        self._warn(f"the {what} hold NaN or infinity after batch {self._last_backward.number}")
+        self._warn(f"the {what} hold NaN or infinity after batch {self._step_of(self._last_backward)}")
 
     def _record(self, born: Candidate, lasted: Lasted | None) -> NanRecord:
         loaded = self._loaded_with_nan[:_NAMES_KEPT] if born.birth.stage == "loaded" else []
-        return NanRecord(step=born.step.number, since=born.since, birth=born.birth, lasted=lasted, spoiled=loaded)
+        return NanRecord(
+            step=born.step,
+            since=born.since,
+            birth=born.birth,
+            lasted=lasted,
+            spoiled=loaded,
+            rising_losses=list(born.rising_losses),
+        )
 
     def _write(self, born: Candidate | None, lasted: Lasted | None = None, spoiled: list[str] | None = None) -> None:
         ring = self.journal.ring

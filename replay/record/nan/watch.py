@@ -1,273 +1,333 @@
-"""Follow each step's model calls and backward passes, and hand what they show to `Lasting`."""
+"""Notice the step in which a NaN is born, and place it without running any of the job's code again.
+
+A healthy step pays for three numbers: its loss, and the sums of one small early parameter and of
+its gradient. The loss is read as the backward pass begins, while the graph still holds its values.
+If it is not finite, `in_graph` walks back from it to the birth. A NaN that is born in the backward
+pass flows on to the early gradient, and `gradients` names its op. Under --no-sync the loss comes
+too late for a walk, and a forward birth has only its batch.
+
+From a birth on, all trained weights are scanned until `Lasting` knows whether it reached them.
+Weights are read only while the job itself uses them: in its model's call, backward pass or update.
+"""
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
-import time
+import math
+import struct
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from ... import torchapi
-from ...frameworks.peek import peek
-from ...frameworks.wrappers import is_sharded, split_of
-from ...store.filing.steps import Step
+from ...frameworks.peek import peek, state_of
+from ...frameworks.trainers import Trainers
+from ...frameworks.wrappers import is_sharded, join, named_modules
+from ...store.filing.events import Called
+from ...store.filing.measurements import numbers_in
 from ...store.nan import Birth
-from ..hostcopy import may_sync
-from ..model.registry import Model
+from ..budget import TimeBudget
+from ..hostcopy import dtype_name, may_sync
+from ..journal import Journal
+from ..model.registry import Member
+from ..model.weights import FLOATS, Slot, middle_of, parameter_slots, readable_part
 from . import autograd
-from .gradients import Gradient, Gradients
-from .in_graph import birth_in_graph, latest_bad_value
-from .in_marks import Habit, backward_birth, completed, forward_birth, habit_of, with_likely_op
-from .lasting import Candidate, Lasting
-from .marks import Mark, is_readable, packed, read_now, unpack
-from .passage import MarkedPassage, Passage, Safely, can_look, modules_to_mark
-from .places import Found
-from .scans import Scan, Slot, slots_of
+from .gradients import Gradient, GradientHooks, backward_birth, completed, flags_of
+from .in_graph import Graph, latest_bad_value
+from .lasting import Lasting
+from .marks import is_readable
+from .scans import Scan, statistic_slots
+from .trace import CallTrace, Found
 
-if TYPE_CHECKING:
-    from ..recorder import Recorder
-
-# Mistakes in a job's setup show early, and a closer look at its first steps costs little in all.
-_EARLY_PASSES = 100
-_MARKED_MODULES, _MARKED_MODULES_EARLY = 48, 512
-_SINGULAR_OPS, _SINGULAR_OPS_EARLY = 4, 16
-_SAMPLED_ON_HOST, _SAMPLED_ON_DEVICE = 3, 12
-_MOST_PASSAGES = 64
-_WATCHED_TABLES = 8  # an encoder and a decoder each have several, and a gradient may end at any
+_MOST_TRACES = 64
+_MOST_LOSSES = 8
+_FLAG_CANDIDATES = 8  # a model's first trained parameters
+_SMALL, _LARGE = 1 << 16, 1 << 20  # elements
 _FREE_SECONDS, _SHARE_OF_RUN = 10.0, 0.01  # for walks, in a job that skips many bad steps
+_FLOAT = struct.Struct("<f")
 
 
-@dataclass
-class _Known:
-    """What is worked out once for a model. It holds no module, so that the model is free to go."""
+@dataclass(eq=False)
+class _Watched:
+    """A module that the job has called with gradients. It holds none of it, so that it is free to go."""
 
     description: int | None
-    names: dict[int, str]
-    sampled: list[tuple[str, weakref.ref[Module], str]]
-    device: torch.device
+    model: int  # the id of the model that it is, or is a part of
+    trained: list[Slot]
+    frozen: list[Slot]
+    statistics: list[Slot]
+    flag_candidates: list[Slot]  # the first of them with a gradient gives the flags
     is_sharded: bool
-    tables: frozenset[int]
-    marked: dict[int, frozenset[int]] = field(default_factory=dict)  # by budget
 
 
-@dataclass
+@dataclass(slots=True)
 class _Pass:
     """One backward pass."""
 
-    losses: list[Mark]
-    passages: list[Passage]
-    device: torch.device
+    call: int  # the latest model call
+    traces: list[CallTrace]
+    watched: list[_Watched]
+    loss: float | None = None  # None until it has been read
+    unread: list[Tensor] = field(default_factory=list)  # the losses, under --no-sync
     found: Found | None = None  # by a walk of the graph
+    flagged: str | None = None  # the parameter whose gradient was summed
     gradients: list[Gradient] = field(default_factory=list)
 
 
 class NanWatch:
-    def __init__(self, safely: Safely) -> None:
-        self._safely = safely
-        self._gradients = Gradients(safely)
-        self._lasting: Lasting | None = None
-        self._known: weakref.WeakKeyDictionary[Model, _Known] = weakref.WeakKeyDictionary()
-        self._passages: list[Passage] = []
+    def __init__(self, journal: Journal, trainers: Trainers) -> None:
+        self._journal = journal
+        self._trainers = trainers
+        self._lasting = Lasting(journal)
+        self._hooks = GradientHooks()
+        self._known: dict[int, tuple[weakref.ref[Any], _Watched]] = {}  # by the module's id
+        self._traces: list[CallTrace] = []  # since the last backward pass
+        self._called: list[_Watched] = []
+        self._trained: list[_Watched] = []  # in the last backward pass
         self._pass: _Pass | None = None
-        self._habits: set[Habit] = set()
-        self._passes = 0
+        self._flagged: dict[str, Slot] = {}  # those that have had a gradient since their last update
+        self._update_was_seen = False  # since the last backward pass
         self._may_have_changed = False  # the weights, since the last scan
-        self._started, self._spent = time.monotonic(), 0.0
+        self._budget = TimeBudget(_SHARE_OF_RUN, _FREE_SECONDS)
 
-    @property
-    def _is_early(self) -> bool:
-        return self._passes < _EARLY_PASSES
-
-    def call_began(
-        self, recorder: Recorder, module: Module, inner: Module, inputs: Mapping[str, Any], grad: bool
-    ) -> Passage | None:
-        """After the call has been recorded. ``inner`` is ``module`` without its wrappers."""
-        if not (grad or self._may_have_changed) or not hasattr(*torchapi.BACKWARD_ENTRY):
+    def call_began(self, member: Member, event: Called, inputs: Mapping[str, Any]) -> CallTrace | None:
+        """After the call has been recorded."""
+        if self._lasting.settled or not hasattr(*torchapi.BACKWARD_ENTRY):
             return None
-        if self._lasting is None or self._lasting.journal is not recorder.journal:
-            self._lasting = Lasting(recorder.journal)
-        member = recorder.models.known(inner)
-        if member is None or self._lasting.settled:
+        wants_a_scan = self._may_have_changed and self._lasting.is_in_doubt
+        if wants_a_scan and any(watched.model == id(member.model) for watched in self._trained):
+            self._scan(self._trained)
+        if not event.record.grad:
             return None
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            known = self._know(recorder, member.model, self._lasting)
-            if self._may_have_changed:
-                self._scan(recorder, whole=self._is_early and known.device.type != "cpu")
-            if grad and known.sampled:
-                return self._begin_passage(recorder, module, inner, inputs, known)
-        return None
-
-    def _begin_passage(
-        self, recorder: Recorder, module: Module, inner: Module, inputs: Mapping[str, Any], known: _Known
-    ) -> Passage:
-        kind = Passage if known.device.type == "cpu" else MarkedPassage
-        passage = kind(inner, known.names, self._safely, self._gradients)
-        passage.tables = known.tables
-        passage.in_one_thread = split_of(module) is None
-        passage.sees_modules = passage.in_one_thread and not torchapi.compiled_graphs()
-        if isinstance(passage, MarkedPassage) and passage.sees_modules:
-            most = _MARKED_MODULES_EARLY if self._is_early else _MARKED_MODULES
-            if most not in known.marked:
-                known.marked[most] = modules_to_mark(known.names, most) - {id(inner)}
-            passage.chosen = known.marked[most]
-        passage.begin(inputs)
-        recorder.read_later([], lambda _, step: setattr(passage, "step", step))
-        self._passages = [*self._passages[-_MOST_PASSAGES + 1 :], passage]
-        return passage
-
-    def _know(self, recorder: Recorder, model: Model, lasting: Lasting) -> _Known:
-        known = self._known.get(model)
-        if known and known.description == model.description:
-            return known
-        root, wrapper = model.root(), model.wrapper() if model.wrapper else None
-        assert root is not None
-        slots = list(slots_of(root, trained_only=False))
-        trained = [slot for slot in slots if slot.is_trained] or slots
-        device = recorder.device or torch.device("cpu")
-        count = min(len(trained), _SAMPLED_ON_HOST if device.type == "cpu" else _SAMPLED_ON_DEVICE)
-        chosen = [trained[(len(trained) - 1) * n // max(1, count - 1)] for n in range(count)]
-        sampled = [(slot.name, weakref.ref(slot.module), slot.key) for slot in chosen]
-        if known is None and self._has_time():
-            with self._timed():
-                near = [slot for slot in slots if slot.is_trained or slot.is_on(device)]
-                self._read(recorder, Scan(near, True, False, device), lasting.first_scan)
-        names = recorder.models.names_in(model)
-        tables = [id(slot.module) for slot in trained if isinstance(slot.module, torch.nn.Embedding)][:_WATCHED_TABLES]
-        self._known[model] = _Known(
-            model.description,
-            names,
-            sampled,
-            device,
-            is_sharded(root if wrapper is None else wrapper),
-            frozenset(tables),
+        module, watched = self._known.get(id(member.module()), (None, None))
+        if watched is None or module is not member.module or watched.description != member.model.description:
+            watched = self._watch(member)
+        in_one_thread = event.record.split is None
+        sees_modules = in_one_thread and not torchapi.compiled_graphs()
+        first = autograd.next_number()
+        trace = CallTrace(
+            event.number, member.name, member.model.names, first, sys.maxsize, in_one_thread, sees_modules
         )
-        return self._known[model]
+        for name, value in inputs.items():
+            if type(value) is Tensor and value.dtype in FLOATS and not value.requires_grad and is_readable(value):
+                layout = value.storage_offset(), value.shape, value.stride()
+                trace.inputs[name] = weakref.ref(value.untyped_storage()), value.dtype, layout
+        self._traces.append(trace)
+        if watched not in self._called:
+            self._called.append(watched)
+        del self._traces[:-_MOST_TRACES], self._called[:-_MOST_TRACES]
+        return trace
 
-    def _scan(self, recorder: Recorder, whole: bool) -> None:
-        lasting, models = self._lasting, list(self._known.items())
-        if lasting is None or not models:
-            return
+    def _watch(self, member: Member) -> _Watched:
+        module = member.module()
+        assert module is not None
+        modules = {join(member.name, name).rstrip("."): inner for name, inner in named_modules(module).items()}
+        slots = parameter_slots(modules)
+        trained = [slot for slot in slots if getattr(slot.tensor, "requires_grad", False)]
+        first = {
+            slot: getattr(slot.tensor, "shape", ()) for slot in trained[:_FLAG_CANDIDATES] if readable_part(slot.tensor)
+        }
+        wrapper = member.model.wrapper() if member.model.wrapper else None
+        watched = _Watched(
+            description=member.model.description,
+            model=id(member.model),
+            trained=trained,
+            frozen=[slot for slot in slots if not getattr(slot.tensor, "requires_grad", True)],
+            statistics=statistic_slots(modules),
+            flag_candidates=sorted(first, key=lambda slot: max(_SMALL, math.prod(first[slot]))),
+            is_sharded=is_sharded(module if wrapper is None else wrapper),
+        )
+        self._known = {key: entry for key, entry in self._known.items() if entry[0]() is not None}
+        if id(module) not in self._known and self._budget.has_time:
+            with self._budget:
+                self._read([*trained, *watched.statistics], False, self._lasting.first_scan)
+        self._known[id(module)] = member.module, watched
+        return watched
+
+    def _scan(self, watched: list[_Watched]) -> None:
         self._may_have_changed = False
-        if lasting.pending or (whole and self._has_time()):
-            whole, roots = True, (model.root() for model, _ in models)
-            slots = [slot for root in roots if root is not None for slot in slots_of(root, trained_only=True)]
-        else:
-            whole, sampled = False, (entry for _, known in models for entry in known.sampled)
-            slots = [Slot(name, module, key) for name, held, key in sampled if (module := held()) is not None]
-        engine = recorder.trainers.engine and recorder.trainers.engine()
-        sees_gradients = engine is None and not any(known.is_sharded for _, known in models)
+        engine = self._trainers.engine and self._trainers.engine()
+        sees_gradients = engine is None and not any(each.is_sharded for each in watched)
         updates = peek(engine, "global_steps")
-        with self._timed(whole):
-            scan = Scan(slots, whole, True, models[0][1].device)
-        self._read(recorder, scan, lambda scan: lasting.scanned(scan, updates, sees_gradients))
+        slots = [slot for each in watched for slot in (*each.trained, *each.statistics)]
+        self._read(slots, True, lambda scan: self._lasting.scanned(scan, updates, sees_gradients))
 
-    def _read(self, recorder: Recorder, scan: Scan, then: Callable[[Scan], None]) -> None:
-        def arrived(data: list[bytes], _: Step | None) -> None:
+    def _read(self, slots: list[Slot], gradients: bool, then: Callable[[Scan], None]) -> None:
+        def arrived(data: list[bytes]) -> None:
             scan.complete(data)
             then(scan)
 
-        recorder.read_later(scan.tensors, arrived)
-
-    def backward_began(self, recorder: Recorder, roots: Sequence[object]) -> None:
-        lasting, self._pass = self._lasting, None
-        losses = [root for root in roots[:8] if isinstance(root, Tensor) and is_readable(root)]
-        if lasting is None or lasting.settled or not losses or not can_look():
-            return
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            current = _Pass(
-                [Mark(loss.sum() if loss.dim() else loss) for loss in losses], self._passages, losses[0].device
-            )
-            # On the host a loss can be read for nothing, while the graph still holds its values.
-            bad = next((loss for loss in losses if loss.is_cpu and not read_now(loss).is_finite), None)
-            if lasting.pending or bad is not None:
-                self._scan(recorder, whole=True)
-            if bad is not None and not lasting.settled:
-                current.found = self._walk(bad)
-                for passage in self._passages[-1:]:
-                    passage.watch_outputs()
-            nodes = [edge.node for edge in map(autograd.edge_of, losses) if edge]
-            size = autograd.next_number() - self._passages[-1].root.first if self._passages else -1
-            most = _SINGULAR_OPS_EARLY if self._is_early else _SINGULAR_OPS
-            self._gradients.begin([] if torchapi.compiled_graphs() else nodes, size, most)
-            self._pass = current
+            scan = Scan(slots, gradients)
+            self._journal.read_later(scan.tensors, arrived)
 
-    def backward_ended(self, recorder: Recorder, keeps_graph: bool) -> None:
+    def backward_began(self, roots: Sequence[object]) -> None:
+        self._pass = None
+        self._hooks.remove()  # those of a pass that raised
+        losses: list[Any] = list(filter(is_readable, roots[:_MOST_LOSSES]))
+        if self._lasting.settled or not (losses and self._known and torchapi.context_of_call() == "plain"):
+            return
+        current = _Pass(self._journal.calls - 1, self._traces, self._called or self._trained)
+        try:
+            self._read_losses(current, losses)
+        except torch.cuda.OutOfMemoryError:
+            return
+        self._pass = current
+        if self._lasting.is_in_doubt or not math.isfinite(current.loss or 0):
+            self._scan(current.watched)
+        root = autograd.edge_of(losses[0])
+        if root and not (torchapi.compiled_graphs() or torchapi.in_compiled_autograd()):
+            size = autograd.next_number() - self._traces[-1].first if self._traces else -1
+            self._hooks.watch_singular_ops(root.node, size)
+
+    def _read_losses(self, current: _Pass, losses: list[Tensor]) -> None:
+        if not (self._journal.may_block or losses[0].is_cpu):
+            for loss in losses:
+                current.unread.append(loss.sum(dtype=torch.float32))
+            return
+        totals = []
+        for loss in losses:
+            totals.append(loss if loss.numel() == 1 else loss.sum(dtype=torch.float32))
+        current.loss = 0.0
+        for loss, total, data in zip(losses, totals, self._journal.read_now(totals)):
+            current.loss += numbers_in(data, dtype_name(total.dtype))[0]
+            if not math.isfinite(current.loss):
+                self._place_forward_birth(current, loss)
+                return
+
+    def _place_forward_birth(self, current: _Pass, loss: Tensor) -> None:
+        if self._lasting.settled or not self._budget.has_time:
+            return
+        with self._budget, may_sync():
+            if not self._lasting.has_seen_a_pass:  # a frozen weight may have been loaded so
+                self._read([slot for each in current.watched for slot in each.frozen], False, self._lasting.first_scan)
+            if root := autograd.edge_of(loss):
+                graph = Graph(root, loss, current.traces)
+                current.found = graph.birth()
+                if not torchapi.in_compiled_autograd():
+                    for edge in graph.outputs_of_last_call():
+                        self._hooks.watch_output(edge)
+
+    def backward_ended(self, keeps_graph: bool) -> None:
         current, self._pass = self._pass, None
-        gradients = self._gradients.end(keeps_graph)
-        self._may_have_changed = self._lasting is not None and not self._lasting.settled
+        gradients = self._hooks.remove()
+        if keeps_graph:
+            self._traces = self._traces.copy()
+        else:
+            self._traces = []
+            self._called = []
         if current is None:
             return
-        self._passes += 1
+        self._trained = current.watched
+        self._may_have_changed = True
         current.gradients = gradients
-        current.passages = [passage for passage in current.passages if passage.took_part(current.passages[-1])]
-        self._passages = self._passages if keeps_graph else []
-        marks = [mark for passage in current.passages for mark in passage.marks]
-        marks += [
-            *current.losses,
-            *(mark for gradient in gradients for mark in (gradient.before, gradient.mark) if mark),
-        ]
-        fresh = [mark for mark in dict.fromkeys(marks) if mark.sums is not None]
-        device = next((mark.sums.device for mark in fresh if mark.sums is not None and not mark.sums.is_cpu), None)
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            data = packed(fresh, current.device if device is None or current.device.type != "cpu" else device)
-            recorder.read_later([data], functools.partial(self._judge, current, fresh))
-
-    def _judge(self, current: _Pass, marks: list[Mark], data: list[bytes], step: Step | None) -> None:
-        unpack(marks, data[0])
-        if step is None or self._lasting is None:
+        try:
+            flags = [*current.unread, *self._flag_a_gradient(current)]
+            if gradients:
+                flags.append(flags_of(gradients, gradients[0].values.device))
+        except torch.cuda.OutOfMemoryError:
             return
-        is_finite = all(loss.is_finite for loss in current.losses)
-        marked = [passage for passage in current.passages if isinstance(passage, MarkedPassage)]
-        found = backward_birth(current.gradients, current.passages)
-        if is_finite:
-            odd = (event for passage in marked for event in passage.events if not event.mark.is_finite)
-            self._habits.update(map(habit_of, odd))
-        else:
-            forward = current.found or (
-                forward_birth(marked, self._habits) if marked else Found(Birth("forward"), None)
-            )
-            birth = with_likely_op(completed(forward.birth, found), current.gradients, current.passages)
-            found = Found(birth, forward.passage)
-        self._lasting.backward_ran(step, found and _candidate(found, step), is_finite)
+        self._journal.read_later(flags, functools.partial(self._judge, current))
 
-    def op_would_assert(self, recorder: Recorder, operand: Tensor) -> None:
+    def _flag_a_gradient(self, current: _Pass) -> list[Tensor]:
+        """The sum of an early gradient, if one is in sight. Engines keep theirs in buffers of their own."""
+        chosen, gradient = _early_gradient(current.watched)
+        if chosen is None:
+            return []
+        if not self._update_was_seen:  # the job may update its weights by hand
+            self._flag_a_weight(chosen, after_update=False)
+        self._update_was_seen = False
+        self._flagged[chosen.name] = chosen
+        if gradient is None:
+            return []
+        current.flagged = chosen.name
+        return [_flag(gradient)]
+
+    def _flag_a_weight(self, slot: Slot, after_update: bool) -> None:
+        if readable := readable_part(slot.tensor):
+            arrived = functools.partial(self._weight_arrived, slot.name, after_update)
+            self._journal.read_later([_flag(readable[0])], arrived)
+
+    def _weight_arrived(self, name: str, after_update: bool, data: list[bytes]) -> None:
+        self._lasting.weight_summed(name, _FLOAT.unpack(data[0])[0], after_update)
+
+    def optimizer_stepped(self, optimizer: object) -> None:
+        if self._lasting.settled or not self._flagged or torchapi.context_of_call() != "plain":
+            return
+        for group in state_of(optimizer).get("param_groups", ()):
+            for slot in list(self._flagged.values()):
+                if id(slot.tensor) in map(id, group["params"]):
+                    del self._flagged[slot.name]
+                    self._update_was_seen = True
+                    try:
+                        self._flag_a_weight(slot, after_update=True)
+                    except torch.cuda.OutOfMemoryError:
+                        return
+
+    def _judge(self, current: _Pass, data: list[bytes]) -> None:
+        flags = array.array("f", b"".join(data))
+        losses = len(current.unread)
+        loss = sum(flags[:losses]) if current.loss is None else current.loss
+        gradient = flags[losses] if current.flagged else 0.0
+        found = None
+        if not math.isfinite(loss + sum(flags)):
+            found = self._birth_of(current, loss, gradient, flags[losses + bool(current.flagged) :])
+        # One loss may span several batches, and a birth belongs to that of its own call.
+        call = found.trace.call if found and found.trace else current.call
+        birth = found.birth if found else None
+        self._lasting.backward_ran(current.call, loss, birth, call, current.flagged, math.isfinite(gradient))
+
+    def _birth_of(self, current: _Pass, loss: float, gradient: float, flags: Sequence[float]) -> Found | None:
+        with may_sync():
+            backward = backward_birth(current.gradients, flags, current.traces, self._journal.may_block)
+        if not math.isfinite(loss):
+            forward = current.found or Found(Birth("forward"), None)
+            return Found(completed(forward.birth, backward), forward.trace)
+        if backward is None and not math.isfinite(gradient):
+            return Found(Birth("backward"), None)
+        return backward
+
+    def op_would_assert(self, operand: Tensor) -> None:
         """The host has just waited for the device, and the job is about to die: the graph can be walked."""
-        step = recorder.journal.steps.current
-        if self._lasting is None or self._lasting.settled or not (step and self._passages and can_look()):
+        if self._lasting.settled or not (
+            self._known and self._budget.has_time and torchapi.context_of_call() == "plain"
+        ):
             return
-        with contextlib.suppress(torch.cuda.OutOfMemoryError), may_sync():
-            value = latest_bad_value(operand, self._passages)
-            if value is not None and (found := self._walk(value)):
-                self._lasting.reached_a_fault(_candidate(found, step), step)
-
-    def job_ended(self, recorder: Recorder) -> None:
-        if self._may_have_changed:
-            with contextlib.suppress(RuntimeError):  # the device may be dead
-                self._scan(recorder, whole=False)
-
-    def _walk(self, value: Tensor) -> Found | None:
-        if not self._has_time():
-            return None
-        with self._timed():
-            return birth_in_graph(value, self._passages)
-
-    def _has_time(self) -> bool:
-        return self._spent < _FREE_SECONDS + _SHARE_OF_RUN * (time.monotonic() - self._started)
-
-    @contextlib.contextmanager
-    def _timed(self, counts: bool = True) -> Iterator[None]:
-        started = time.monotonic()
-        yield
-        self._spent += (time.monotonic() - started) * counts
+        found = value = None
+        with contextlib.suppress(torch.cuda.OutOfMemoryError), self._budget:
+            value = latest_bad_value(operand, self._traces)
+            root = None if value is None else autograd.edge_of(value)
+            if value is not None and root is not None:
+                found = Graph(root, value, self._traces).birth()
+        call = self._journal.calls - 1
+        if found:
+            self._lasting.reached_a_fault(found.birth, found.trace.call if found.trace else call)
+        elif value is not None and self._lasting.rising_losses():
+            self._lasting.reached_a_fault(Birth("forward"), call)
 
 
-def _candidate(found: Found, step: Step) -> Candidate:
-    """One loss may span several batches, and the birth belongs to that of its own call."""
-    return Candidate(found.birth, found.passage.step if found.passage and found.passage.step else step)
+def _early_gradient(modules: list[_Watched]) -> tuple[Slot | None, Tensor | None]:
+    """The first flag candidate that has a gradient, or else the very first."""
+    first = None
+    for watched in modules:
+        for slot in watched.flag_candidates:
+            first = first or slot
+            parameter = slot.tensor
+            gradient = parameter.grad if parameter is not None and parameter.is_leaf else None
+            if gradient is not None and is_readable(gradient := torchapi.local_shard(gradient)):
+                return slot, gradient
+    return first, None
+
+
+def _flag(values: Tensor) -> Tensor:
+    """One float32, which is finite if the values are."""
+    if values.numel() > _LARGE:
+        values = middle_of(values, _LARGE)[0]
+    return values.sum(dtype=torch.float32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from .shelf import Contents, Shelf
 from .steps import Fetch, Step
 
 _MAX_SITES = 256
+_REMEMBERED_STEPS = 4096
 _SUMMARY = struct.Struct("<3q")
 
 
@@ -28,6 +30,7 @@ class ClerkRecord(Record):
     kind = "clerk"
     contents: Contents
     next_entry: int = 0
+    has_entry: bool = False  # that entry was in the log when this was saved
     digests: dict[str, str] = field(default_factory=dict)  # of the models, by their descriptions' numbers
     phase: Phase | None = None
     global_step: int | None = None
@@ -41,11 +44,22 @@ class Clerk:
         self.steps = self.shelf.steps
         self.last_ids: Blob | None = None
         self.last_fault: FaultRecord | None = None
+        self.last_blobs: dict[str, Blob] = {}  # of the latest call
+        self._first_calls: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STEPS)  # call, step
         self._in_first_call: dict[int, tuple[ModelRecord, dict[str, Blob]]] = {}
 
-    def file(self, event: events.Event, data: Iterator[bytes]) -> None:
-        """``data`` gives the event's chunks. Those that turn out not to matter are not asked for."""
+    def file(self, event: events.Event, data: Iterator[bytes], backward_passes: int = 0) -> None:
+        """File one event, after the backward passes that began since the last one.
+
+        ``data`` gives its chunks. Those that turn out not to matter are not asked for.
+        """
+        if backward_passes:
+            self._backward_ran(event, data, backward_passes)
         _HANDLERS[type(event)](self, event, data)
+
+    def step_of_call(self, number: int) -> int | None:
+        """The step of a call that was filed lately."""
+        return next((step for first, step in reversed(self._first_calls) if first <= number), None)
 
     def _fetched(self, event: events.Fetched, data: Iterator[bytes]) -> None:
         record = event.record
@@ -66,8 +80,10 @@ class Clerk:
     def _loader_ended(self, event: events.LoaderEnded, data: Iterator[bytes]) -> None:
         self.steps.note_loading(event.loading)
         self.shelf.hand_over_held(event.iterator)
+        self.state.contents.loader_ended = True
 
-    def _backward_ran(self, event: events.BackwardRan, data: Iterator[bytes]) -> None:
+    def _backward_ran(self, event: events.Event, data: Iterator[bytes], count: int = 1) -> None:
+        self.state.contents.backward_passes += count
         if self.steps.current is not None:
             self.steps.current.after_backward = True
 
@@ -98,7 +114,10 @@ class Clerk:
         call.phase, call.global_step = self.state.phase, self.state.global_step
         for name in event.random_states:
             blobs[name] = Blob.raw(next(data))
+        if not step.calls:
+            self._first_calls.append((event.number, step.number))
         self.shelf.put_call(step, event.number, call, blobs)
+        self.last_blobs = blobs
 
     def _step_of_call(self, event: events.Called, blobs: dict[str, Blob], digests: set[int]) -> Step:
         """The phase and the global step follow it."""
@@ -128,10 +147,10 @@ class Clerk:
         self.shelf.put_audit(event.call, event.record)
 
     def _measured(self, event: events.Measured, data: Iterator[bytes]) -> None:
-        passed, breached = judge(event, data)
+        passed, breached, pieces = judge(event, data)
         self._passed(passed, data)
         if breached:
-            self._breached(breached, data)
+            self._breached(breached, iter(pieces))
 
     def _passed(self, event: events.Passed, data: Iterator[bytes]) -> None:
         site = event.site
@@ -143,7 +162,7 @@ class Clerk:
             return
         new_lines = [_tally(step, op) for op in event.ops]
         if any(new_lines):
-            record = OpsRecord(phase=self.state.phase, global_step=self.state.global_step)
+            record = OpsRecord(phase=self.state.phase, global_step=self.state.global_step, written=site.time)
             record.resumed_from = site.resumed_from
             self.shelf.put_ops(step, record)
 
@@ -161,6 +180,7 @@ class Clerk:
             global_step=self.state.global_step,
             resumed_from=site.resumed_from,
             source=site.source,
+            written=site.time,
         )
         self.shelf.put_fault(step, self.last_fault, unpack(event.pieces, data).blobs)
 
@@ -181,7 +201,7 @@ class Clerk:
         return self.state.phase
 
     def _awaited(self, event: events.Awaited, data: Iterator[bytes]) -> None:
-        """Its bytes are the callback's."""
+        """It leaves no record."""
 
     def _ended(self, event: events.Ended, data: Iterator[bytes]) -> None:
         self.shelf.ring.put_named("end", event.record)

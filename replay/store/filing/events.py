@@ -59,7 +59,7 @@ class LoaderEnded(Event):
 
 @dataclass
 class BackwardRan(Event):
-    pass
+    """In format 2. A later entry counts the backward passes before its own event."""
 
 
 @dataclass
@@ -122,6 +122,7 @@ class OpSite:
     resumed_from: str | None
     trainer_step: TrainerStep
     loading: list[int]
+    time: int | None = None
 
 
 @dataclass
@@ -146,22 +147,25 @@ class Breached(Event):
 
 @dataclass
 class Operand:
-    """One that was measured on the device."""
+    """An operand that is judged once its bytes have landed.
+
+    If it was searched on the device, its chunks are its lowest, highest and first offending value,
+    then that value's place and the offenders' count. Otherwise the last chunk is the values
+    themselves, after their lowest and their highest where the device took those.
+    """
 
     finding: Finding  # but for what depends on the values
     shape: tuple[int, ...]  # of the values that were searched
     repeats: int  # how often the operand holds each of those
     floating: bool
     pieces: list[Piece]
+    dtype: str | None = None  # of the values, where they were copied
+    has_extremes: bool = False  # beside the copy
 
 
 @dataclass
 class Measured(Event):
-    """An op whose operands may or may not be in range.
-
-    For each operand: its lowest, highest and first offending value, then that value's place and the offenders' count.
-    After those, each operand's pieces.
-    """
+    """An op whose operands may or may not be in range. Each one's chunks, then each one's pieces."""
 
     site: OpSite
     operands: list[Operand]

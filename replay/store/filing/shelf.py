@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from ..format import LOADER_ENDED_MARKER
 from ..records import AuditRecord, CallRecord, FaultRecord, FetchRecord, FetchUse, ModelRecord, OpsRecord, StepRecord
 from ..ring import Ring, Slots
 from ..writer import Blob, record_path
@@ -28,6 +29,8 @@ class Contents:
     held: list[Fetch] = field(default_factory=list)  # read ahead, and not yet handed over
     fetched: int = 0
     faults: int = 0
+    backward_passes: int = 0
+    loader_ended: bool = False  # and nothing was fetched since
 
 
 class Shelf:
@@ -36,11 +39,19 @@ class Shelf:
         self.ring = Ring(folder, share, contents.slots)
         self.steps = Steps(contents.queue, discard=lambda fetch: self.ring.release(fetch.slot))
         self._guard = guard
+        self._marked_as_ended: bool | None = None
         self._kept = contents.kept
         self._models: set[str] = set()  # those that this process wrote, and so may remove
         self._lasting: dict[str, tuple[list[str], list[str]]] = {}  # by label: record names, model digests
         if self._kept and contents.queue.current and contents.queue.current.number == self._kept[-1].number:
             self._kept[-1] = contents.queue.current  # on the disk they were two
+
+    def flush(self) -> None:
+        """Bring the files up to date."""
+        self.ring.flush()
+        if self._marked_as_ended != self.contents.loader_ended:
+            self._marked_as_ended = self.contents.loader_ended
+            self.ring.mark(LOADER_ENDED_MARKER, self.contents.loader_ended)
 
     def put_model(self, model: ModelRecord, blobs: Mapping[str, Blob]) -> None:
         if not os.path.exists(record_path(self.ring.folder, f"model-{model.digest}")):
@@ -68,7 +79,8 @@ class Shelf:
 
     def put_fetch(self, fetch: FetchRecord, blobs: Mapping[str, Blob]) -> int:
         """Numbers the fetch, and returns its slot."""
-        self._make_room(blobs)
+        self.make_room(blobs)
+        self.contents.loader_ended = False
         fetch.number = self.contents.fetched
         self.contents.fetched += 1
         return self.ring.put(fetch, blobs)
@@ -88,7 +100,7 @@ class Shelf:
 
     def put_call(self, step: Step, number: int, call: CallRecord, blobs: Mapping[str, Blob]) -> None:
         self._place(call, step)
-        self._make_room(blobs)
+        self.make_room(blobs)
         full = len(step.call_slots) >= FIRST_CALLS + LATEST_CALLS
         call.index, call.dropped = step.calls, step.calls - len(step.call_slots) + full
         step.call_slots.append(self.ring.put(call, blobs))
@@ -120,8 +132,13 @@ class Shelf:
             for fetch in step.fetches:
                 self.ring.copy(fetch.slot, f"fetch-{fetch.number}")
 
-    def keep_for_good(self, step: Step, label: str) -> bool:
-        if step not in self._kept:
+    def keep_for_good(self, number: int, label: str) -> bool:
+        """Make a step's records and models outlive the ring. False if it has left already.
+
+        ``label`` is a lowercase word, and holds one step: a later one replaces it.
+        """
+        step = next((step for step in self._kept if step.number == number), None)
+        if step is None:
             return False
         self.let_go(label)
         slots = [slot for slot in step.slots() if slot not in step.audit_slots.values()]
@@ -141,12 +158,16 @@ class Shelf:
         record.step = step.number
         record.oldest = max(self._kept[0].number, step.number - self.contents.last + 1)
         record.fetches = [FetchUse(fetch.number, fetch.certain) for fetch in step.fetches]
+        record.backward_passes = self.contents.backward_passes
+        record.passed_over = [fetch.number for fetch in self.contents.queue.passed_over]
 
     def _open(self, step: Step) -> None:
         if not self._kept or self._kept[-1] is not step:
             previous = self._kept[-1] if self._kept else None
             if previous and previous.ops_unsaved and previous.ops_record:
+                passes = previous.ops_record.backward_passes
                 self.put_ops(previous, previous.ops_record)
+                previous.ops_record.backward_passes = passes
             self._kept.append(step)
 
     def _trim(self) -> None:
@@ -158,11 +179,13 @@ class Shelf:
         for slot in self._kept.pop(0).slots():
             self.ring.release(slot)
 
-    def _make_room(self, blobs: Mapping[str, Blob]) -> None:
+    def make_room(self, blobs: Mapping[str, Blob]) -> None:
         limit = self.contents.max_bytes - sum(len(blob.data) for blob in blobs.values())
         while self.ring.size > limit:
             if self.ring.has_spares:
                 self.ring.delete_spares()
+            elif self.contents.queue.passed_over:
+                self.ring.release(self.contents.queue.passed_over.pop(0).slot)
             elif len(self._kept) > 2:
                 self._drop_oldest()
             elif len(self.steps.waiting) > 1:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..records import OpsRecord, TappedOp
 
+_MAX_PASSED_OVER = 2
 _MAX_WAITING = 256  # Trainer fetches a whole accumulation window before it uses any of it
 
 
@@ -52,6 +53,7 @@ class Queue:
     current: Step | None = None
     waiting: list[Fetch] = field(default_factory=list)
     loading: list[int] = field(default_factory=list)  # the iterators that may yield more
+    passed_over: list[Fetch] = field(default_factory=list)  # the latest that the loop skipped
 
 
 class Steps:
@@ -148,7 +150,12 @@ class Steps:
         self._take(step, match)
 
     def _take(self, step: Step, fetch: Fetch) -> None:
-        self.forget([f for f in self.waiting if f.loader == fetch.loader and f.number < fetch.number])
+        passed_over = self._queue.passed_over
+        for skipped in [f for f in self.waiting if f.loader == fetch.loader and f.number < fetch.number]:
+            self.waiting.remove(skipped)
+            passed_over.append(skipped)
+        while len(passed_over) > _MAX_PASSED_OVER:
+            self._discard(passed_over.pop(0))
         self.waiting.remove(fetch)
         step.fetches.append(fetch)
 

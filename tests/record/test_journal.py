@@ -1,4 +1,4 @@
-"""Tensors that are read later reach their callback with their step, which can then outlive the ring."""
+"""Events wait in a log until they are filed, and small tensors for a copy that is made anyway."""
 
 import torch
 
@@ -11,12 +11,13 @@ def test_a_step_that_is_kept_for_good_outlives_the_ring(folder):
     model, seen = Lookup(), []
 
     def watch(recorder, number):
-        def arrived(data, step):
-            seen.append((data[0][0], step.number))
-            if step.number < 2:
+        def arrived(data):
+            step = recorder.journal.step_of_call(number)
+            seen.append((data[0][0], step))
+            if step < 2:
                 assert recorder.journal.keep_for_good(step, "odd")
 
-        recorder.read_later([torch.tensor([number], dtype=torch.uint8)], arrived)
+        recorder.journal.read_later([torch.tensor([number], dtype=torch.uint8)], arrived)
 
     with replay.capture(folder, last=2, keep=True):
         for number, batch in enumerate(token_loader()):

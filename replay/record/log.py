@@ -1,0 +1,362 @@
+"""A rank's log: events are appended in the job's step, and filed now and then.
+
+An event must be on the disk before the work that it describes, since an assert may end the process
+with no handler running. But turning it into a record is dear, and nearly every record is dropped
+unread a few steps later. So a step only appends the event to a file. Every few hundred events they
+are filed together, and only the records that are still in the ring then are written. While events
+wait, the filing state from before them is on the disk too, so `store.settle` can finish the work
+of a process that was killed.
+
+Under --no-sync an event's bytes are still on the device when it is appended. The device copies
+them into the file behind the job's own work, and then a stamp. Copies behind an assert never land,
+so the log stops at the failing batch, however far the host has run ahead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import math
+import mmap
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..store.filing.clerk import Clerk
+from ..store.filing.events import Called, Ended, Event
+from ..store.landing import (
+    ALIGNMENT,
+    CLERK_NAME,
+    HEAD_SIZE,
+    LOCK_NAME,
+    STAMP,
+    STAMP_BYTE,
+    STAMP_SIZE,
+    encode_entry,
+    last_word,
+)
+from .hostcopy import Payload, host_bytes, joined, wait_until
+from .segment import Segment
+from .space import Space
+
+_MAX_UNFILED = 256
+_SEGMENT_BYTES = 4 << 20
+_LOG_SHARE = 4  # the log takes one part in so many of the process's bytes
+_NO_STAMP = bytes(STAMP_SIZE)
+
+
+@dataclass(slots=True)
+class _InFlight:
+    """An entry whose bytes, or those of an earlier one, the device has yet to copy."""
+
+    number: int
+    event: Event
+    backward_passes: int
+    segment: Segment
+    chunks: list[bytes | slice]  # the host's bytes, or where in the segment the device's will be
+    stamps: dict[torch.device, tuple[int, Tensor]]  # where each will be, and what it is copied from
+    is_urgent: bool
+    landed: Callable[[list[bytes]], None] | None
+
+    def has_landed(self) -> bool:
+        for start, _ in self.stamps.values():  # noqa: SIM110 - a generator costs a call for each item
+            if self.segment.memory[start : start + STAMP_SIZE] != STAMP:
+                return False
+        return True
+
+
+class Log:
+    def __init__(self, clerk: Clerk, space: Space) -> None:
+        self._clerk = clerk
+        self._ring = clerk.shelf.ring
+        self._space = space
+        self.in_flight: deque[_InFlight] = deque()
+        self._unfiled: deque[tuple[Event, list[bytes], int]] = deque()
+        self._used: deque[Segment] = deque()  # oldest first. The last one is being written.
+        self._free: list[Segment] = []
+        self._place = 0  # in the last used segment
+        self._room = 0  # its size, or 0 without one
+        self._entries = 0
+        self._awaited = -1  # the last entry that should be taken in as soon as it has landed
+        self._segment_numbers = itertools.count()
+        self._stamps: dict[torch.device, Tensor] = {}  # known to be filled, and so good on any stream
+        self._has_saved_state = False
+        self._lock: int | None = None
+        self._hold_lock()
+        self._fit_allowance()
+
+    def append(self, event: Event, chunks: list[bytes], backward_passes: int) -> bool:
+        """Add an event whose bytes are here. False if it is so large that it had better be filed."""
+        sizes = list(map(len, chunks))
+        if sum(sizes) > self._segment_bytes // 4:
+            return False
+        places: list[Any] = list(zip(itertools.repeat(None), itertools.accumulate(sizes, initial=0), sizes))
+        head, body, _, size = encode_entry(self._entries, event, backward_passes, chunks, places, [])
+        if self._place + size + HEAD_SIZE > self._room or len(self._unfiled) >= _MAX_UNFILED:
+            self._make_room(size, may_wait=True)
+        self._write(head, body, size)
+        self._unfiled.append((event, chunks, backward_passes))
+        return True
+
+    def append_in_flight(
+        self,
+        event: Event,
+        payload: Payload,
+        backward_passes: int,
+        behind: torch.device | None,
+        is_urgent: bool,
+        landed: Callable[[list[bytes]], None] | None,
+    ) -> None:
+        """Add an event, and queue the copies of its bytes. Raises PinningRefused.
+
+        It counts only if the device ``behind`` gets this far, even where that has no bytes for it.
+        ``landed`` gets the bytes as soon as they are seen to be there.
+        """
+        places, host_chunks, on_devices, areas = _lay_out(payload, behind)
+        head, body, area_starts, entry_size = encode_entry(
+            self._entries, event, backward_passes, host_chunks, places, areas
+        )
+        is_due = len(self._unfiled) + len(self.in_flight) >= _MAX_UNFILED
+        if is_due or self._place + entry_size + HEAD_SIZE > self._room:
+            self._make_room(entry_size, may_wait=type(event) is not Ended)
+        segment = self._used[-1]
+        start = self._place
+        stamps: dict[torch.device, tuple[int, Tensor]] = {}
+        copies = []
+        # Whatever can fail on a live device comes before the entry, which would otherwise wait for ever.
+        for (device, tensors), area_start, size in zip(on_devices.items(), area_starts, areas):
+            if not segment.is_pinned:
+                segment.pin(device)
+            stamp = self._stamps.get(device)
+            if stamp is None:
+                stamp = torch.full((STAMP_SIZE,), STAMP_BYTE, dtype=torch.uint8, device=device)
+            stamp_start = start + area_start + size + -size % ALIGNMENT
+            segment.memory[stamp_start : stamp_start + STAMP_SIZE] = _NO_STAMP
+            stamps[device] = stamp_start, stamp
+            if tensors:
+                copies.append((start + area_start, joined(tensors)))
+            copies.append((stamp_start, stamp))
+        chunks: list[bytes | slice] = []
+        on_host = iter(host_chunks)
+        for area, offset, size in places:
+            if area is None:
+                chunks.append(next(on_host))
+            else:
+                offset += start + area_starts[area]
+                chunks.append(slice(offset, offset + size))
+        entry = _InFlight(self._entries, event, backward_passes, segment, chunks, stamps, is_urgent, landed)
+        self._write(head, body, entry_size)
+        self.in_flight.append(entry)
+        for offset, source in copies:
+            segment.tensor[offset : offset + source.numel()].copy_(source, non_blocking=True)
+        if is_urgent or landed or (type(event) is Called and stamps and not self._stamps):
+            self._awaited = entry.number
+        if self.in_flight[0].number <= self._awaited:
+            self.collect()
+
+    def collect(self) -> None:
+        """Take in the entries that have landed."""
+        is_urgent = False
+        while self.in_flight and self.in_flight[0].has_landed():
+            is_urgent |= self.in_flight[0].is_urgent
+            self._take_first()
+        if is_urgent:
+            self.file()
+
+    def file(self) -> None:
+        """File the events that have their bytes, and write their records."""
+        if not self._unfiled:
+            return
+        while self._unfiled:
+            event, chunks, backward_passes = self._unfiled.popleft()
+            self._clerk.file(event, iter(chunks), backward_passes)
+        self._clerk.shelf.flush()
+        self._ring.delete_spares()
+        self._fit_allowance()
+        if self.in_flight:
+            self._save_state(self.in_flight[0].number)
+        else:
+            self._ring.remove_named(CLERK_NAME)
+            self._has_saved_state = False
+        while self._used and not (self.in_flight and self.in_flight[0].segment is self._used[0]):
+            self._used[0].clear()
+            self._free.append(self._used.popleft())
+        if not self._used:
+            self._room = 0
+        self._trim(0)
+
+    def file_now(self, event: Event, chunks: list[bytes], backward_passes: int) -> None:
+        """File an event without logging it. None may be in flight."""
+        self.file()
+        if sum(map(len, chunks)) > self._segment_bytes // 4:
+            self._fit_allowance()
+        self._clerk.file(event, iter(chunks), backward_passes)
+        self._clerk.shelf.flush()
+
+    def calls_in_flight(self) -> int:
+        """How many of the calls in flight may begin a step."""
+        calls = [entry.event for entry in self.in_flight if isinstance(entry.event, Called)]
+        return sum(not call.cache_is_filled for call in calls)
+
+    def wait(self, patience: float) -> None:
+        """Until all has landed, or for so many seconds. Raises if a device is dead."""
+        self._wait_until(lambda: not self.in_flight, patience)
+
+    def close(self, device_is_dead: bool) -> None:
+        """File what can be, and remove the log, unless a reader may still get more out of it."""
+        self.collect()
+        if device_is_dead:
+            entries = list(self.in_flight)
+            landed = [entry.has_landed() if entry.stamps else None for entry in entries]
+            places, lost = last_word([entry.event for entry in entries], landed)
+            if not lost:
+                self.in_flight = deque(entries[place] for place in places)
+                while self.in_flight:
+                    self._take_first()
+        self.file()
+        if not self.in_flight:
+            self.remove()
+
+    def remove(self) -> None:
+        """Delete the log's files. One that a device may yet write to is left to the process's end."""
+        self._ring.remove_named(CLERK_NAME)  # first, since the others mean nothing without it
+        self._has_saved_state = False
+        awaited = {entry.segment for entry in self.in_flight}
+        segments = [*self._used, *self._free]
+        self._used.clear()
+        self._room = 0
+        self._free.clear()
+        for segment in segments:
+            if segment not in awaited:
+                segment.remove()
+        if self._lock is not None:
+            self._ring.mark(LOCK_NAME, is_set=False)
+            os.close(self._lock)
+            self._lock = None
+
+    def _hold_lock(self) -> None:
+        """Others tell by it whether this process is alive."""
+        path = os.path.join(self._ring.folder, LOCK_NAME)
+        self._lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666 if self._ring.share else 0o600)
+        with contextlib.suppress(OSError):  # where nobody can lock, nobody takes the process for dead either
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _fit_allowance(self) -> None:
+        """Share out the bytes that the process may hold. No saved state may outlast this."""
+        self.allowance = self._space.allowance()
+        self._log_bytes = self.allowance // _LOG_SHARE
+        self._segment_bytes = min(_SEGMENT_BYTES, self._log_bytes // 2)
+        contents = self._clerk.state.contents
+        has_shrunk = self.allowance - self._log_bytes < contents.max_bytes
+        contents.max_bytes = self.allowance - self._log_bytes
+        if has_shrunk:
+            self._clerk.shelf.make_room({})
+
+    def _write(self, head: bytes, body: bytes, size: int) -> None:
+        self._used[-1].write(head, body, self._place, self._place + size)
+        if not self._has_saved_state:
+            self._save_state(self._entries)
+        self._place += size
+        self._entries += 1
+
+    def _save_state(self, next_entry: int) -> None:
+        clerk = self._clerk
+        clerk.state.next_entry = next_entry
+        clerk.state.has_entry = True
+        self._ring.replace_named(CLERK_NAME, clerk.state, {"ids": clerk.last_ids} if clerk.last_ids else None)
+        self._has_saved_state = True
+
+    def _take_first(self) -> None:
+        entry = self.in_flight[0]
+        chunks = []
+        for chunk in entry.chunks:
+            chunks.append(chunk if isinstance(chunk, bytes) else bytes(entry.segment.memory[chunk]))
+        if type(entry.event) is Called:  # a stamp made inside compiled code may lie in a CUDA graph's pool
+            for device, (_, stamp) in entry.stamps.items():
+                self._stamps[device] = stamp
+        if entry.landed:
+            landed, entry.landed = entry.landed, None
+            landed(chunks)  # which may file the events before this one
+        self.in_flight.popleft()
+        self._unfiled.append((entry.event, chunks, entry.backward_passes))
+
+    def _wait_until(self, is_done: Callable[[], bool], patience: float) -> None:
+        def poll() -> bool:
+            for device in self.in_flight[0].stamps if self.in_flight else ():
+                torch.cuda.current_stream(device).query()  # which raises after an assert, and does not block
+            self.collect()
+            return is_done()
+
+        wait_until(poll, patience)
+
+    def _make_room(self, size: int, may_wait: bool) -> None:
+        """File what has landed, and see that the last segment has room for an entry and its end mark."""
+        size += HEAD_SIZE
+        self.collect()
+        if len(self._unfiled) >= _MAX_UNFILED // 2 or self._place + size > self._room:
+            self.file()
+        if self._place + size <= self._room:
+            return
+        wanted = max(self._segment_bytes, size + size // 4)
+        while may_wait and self.in_flight and sum(used.size for used in self._used) + wanted > self._log_bytes:
+            # The oldest entry may be the failing batch, so it is the host that gives way.
+            self._wait_until(lambda: not self.in_flight or self.in_flight[0].segment is not self._used[0], math.inf)
+            self.file()
+        segment = min((free for free in self._free if free.size >= size), key=lambda free: free.size, default=None)
+        if segment:
+            self._free.remove(segment)
+        else:
+            self._trim(wanted)
+            if self._lock is None:
+                self._hold_lock()
+            path = os.path.join(self._ring.folder, f"landing-{next(self._segment_numbers)}")
+            segment = Segment(path, wanted + -wanted % mmap.PAGESIZE, self._ring.share)
+        self._used.append(segment)
+        self._place = 0
+        self._room = segment.size
+
+    def _trim(self, wanted: int) -> None:
+        """Remove free segments until the log has room for so many more bytes."""
+        limit = self._log_bytes + 2 * mmap.PAGESIZE - wanted
+        while self._free and sum(segment.size for segment in (*self._used, *self._free)) > limit:
+            self._free.pop(0).remove()
+
+
+def _lay_out(
+    payload: Payload, behind: torch.device | None
+) -> tuple[list[tuple[int | None, int, int]], list[bytes], dict[torch.device, list[Tensor]], list[int]]:
+    """Where each chunk goes, the host's chunks, each device's tensors, and the size of each one's area."""
+    places: list[tuple[int | None, int, int]] = []
+    host_chunks: list[bytes] = []
+    host_size = 0
+    on_devices: dict[torch.device, list[Tensor]] = {}
+    areas: list[int] = []
+    known: dict[int, tuple[int | None, int, int]] = {}  # a tensor that is given twice is copied once
+    for item in payload:
+        if isinstance(item, bytes) or item.is_cpu or not item.numel():
+            chunk = item if isinstance(item, bytes) else host_bytes(item)
+            host_chunks.append(chunk)
+            places.append((None, host_size, len(chunk)))
+            host_size += len(chunk)
+            continue
+        if id(item) not in known:
+            device = item.device
+            if device not in on_devices:
+                on_devices[device] = []
+                areas.append(0)
+            area = list(on_devices).index(device)
+            size = item.numel() * item.element_size()
+            on_devices[device].append(item)
+            known[id(item)] = area, areas[area], size
+            areas[area] += size
+        places.append(known[id(item)])
+    if behind is not None and not on_devices:
+        on_devices[behind] = []
+        areas.append(0)
+    return places, host_chunks, on_devices, areas
