@@ -8,8 +8,9 @@ from types import FrameType, TracebackType
 
 from ..finding import Gap
 from ..frameworks.callsite import is_replay_frame, is_user_file, library_source
+from ..frameworks.libraries import KERNEL_LIBRARIES, package_of
 from .engine.guesses import Branch, Line, is_torchs
-from .engine.shapes import HANDING_ON, Unreplayable
+from .engine.shapes import HANDING_ON, MissingLibrary, Unreplayable
 from .protocol import USE_GUARD, InternalError, Stop
 
 _TORCH_COMPLAINTS = (RuntimeError, IndexError, TypeError, ValueError, OverflowError)
@@ -24,7 +25,7 @@ def describe_stop(error: BaseException) -> Stop:
     users = [(f, line) for f, line in theirs if is_user_file(f.f_code.co_filename, f.f_globals.get("__name__", ""))]
     where = f" at {library_source(*(users or theirs)[-1])}" if theirs else ""
     message = headline(error)
-    gap = Gap("unreplayable", f"the replay stopped{where}: {message}", USE_GUARD)
+    gap = Gap("unreplayable", f"the replay stopped{where}: {message}", _remedy(error))
     on_purpose = _is_raise(error) and not is_replay_frame(last)
     if is_torchs(last) and not _validates(last):  # an op could not run
         on_purpose = False
@@ -46,6 +47,14 @@ def branch_that_raised(error: BaseException, on_purpose: bool, latest: dict[Line
 def headline(error: BaseException) -> str:
     text = str(error) if isinstance(error, Unreplayable) else f"{type(error).__name__}: {error}"
     return text.strip().partition("\n")[0][:300].rstrip(".")
+
+
+def _remedy(error: BaseException) -> str:
+    if isinstance(error, (ImportError, MissingLibrary)) and error.name:
+        library = package_of(error.name)
+        if library not in KERNEL_LIBRARIES:  # which would not run here either
+            return f"install {library} here, or diagnose it in the job's environment"
+    return USE_GUARD
 
 
 def _is_ours(error: BaseException, last: FrameType) -> bool:

@@ -1,11 +1,15 @@
 """One op never ends a replay, and what stands in for it never changes a verdict."""
 
+import sys
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import distributions, nn
 
 import replay
+from replay.cuda.table import passes_when_compiled
 from tests.models import Custom
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -138,3 +142,29 @@ def test_a_gap_is_said_once_for_all_batches_and_layers(report_of):
     report = report_of(lambda: [model(X[:rows]) for rows in (2, 3, 4)])
     assert len(report["not_checked"]) == 1, report["not_checked"]
     assert "2 other layers" in report["not_checked"][0]["what"]
+
+
+def test_a_library_that_is_missing_here_is_to_be_installed(monkeypatch, report_of):
+    def body(self, x):
+        import only_in_the_job
+
+        return only_in_the_job.same(self.router(x))
+
+    monkeypatch.setitem(sys.modules, "only_in_the_job", types.SimpleNamespace(same=lambda x: x))
+    (gap,) = report_of(lambda: Custom(body)(X))["not_checked"]
+    assert gap["remedy"].startswith("install only_in_the_job here")
+
+
+def test_the_guard_is_offered_with_what_it_needs_to_see_a_compiled_model(report_of):
+    model = torch.compile(nn.Sequential(Routed()), backend="eager")
+    (gap,) = report_of(lambda: model(X))["not_checked"]
+    assert "--guard (TORCHDYNAMO_DISABLE=1" in gap["remedy"]
+
+
+@pytest.mark.parametrize(("version", "wraps"), [("2.11.0+cu128", True), ("2.9.1", True), ("2.13.0a0", False)])
+@pytest.mark.parametrize("op", ["embedding", "gather", "nll_loss"])
+def test_an_older_inductor_wraps_a_negative_index(op, version, wraps):
+    finding = types.SimpleNamespace(op=op, bound=50, min=-1, max=49)
+    assert passes_when_compiled(finding, version) == wraps
+    finding.max = 50
+    assert not passes_when_compiled(finding, version)

@@ -74,7 +74,24 @@ def find_gaps(capture: Capture, ending: Ending, verdicts: list[BatchVerdict]) ->
             gaps.append(Gap(doubt.kind, what, doubt.remedy))
     gaps += [gap for verdict in verdicts for gap in verdict.gaps]
     gaps += [*_in_capture(capture, ending), *_in_verdicts(ending, verdicts), *unvouched(capture, verdicts)]
-    return each_once(gaps)
+    return _with_a_guard_that_sees(each_once(gaps), capture)
+
+
+def _with_a_guard_that_sees(gaps: list[Gap], capture: Capture) -> list[Gap]:
+    """Where a remedy is `--guard`, add what the guard needs to see this job's ops."""
+    calls = [call for batch in capture.batches for call in batch.calls]
+    infos = [rank.info for rank in capture.ranks]
+    needs = []
+    if not all(info.tap for info in infos):
+        needs.append("torch 2.4 or newer")
+    if any(call.compiled for call in calls) or any("compiled-model" in info.blind_spots for info in infos):
+        needs.append("TORCHDYNAMO_DISABLE=1")
+    if any(call.graphed for call in calls):
+        needs.append("no CUDA graphs")
+    if not needs:
+        return gaps
+    guard = f"--guard ({' and '.join(needs)}, so that it sees the ops)"
+    return [replace(gap, remedy=gap.remedy.replace("--guard", guard)) for gap in gaps]
 
 
 def each_once(gaps: list[Gap]) -> list[Gap]:
@@ -117,9 +134,12 @@ def _in_verdicts(ending: Ending, verdicts: list[BatchVerdict]) -> Iterator[Gap]:
     log = ending.log
     if log and log.is_device_assert and log.kernel and not any(verdict.fault for verdict in verdicts):
         theirs = [verdict for verdict in verdicts if verdict.batch.rank in ending.asserted] or verdicts
-        if not {op for verdict in theirs for op, _ in verdict.counts()} & set(log.ops):
+        was_checked = {op for verdict in theirs for op, _ in verdict.counts()} & set(log.ops)
+        stopped = any(outcome.stop for verdict in theirs for outcome in verdict.outcomes)
+        if not was_checked and not stopped:  # a replay that stopped has a gap of its own
             yield Gap(
                 "unseen",
-                f"the log's assert came from {log.kernel}, and no op that runs it was checked",
-                "it may be a custom kernel or a backward pass: rerun with CUDA_LAUNCH_BLOCKING=1",
+                f"the log's assert came from {log.kernel}, and no op that runs it was checked: "
+                "it may be in a custom kernel or a backward pass",
+                "rerun with CUDA_LAUNCH_BLOCKING=1",
             )

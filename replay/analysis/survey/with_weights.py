@@ -36,9 +36,15 @@ def replay_with_weights(
         if settled.fault:
             verdict.fault = replace(settled.fault, weights=weights)
         elif match.same and one_model and not any(outcome.skipped_dropout for outcome in settled.outcomes):
-            verdict.gaps, verdict.undecided = settled.gaps, settled.undecided
+            verdict.gaps = [_left_by_the_weights(gap) for gap in settled.gaps]
+            verdict.undecided = settled.undecided
             _settle_earlier(verdicts, verdict)
     return report
+
+
+def _left_by_the_weights(gap: Gap) -> Gap:
+    """The crash's weights have been tried, so they are no remedy."""
+    return replace(gap, remedy=USE_GUARD) if gap.remedy == GUARD_OR_WEIGHTS else gap
 
 
 def _worth_replaying(verdicts: list[BatchVerdict], asserted: list[int]) -> list[BatchVerdict]:

@@ -21,6 +21,14 @@ class Unreplayable(Exception):
     """The model needs something that a replay cannot give it."""
 
 
+class MissingLibrary(Unreplayable):
+    """The model uses a module that does not import here."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"it uses the module {name}, which does not import here")
+        self.name = name
+
+
 HANDING_ON: set[CodeType] = set()
 
 

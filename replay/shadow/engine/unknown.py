@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import torchapi
-from .shapes import TensorMeta, Unreplayable, map_leaves, predict
+from .shapes import MissingLibrary, TensorMeta, Unreplayable, map_leaves, predict
 
 Range = tuple[float, float]  # inclusive, and never NaN
 
@@ -83,8 +83,11 @@ class LeftOut:
     def __len__(self) -> int:
         return vars(self)["__len__"] if "__len__" in vars(self) else self._refuse()
 
+    def _refusal(self) -> Unreplayable:
+        return Unreplayable(f"it uses {self._what}, {self._why}")
+
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise Unreplayable(f"it uses {self._what}, {self._why}")
+        raise self._refusal()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in ("_what", "_why"):
@@ -97,3 +100,10 @@ class LeftOut:
     __call__ = __getitem__ = __iter__ = __bool__ = __contains__ = __index__ = __add__ = _refuse
     __eq__ = __ne__ = __lt__ = __gt__ = __enter__ = __exit__ = _refuse
     __hash__ = object.__hash__
+
+
+class MissingModule(LeftOut):
+    """Stands for a module that does not import here. ``what`` is its name."""
+
+    def _refusal(self) -> Unreplayable:
+        return MissingLibrary(self._what)
