@@ -29,19 +29,23 @@ class Preflight:
         self.loaders = list(map(Fields, values["loaders"]))
         self.not_checked = list(map(Fields, values["not_checked"]))
         self.checked, self.world_size = report.checked, report.world_size
+        self.kept = list(map(Fields, values["kept"]))
+        self.scan_command = report.scan_command
 
     def to_dict(self) -> Json:
         return self._report.to_json()
 
     def __repr__(self) -> str:
-        from ..report.preflight import preflight_text
+        from ..report.preflight import view_of
+        from ..report.terminal import view_text
 
-        return preflight_text(self._report)
+        return view_text(view_of(self._report))
 
     def _repr_html_(self) -> str:
-        from ..report.preflight import preflight_view
+        from ..report.page import view_html
+        from ..report.preflight import view_of
 
-        return preflight_view(self._report)
+        return view_html(view_of(self._report))
 
 
 def preflight(

@@ -12,6 +12,7 @@ import torch
 from ..analysis.causes.loop_ops import OutputChange
 from ..analysis.causes.study import FaultStudy
 from ..analysis.investigation import Investigation
+from ..analysis.unusual.unchecked import with_warning_as_fault
 from ..shadow.client import ShadowClient
 from ..shadow.protocol import Outcome, Request
 from ..store.records import CallRecord
@@ -43,7 +44,8 @@ class Trial:
         if self.model is None:
             request = replace(request, weights=fault.weights)
         with tempfile.TemporaryDirectory() as folder:
-            return self._client.replay(with_live_values(request, Path(folder), self.model, batch))
+            outcome = self._client.replay(with_live_values(request, Path(folder), self.model, batch))
+        return with_warning_as_fault(outcome) if fault.finding.unchecked else outcome
 
     def output_change(self) -> OutputChange | None:
         """What the job's model and the new one return for the same inputs. None if no such call ran to its end."""

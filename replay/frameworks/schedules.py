@@ -1,30 +1,44 @@
-"""What a trainer plans to do with a loader, and how to make it evaluate now and save nothing."""
+"""What a trainer plans to do with its loaders, and how Accelerate hands their batches to the ranks."""
 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
+from .libraries import LIBRARIES, READS_AHEAD, package_of
 from .trainers import RunningTrainer
 
-# By module, class and method. Each writes, uploads, deletes or reloads a checkpoint, and its result is not needed.
-SAVING_METHODS = (
-    ("transformers.trainer", "Trainer", "_save_checkpoint save_model save_state push_to_hub _load_best_model"),
-    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained push_to_hub"),
-    ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", "save_pretrained push_to_hub"),
-    ("peft.peft_model", "PeftModel", "save_pretrained push_to_hub"),
-    ("accelerate.accelerator", "Accelerator", "save_state save_model"),
-    ("deepspeed.runtime.engine", "DeepSpeedEngine", "save_checkpoint save_16bit_model"),
-    ("torch.distributed.checkpoint", None, "save save_state_dict"),
-    ("lightning.fabric.fabric", "Fabric", "save"),
-    *((f"{name}.trainer.trainer", "Trainer", "save_checkpoint") for name in ("lightning.pytorch", "pytorch_lightning")),
-    *(
-        (f"{name}.callbacks.model_checkpoint", "ModelCheckpoint", "_save_topk_checkpoint _save_last_checkpoint")
-        for name in ("lightning.pytorch", "pytorch_lightning")
-    ),
-)
+# They make a loader from the user's, which their code calls `dataloader`.
+LOADER_REBUILDERS = frozenset(("accelerate", "lightning", "lightning_fabric", "pytorch_lightning"))
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """How the batches that one rank reads reach the others. By default each reads its own."""
+
+    is_reader: bool = True
+    batches_a_step: int = 1  # one for each rank
+    splits: int = 1  # the ranks among which each batch is divided
+
+
+def handing_loaders() -> list[type]:
+    """The classes of Accelerate's loaders, if it is imported."""
+    module = sys.modules.get(READS_AHEAD)
+    return [module.DataLoaderShard, module.DataLoaderDispatcher] if module else []
+
+
+def dispatch_of(loader: Any) -> Dispatch | None:
+    """None unless it is a loader that only rank 0 reads."""
+    if type(loader).__name__ != "DataLoaderDispatcher":
+        return None
+    state = sys.modules[READS_AHEAD].PartialState()
+    is_reader = state.process_index == 0
+    if vars(loader).get("split_batches"):
+        return Dispatch(is_reader, splits=state.num_processes)
+    return Dispatch(is_reader, batches_a_step=state.num_processes)
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Schedule:
     first_evaluation: int | None = None  # where it evaluates within an epoch
     between_evaluations: int = 1
     evaluation_size: int = 0
+    epochs_before_evaluation: int = 1
 
     def evaluated_before(self, batch: int) -> int:
         """How many batches of evaluation come before this training batch."""
@@ -83,7 +98,7 @@ def _of_lightning(trainer: Any, training: bool) -> Schedule:
         limits.append((trainer.max_steps - trainer.global_step) * window)
     period = _finite([trainer.val_check_batch or math.inf])
     if not (trainer.enable_validation and period and period < trainer.num_training_batches):
-        return Schedule(window, _finite(limits))
+        return Schedule(window, _finite(limits), epochs_before_evaluation=trainer.check_val_every_n_epoch or 1)
     size = _finite([sum(trainer.fit_loop.epoch_loop.val_loop.max_batches)]) or 0
     return Schedule(window, _finite(limits), period - done % period, period, size)
 
@@ -93,20 +108,71 @@ def _finite(limits: list[float]) -> int | None:
     return None if least == math.inf else int(least)
 
 
-def evaluate_after_this_epoch(trainer: RunningTrainer) -> None:
-    """Make a trainer that would evaluate at all do so when its training loader ends."""
-    instance = trainer.instance
+@dataclass(frozen=True)
+class Evaluation:
+    """A loader that a trainer evaluates with."""
+
+    name: str
+    loader: Any
+    is_planned: bool = True  # the trainer reads it by itself, during training
+    is_like_training: bool = False  # its batches take the same way to the same loss
+    is_made_anew: bool = False  # for each evaluation
+    is_whole_on_each_rank: bool = False  # it is not sharded, or not yet
+    limit: int | None = None  # on its batches
+    originals: tuple[Any, ...] = ()  # the user's loaders that it may stand for
+    remedy: str | None = None  # that would show how its batches are used
+
+
+def evaluations_of(trainer: RunningTrainer) -> list[Evaluation]:
+    """It may call the user's own code, to make the loaders."""
     if _is_lightning(trainer):
-        instance.check_val_every_n_epoch = 1
-        return
-    setting = _evaluation_setting(instance.args)
-    strategy = getattr(instance.args, setting)
-    if strategy != "no":
-        setattr(instance.args, setting, type(strategy)("epoch"))
-        instance.args.eval_delay = 0
+        return _evaluations_of_lightning(trainer.instance)
+    return _evaluations_of_transformers(trainer.instance)
 
 
-def evaluate_after_the_next_step(trainer: RunningTrainer) -> None:
-    """Lightning goes by the loader's length, and does not evaluate after an epoch that ends before that."""
-    if _is_lightning(trainer) and trainer.instance.training:
-        trainer.instance.val_check_batch, trainer.instance._val_check_time_interval = 1, None
+def _evaluations_of_transformers(trainer: Any) -> list[Evaluation]:
+    data = trainer.eval_dataset
+    if data is None:
+        return []
+    is_planned = getattr(trainer.args, _evaluation_setting(trainer.args)) != "no"
+    steps = (getattr(type(trainer), name) for name in ("evaluation_loop", "prediction_step", "training_step"))
+    is_stock = all(package_of(step.__module__) in LIBRARIES for step in steps)
+    evaluations = []
+    for key, dataset in data.items() if isinstance(data, dict) else [(None, data)]:
+        loader = trainer.get_eval_dataloader() if key is None else trainer.get_eval_dataloader(dataset)
+        evaluation = Evaluation(
+            "Trainer's eval loader" if key is None else f"Trainer's eval loader {key!r}",
+            loader,
+            is_planned,
+            is_like_training=is_stock,
+            is_made_anew=True,
+            is_whole_on_each_rank=dispatch_of(loader) is not None,
+            originals=(getattr(loader, "base_dataloader", None),),
+        )
+        evaluations.append(evaluation)
+    return evaluations
+
+
+def _evaluations_of_lightning(trainer: Any) -> list[Evaluation]:
+    if not trainer.enable_validation:
+        return []
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    combined = loop._combined_loader
+    is_set_up = combined is not None
+    if not is_set_up:
+        given = loop._data_source.dataloader()
+        combined_class = sys.modules[type(loop).__module__].CombinedLoader
+        combined = given if isinstance(given, combined_class) else combined_class(given, "sequential")
+    limits = loop.max_batches if is_set_up else []
+    if type(trainer.limit_val_batches) is int:
+        limits = [trainer.limit_val_batches] * len(combined.flattened)
+    return [
+        Evaluation(
+            "Lightning's validation loader",
+            loader,
+            is_whole_on_each_rank=not is_set_up,
+            limit=_finite(limits[number : number + 1]),
+            remedy="run the preflight with num_sanity_val_steps=2, which shows what validation_step does",
+        )
+        for number, loader in enumerate(combined.flattened)
+    ]

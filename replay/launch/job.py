@@ -18,9 +18,6 @@ from .health import GpuWatch, oom_kills
 from .relay import Relay
 from .signals import Forwarder
 
-# Compiled code hides its ops, and takes longer to compile than a preflight to run.
-_PREFLIGHT = {PREFLIGHT_VARIABLE: "1", "TORCHDYNAMO_DISABLE": "1"}
-
 
 @dataclass
 class JobExit:
@@ -44,11 +41,18 @@ def job_environment(settings: Settings | None) -> dict[str, str]:
     if settings is not None:
         environment[VARIABLE] = settings.encode()
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
-        environment |= _PREFLIGHT if settings.preflight else {}
+        environment |= _preflight_environment() if settings.preflight else {}
         spec = importlib.util.find_spec("cloudpickle")
         if spec and spec.origin:  # for a job whose interpreter has none
             environment["PYTHON_REPLAY_CLOUDPICKLE"] = spec.origin
     return environment
+
+
+def _preflight_environment() -> dict[str, str]:
+    """Its value tells a job that has only torch where to find what the checks need."""
+    specs = filter(None, map(importlib.util.find_spec, ("numpy", "safetensors")))
+    folders = {str(Path(spec.origin).parent.parent) for spec in specs if spec.origin}
+    return {PREFLIGHT_VARIABLE: os.pathsep.join(sorted(folders))}
 
 
 def run_job(command: list[str], settings: Settings | None) -> JobExit:
@@ -57,14 +61,14 @@ def run_job(command: list[str], settings: Settings | None) -> JobExit:
         gpus, kills_before = GpuWatch(), oom_kills()
         relay = Relay()
         try:
-            job = _start(command, settings, relay)
+            job = start_job(command, settings, relay)
             forwarder.attach(job)
             status = job.wait()
         finally:
             relay.finish()
             health = gpus.finish()
     if settings is not None:
-        _forget_exported(settings)
+        forget_exported(settings)
     ending = JobExit(status, relay.tail.text(), forwarder.received, gpus=health)
     kills = oom_kills()
     if kills is not None and kills_before is not None:
@@ -72,7 +76,7 @@ def run_job(command: list[str], settings: Settings | None) -> JobExit:
     return ending
 
 
-def _start(command: list[str], settings: Settings | None, relay: Relay) -> subprocess.Popen[bytes]:
+def start_job(command: list[str], settings: Settings | None, relay: Relay) -> subprocess.Popen[bytes]:
     environment = job_environment(settings)
     stdout = relay.stdout
     if settings is not None and settings.preflight:  # ours holds the report alone
@@ -98,11 +102,11 @@ def write_ending(settings: Settings, command: list[str], ending: JobExit) -> Non
     write_record(record_path(settings.run_dir, "job-end"), record.to_json(), {"log": Blob.raw(log)}, settings.share)
 
 
-def _forget_exported(settings: Settings) -> None:
+def forget_exported(settings: Settings) -> None:
     """Accelerate copies the environment into this file, where our line would override the next capture's."""
     ours, path = {f"{VARIABLE}={settings.encode()}".encode()}, Path(".deepspeed_env")
     if settings.preflight:
-        ours |= {f"{name}={value}".encode() for name, value in _PREFLIGHT.items() if os.environ.get(name) != value}
+        ours |= {f"{name}={value}".encode() for name, value in _preflight_environment().items()}
     with contextlib.suppress(OSError):
         lines = path.read_bytes().splitlines(keepends=True)
         if any(line.strip() in ours for line in lines):

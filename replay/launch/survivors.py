@@ -1,9 +1,10 @@
-"""Find ranks that outlive their launcher, as torchrun's do when a signal kills it: each has a session of its own."""
+"""Find the job's processes, which may outlive their launcher: each of torchrun's ranks has a session of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ..store.settings import VARIABLE, Settings
 
 _PROCESSES = Path("/proc")
 _GRACE_SECONDS = 6  # a DataLoader's workers take up to 5 to notice that their rank has died
+_SECONDS_TO_DIE = 30  # a launch that follows needs the GPUs' memory, which takes a while to free
 
 
 def surviving_ranks(settings: Settings) -> list[int]:
@@ -22,20 +24,62 @@ def surviving_ranks(settings: Settings) -> list[int]:
 
 
 def _recording(settings: Settings) -> list[int]:
-    marker = f"{VARIABLE}={settings.encode()}".encode()
     found = []
-    for process in _PROCESSES.glob("[0-9]*"):
-        with contextlib.suppress(OSError):  # it has ended, or is another user's
-            if _may_be_a_rank(process) and marker in (process / "environ").read_bytes():
-                found.append(int(process.name))
+    for pid in job_processes(settings):
+        with contextlib.suppress(OSError):
+            if b"libtorch_python" in (_PROCESSES / str(pid) / "maps").read_bytes():
+                found.append(pid)
     return sorted(found)
 
 
-def _may_be_a_rank(process: Path) -> bool:
-    started_after_us = _start_time(process) >= _start_time(_PROCESSES / str(os.getpid()))
-    return started_after_us and b"libtorch_python" in (process / "maps").read_bytes()
+def job_processes(settings: Settings, root: int | None = None) -> list[int]:
+    """``root``, the processes with the job's settings in their environment, and all under them. Parents come first."""
+    marker = f"{VARIABLE}={settings.encode()}".encode()
+    found = [] if root is None else [root]
+    children: dict[int, list[int]] = {}
+    marked = []
+    for process in _PROCESSES.glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # it has ended, or is another user's
+            fields = (process / "stat").read_bytes().rpartition(b")")[2].split()
+            if fields[0] == b"Z":
+                continue
+            children.setdefault(int(fields[1]), []).append(int(process.name))
+            if marker in (process / "environ").read_bytes().split(b"\0"):
+                marked.append((int(fields[19]), int(process.name)))
+    found += [pid for _, pid in sorted(marked) if pid != root]
+    for pid in found:
+        found += [child for child in children.get(pid, []) if child not in found]
+    return [pid for pid in found if pid != os.getpid()]
 
 
-def _start_time(process: Path) -> int:
-    after_name = (process / "stat").read_bytes().rpartition(b")")[2]
-    return int(after_name.split()[19])
+def end_processes(settings: Settings, root: int | None = None) -> None:
+    """Kill the job on this host. All are stopped first, so that no script or launcher sees another die and acts."""
+    stopped: list[int] = []
+    while new := [pid for pid in job_processes(settings, root) if pid not in stopped]:
+        _send(new, signal.SIGSTOP)
+        stopped += new
+    _send(stopped, signal.SIGKILL)
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while _PROCESSES.is_dir() and any(map(is_alive, stopped)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _send(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return (_PROCESSES / str(pid) / "stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    except OSError:
+        return not _PROCESSES.is_dir() and _takes_signals(pid)
+
+
+def _takes_signals(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import shutil
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,10 +15,10 @@ from ..analysis.investigation import Investigation
 from ..diagnosis import Report, SampleRef
 from ..shadow.client import ShadowClient
 from ..store.capture import open_capture
-from ..text import counted, number_ranges
+from ..text import number_ranges
 from .findings import (
     CRASH_FOLDER,
-    INTERRUPTED,
+    WATCH_THE_RUN,
     FaultCount,
     LoaderCount,
     Offender,
@@ -27,12 +29,27 @@ from .findings import (
     unnumbered,
 )
 
+_LATER_EPOCHS = Unchecked(
+    "later epochs, which batch the samples anew, were not read", WATCH_THE_RUN, blocks_clean=False
+)
+_LATER_IN_A_JOB = Unchecked(
+    "later epochs, loaders that the job makes later, and code that only later steps run were not reached",
+    "give such a loader to `replay.preflight(model, loader)`, or " + WATCH_THE_RUN,
+    blocks_clean=False,
+)
+
 
 def conclude(
-    run_dir: Path, ranks: list[RankFindings], unchecked: list[Unchecked], interrupted: bool, client: ShadowClient
+    run_dir: Path, ranks: list[RankFindings], unchecked: list[Unchecked], client: ShadowClient, is_a_job: bool = True
 ) -> PreflightReport:
-    """Of ``run_dir``, only the capture of the first crash is of use afterwards."""
-    unchecked = [*unchecked, *_coverage(ranks, interrupted), *(note for rank in ranks for note in rank.unchecked)]
+    """``run_dir`` then holds the capture of the first crash, or else that of the job's first steps."""
+    if not any(note.ends_the_job for note in unchecked):
+        unchecked = [*unchecked, *_coverage(ranks)]
+    unchecked = [*unchecked, *(note for rank in ranks for note in rank.unchecked)]
+    scan_command = _scan_command(run_dir, ranks)
+    if scan_command:
+        what = "the job's batches do not come from a DataLoader, so only its first steps were checked"
+        unchecked.append(Unchecked(what, f"test its data files against their capture with `{scan_command}`"))
     samples = _distinct([offender for rank in ranks for offender in rank.offenders()])
     loaders, faults = _joined_loaders(ranks), _joined_faults(ranks)
     earliest = min((rank for rank in ranks if rank.first), key=_when, default=None)
@@ -43,11 +60,18 @@ def conclude(
         what = "a batch fails its checks, but a replay of its step does not confirm that"
         unchecked.insert(0, Unchecked(what, "run the job under `replay capture --guard`"))
         first = None
+    if loaders:
+        unchecked.append(_LATER_IN_A_JOB if is_a_job else _LATER_EPOCHS)
     unchecked = sorted(dict.fromkeys(unchecked), key=lambda note: not note.blocks_clean)
     verdict: Verdict = "clean"
     if first:
         verdict = "will-assert"
-    elif faults or not loaders or any(note.blocks_clean for note in unchecked):
+    elif (
+        faults
+        or not loaders
+        or not all(count.complete for count in loaders)
+        or any(note.blocks_clean for note in unchecked)
+    ):
         verdict = "inconclusive"
     return PreflightReport(
         verdict=verdict,
@@ -59,23 +83,34 @@ def conclude(
         checked=sorted({op for rank in ranks for op in rank.ops}),
         not_checked=unchecked,
         world_size=max((rank.world_size for rank in ranks), default=1),
-        interrupted=interrupted,
+        scan_command=scan_command,
     )
 
 
-def _when(rank: RankFindings) -> tuple[int, int]:
-    return rank.first.step if rank.first else 0, rank.rank
+def _when(rank: RankFindings) -> tuple[int, int, int]:
+    """The rank that read a batch knows its samples, where another was only sent it."""
+    return (rank.first.step, rank.first.rank, rank.rank) if rank.first else (0, rank.rank, rank.rank)
 
 
-def _coverage(ranks: list[RankFindings], interrupted: bool) -> list[Unchecked]:
-    if interrupted:
-        return [INTERRUPTED]
+def _scan_command(run_dir: Path, ranks: list[RankFindings]) -> str | None:
+    """For a job whose data no loader leads to. DATA stands for files that it was not seen to read."""
+    without = [rank for rank in ranks if rank.has_no_loader]
+    if not without or not any(run_dir.glob("rank-*/model-*")):
+        return None
+    data = [os.path.relpath(path) for path in without[0].data_files] or ["DATA"]
+    paths = [os.path.relpath(run_dir), *data]
+    return shlex.join(["replay", "scan", *(os.path.join(os.curdir, p) if p.startswith("-") else p for p in paths)])
+
+
+def _coverage(ranks: list[RankFindings]) -> list[Unchecked]:
     notes = []
     world_size = max((rank.world_size for rank in ranks), default=0)
     if missing := sorted(set(range(world_size)) - {rank.rank for rank in ranks}):
         what = f"nothing is known of {_ranks(missing)}"
         notes.append(Unchecked(what, "read the other nodes' reports, or give --dir a folder that all nodes share"))
-    if unfinished := sorted({rank.rank for rank in ranks if not rank.finished}):
+    cancelled = {rank.rank for rank in ranks if rank.state == "cancelled"}
+    running = {rank.rank for rank in ranks if rank.state == "running"} - cancelled
+    if unfinished := sorted(running | {rank.rank for rank in ranks if rank.state == "checking"}):
         what = f"{_ranks(unfinished)} ended before the preflight did"
         notes.append(Unchecked(what, "see the job's own output for the reason"))
     return notes
@@ -90,7 +125,7 @@ def _diagnose(run_dir: Path, rank: RankFindings, faults: list[FaultCount], clien
     assert rank.first is not None
     for folder in run_dir.glob("rank-*"):
         shutil.rmtree(folder)
-    Path(rank.folder, CRASH_FOLDER).rename(run_dir / f"rank-{rank.rank:05d}-0")
+    Path(rank.folder, CRASH_FOLDER).rename(run_dir / f"rank-{rank.first.rank:05d}-0")
     investigation = Investigation(open_capture([run_dir]), trust=True, client=client)
     report = diagnose(investigation, scanned=_needed_by_all(investigation.study, faults))
     return replace(
@@ -186,6 +221,10 @@ def _summary(verdict: Verdict, first: Report | None, loaders: list[LoaderCount],
     if first:
         return first.summary
     if verdict == "clean":
-        batches = counted(sum(count.batches for count in loaders), "batch", "batches")
-        return f"no batch breaks a CUDA rule ({batches} of {counted(len(loaders), 'loader')})"
-    return next((note.what for note in unchecked if note.blocks_clean), "no batch of a DataLoader reached a model")
+        named = [
+            f"{count.name} ({count.batches:,} {'batch' if count.batches == 1 else 'batches'})" for count in loaders
+        ]
+        listed = " or ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
+        return f"no batch breaks a CUDA rule in one epoch of {listed}"
+    default = "a loader was not read to its end" if loaders else "no loader was seen to feed a model to its end"
+    return next((note.what for note in unchecked if note.blocks_clean), default)

@@ -7,11 +7,9 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from ..finding import Phase
 from ..record.encode import Encoder
 from ..record.hostcopy import dtype_name, host_bytes
 from ..shadow.model.inputs import Decoder
@@ -21,17 +19,10 @@ from ..store.records import FaultRecord, FetchUse, OpsRecord, RankRecord, Record
 from ..store.tree import children
 from ..store.writer import Blob, record_path, write_record
 from .batches import Batch
-from .rehearsal import ModelCall, Rehearsed
+from .findings import Moment
+from .rehearsal import ModelCall, Rehearsed, state_tensors
 
 _BUDGET = 1 << 30
-
-
-class Moment(NamedTuple):
-    """When the job reaches a batch."""
-
-    step: int
-    global_step: int | None
-    phase: Phase | None
 
 
 class CrashWriter:
@@ -51,7 +42,7 @@ class CrashWriter:
 
     def _put_in_step(self, record: StepRecord, blobs: dict[str, Blob], when: Moment, name: str | None = None) -> None:
         self._oldest = when.step if self._oldest is None else self._oldest
-        record.step, record.global_step, record.phase = when
+        record.step, record.global_step, record.phase = when[:3]
         record.oldest, record.fetches = self._oldest, [FetchUse(when.step, certain=True)]
         self._put(record, blobs, name)
 
@@ -76,7 +67,7 @@ class CrashWriter:
         encoder = Encoder(_BUDGET, name_of=lambda module: shadow.names.get(id(module)))
         arguments = call.arguments if record.function is None else [shadow.root, *call.arguments]
         inputs = encoder.encode(dict(zip((name for name, _ in children(record.inputs)), arguments)))
-        decoder = Decoder(call.callee.state, shadow.find_class, modules=shadow.modules)
+        decoder = Decoder(state_tensors(call.callee), shadow.find_class, modules=shadow.modules)
         state = [entry._replace(value=encoder.encode_state(decoder.decode(entry.value))) for entry in record.state]
         record = replace(record, inputs=inputs, state=state, index=index, dropped=0, placed=False)
         self._put_in_step(record, encoder.finish()[0], when)

@@ -4,36 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from ..errors import ReplayError
 from ..finding import Phase
 from ..record import context
-from ..record.data.loaders import LoaderTrails
 from ..record.data.tokenizers import Tokenizers
-from ..record.patches import Patches, follow_loaders
 from ..record.sources import Sources
 from ..shadow.client import ShadowClient
 from ..shadow.run import JobPlace
-from ..store.records import FetchRecord, Gpu
+from ..store.records import Gpu
 from ..store.settings import Settings
 from ..store.tree import path_name
-from .batches import Batch, reader_of
+from .batches import Batch, Reader, length_of, read_batches
 from .conclusion import conclude
-from .crash import Moment
-from .findings import LoaderCount, PreflightReport, RankFindings, Unchecked
+from .findings import INTERRUPTED, LoaderCount, Moment, PreflightReport, RankFindings, Unchecked
 from .given import GIVE_A_STEP, GivenModel, Step
-from .inspector import DEFAULT_FOR_ENDLESS, Course, Inspector, plain_torch, stopped_early
+from .inspector import Course, Inspector, plain_torch
 from .program import Layout, layout_of
 
 _MOST_LAYOUTS = 256
@@ -57,19 +51,20 @@ def preflight_directly(
     users = [getattr(loader, "collate_fn", None), getattr(loader, "dataset", None)]
     info.tokenizers = Tokenizers(Settings(str(folder))).save_changed(users, search=True) or []
     sources = Sources(os.getcwd())
-    inspector, given = Inspector(findings, info, JobPlace(Gpu()), sources), GivenModel(model, step, folder, sources)
+    inspector = Inspector(findings, info, JobPlace(Gpu()), sources, "max_batches")
+    given = GivenModel(model, step, folder, sources)
     phase: Phase = "train" if model.training else "eval"
     course = Course(LoaderCount("the loader", phase), lambda position: Moment(position, None, phase))
     findings.loaders.append(course.count)
-    interrupted = False
+    notes = [] if step else [_LOOP]
     try:
-        with _random_state_kept(), plain_torch():
-            _Pass(inspector, course, given, step is None).run(loader, max_batches, progress)
+        with read_batches(loader) as reader, plain_torch():
+            _Pass(inspector, course, given, step is None).run(loader, reader, max_batches, progress)
     except KeyboardInterrupt:
-        interrupted = True
-    findings.finished = True
+        notes.insert(0, INTERRUPTED)
+    findings.state = "exited"
     with contextlib.closing(ShadowClient(trusted=True)) as client:
-        return conclude(folder, [findings], [] if step else [_LOOP], interrupted, client)
+        return conclude(folder, [findings], notes, client, is_a_job=False)
 
 
 class _Pass:
@@ -78,20 +73,15 @@ class _Pass:
         self._looks_for_labels = looks_for_labels
         self._layouts: set[Layout] = set()
 
-    def run(self, loader: Any, max_batches: int | None, progress: Callable[[int, int | None], None]) -> None:
+    def run(
+        self, loader: Any, reader: Reader, max_batches: int | None, progress: Callable[[int, int | None], None]
+    ) -> None:
         count = self._course.count
-        with contextlib.suppress(TypeError):
-            count.total = len(loader)
-        limit = max_batches or (DEFAULT_FOR_ENDLESS if count.total is None else sys.maxsize)
-        with contextlib.closing(_batches(loader, count)) as batches:  # type: ignore[type-var]
-            for batch in batches:
-                self._decide(batch)
-                count.batches += 1
-                progress(count.batches, count.total)
-                if count.batches == limit and count.batches != count.total:
-                    self._inspector.note(stopped_early(count, "max_batches"))
-                    return
-        count.complete = True
+        count.total = length_of(loader)
+        for batch in self._inspector.batches(self._course, reader, max_batches):
+            self._decide(batch)
+            progress(reader.count, self._inspector.findings.planned)
+        self._inspector.note_draws(count, loader, reader)
         if not count.batches:
             raise ReplayError("the loader gave no batch. Pass one that has data, and has not been read to its end.")
 
@@ -104,7 +94,7 @@ class _Pass:
             course.programs.append(self._given.program_for(batch))
         failing = course.count.failing
         if not self._inspector.decide(course, batch):
-            self._inspector.note(Unchecked("some batches lack a field that others have", GIVE_A_STEP))
+            self._inspector.findings.note(Unchecked("some batches lack a field that others have", GIVE_A_STEP))
         elif self._looks_for_labels and course.count.failing == failing:
             self._look_for_labels(batch)
 
@@ -123,7 +113,7 @@ class _Pass:
                     f"{path_name(path)} holds {int(labels[outside][0])} in batch {batch.position}, and the model gives "
                     f"{classes} scores: a loss that takes it for a class will assert"
                 )
-                self._inspector.note(Unchecked(what, GIVE_A_STEP))
+                self._inspector.findings.note(Unchecked(what, GIVE_A_STEP))
                 self._looks_for_labels = False
 
 
@@ -131,38 +121,3 @@ def _classes(scores: tuple[int, ...], labels: tuple[int, ...]) -> int | None:
     if scores and scores[:-1] == labels:
         return scores[-1]
     return scores[1] if len(scores) > 1 and (scores[0], *scores[2:]) == labels else None
-
-
-def _batches(loader: Any, count: LoaderCount) -> Iterator[Batch]:
-    if not isinstance(getattr(loader, "base_dataloader", loader), DataLoader):
-        count.samples = None
-        for position, value in enumerate(loader):
-            yield Batch(position, value, lambda value=value: _plain_provenance(value))  # type: ignore[misc]
-        return
-    trails, patches = LoaderTrails(), Patches()
-    follow_loaders(patches, lambda action, *args: action(trails, *args), lambda trail: None)
-    try:
-        reader = reader_of(loader, trails)
-        with contextlib.suppress(StopIteration):
-            while True:
-                batch, count.samples = reader.read(), reader.samples
-                yield batch
-    finally:
-        patches.undo()
-
-
-def _plain_provenance(value: Any) -> FetchRecord:
-    """Without a DataLoader, rows are known only where all tensors agree on how many there are."""
-    sizes = {leaf.shape[:1] for leaf in Batch(0, value, FetchRecord).leaves.values() if isinstance(leaf, Tensor)}
-    size = next(iter(sizes.pop()), None) if len(sizes) == 1 else None
-    return FetchRecord(size=size, collation="stacked" if size else "custom")
-
-
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Shuffling draws numbers. With them put back, the user's next run reads the batches that were checked."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        yield

@@ -15,14 +15,13 @@ from ..shadow.full_replay import replay_fully
 from ..shadow.protocol import Outcome
 from ..shadow.run import JobPlace
 from ..shadow.tape_cache import TapeCache
-from .findings import Unchecked
+from .findings import FIX_IT, WATCH_THE_RUN, Unchecked
 from .program import Node, Program
 from .rehearsal import Rehearsed, rehearse, tape_inputs
 from .structure import Leaves
 
 _BYTES_A_PATH = 4000
 _TAPE_BYTES = 128 << 20
-WATCH_THE_RUN = "run the job under `replay capture --guard`, which checks every op as it runs"
 _HOST_DRAWS = Unchecked(
     "the model draws from Python's or NumPy's generator, and each shape was checked with one draw",
     WATCH_THE_RUN,
@@ -130,13 +129,13 @@ def _unchecked(outcome: Outcome, first: Rehearsed) -> list[Unchecked]:
         what = (
             f"the {outcome.fault.site.describe()} gets an index out of range on the host, and will raise an error there"
         )
-        return [Unchecked(what, "fix that, and run the preflight again")]
+        return [Unchecked(what, FIX_IT)]
     if outcome.fault and outcome.doubt:
         return [
             Unchecked(f"the {outcome.fault.site.describe()} can fail, but {outcome.doubt.what}", outcome.doubt.remedy)
         ]
     if outcome.stop and outcome.stop.raised:
-        found.append(Unchecked(f"the model will raise {outcome.stop.raised}", "fix that, and run the preflight again"))
+        found.append(Unchecked(f"the model will raise {outcome.stop.raised}", FIX_IT))
     elif outcome.stop:
         found.append(Unchecked(outcome.stop.gap.what, WATCH_THE_RUN))
     for name in outcome.unchecked_kernels:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path as FilePath
 from typing import Any, Literal
 
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from ..record.operands import Caller
-from ..shadow.model.rebuild import Shadow, rebuild
-from ..store.reader import read_record
 from ..store.records import CallRecord, ModelRecord
-from .structure import Leaves, Path
+from ..store.writer import Blob
+from .structure import Leaves, Path, instances_in
 
 Layout = tuple[tuple[Path, int], ...]  # a batch's tensors, and how many dimensions each has
 
@@ -28,12 +27,16 @@ class Value:
 
 @dataclass(eq=False)
 class StoredModel:
-    path: FilePath
+    path: FilePath | str
 
     @functools.cached_property
-    def shadow(self) -> Shadow:
-        """Raises CannotRebuild. The code is this process's own, so it needs no signature."""
-        return rebuild(read_record(self.path, ModelRecord), trusted=True)
+    def shadow(self) -> Any:
+        """Its `Shadow`. Raises CannotRebuild. The code is this process's own, so it needs no signature."""
+        # These need NumPy and safetensors, which the job may get only once it is cancelled.
+        from ..shadow.model.rebuild import rebuild
+        from ..store.reader import read_record
+
+        return rebuild(read_record(FilePath(self.path), ModelRecord), trusted=True)
 
 
 @dataclass(eq=False)
@@ -42,7 +45,7 @@ class Callee:
 
     model: StoredModel
     record: CallRecord
-    state: dict[str, Tensor] = field(default_factory=dict)  # the tensors that ``record.state`` refers to
+    blobs: dict[str, Blob] = field(default_factory=dict)  # the tensors that ``record`` refers to
 
 
 @dataclass(eq=False)
@@ -80,6 +83,38 @@ class Program:
     @property
     def callees(self) -> list[Callee]:
         return [node.function for node in self.nodes if isinstance(node.function, Callee)]
+
+    def fitted_to(self, layout: Layout) -> Program | None:
+        """The part of the step that batches with other fields can take, as a test set has no labels."""
+        lacking = {path for path, _ in set(self.layout) - set(layout)}
+        missing = {value for path, value in self.inputs.items() if path in lacking}
+        nodes = []
+        for node in self.nodes:
+            kwargs = {name: item for name, item in node.kwargs.items() if not _takes(item, missing)}
+            if node.kind == "call" and len(kwargs) < len(node.kwargs):
+                missing.update(node.results.values())  # it may return other things now
+                node = replace(node, kwargs=kwargs, results={})
+            if _takes((node.args, node.kwargs), missing):
+                missing.update(node.results.values())
+            else:
+                nodes.append(node)
+        inputs = {path: value for path, value in self.inputs.items() if path not in lacking}
+        fitted = replace(self, layout=layout, inputs=inputs, nodes=nodes, fixed={})
+        return fitted if inputs and fitted.callees else None
+
+    def for_evaluation(self) -> Program:
+        """The same step with its models in evaluation mode."""
+        nodes = []
+        for node in self.nodes:
+            if isinstance(node.function, Callee):
+                record = replace(node.function.record, training=False, grad=False)
+                node = replace(node, function=replace(node.function, record=record))
+            nodes.append(node)
+        return replace(self, nodes=nodes)
+
+
+def _takes(arguments: Any, values: set[Value]) -> bool:
+    return not values.isdisjoint(instances_in(arguments, Value))
 
 
 def layout_of(leaves: Leaves) -> Layout:

@@ -19,7 +19,7 @@ from ..shadow.engine.guesses import Guesses
 from ..shadow.engine.ledger import Ledger
 from ..shadow.engine.tape import Tape
 from ..shadow.engine.unknown import unknown
-from ..shadow.model.inputs import Decoder
+from ..shadow.model.inputs import Decoder, tensors_of
 from ..shadow.model.rebuild import CannotRebuild
 from ..shadow.protocol import USE_GUARD, Stop
 from ..shadow.run import JobPlace, Pass, Running, at_call, prepare_pass, shadow_pass
@@ -67,6 +67,11 @@ def rehearse(program: Program, leaves: Leaves, place: JobPlace, guesses: Guesses
     with shadow_pass(running, place), torch.no_grad(), contextlib.suppress(_Declined):
         _Rehearsal(program, running, run).perform(copies)
     return run
+
+
+def state_tensors(callee: Callee) -> dict[str, Tensor]:
+    """New copies of the tensors that the call's state refers to."""
+    return tensors_of(callee.blobs) if callee.record.state else {}
 
 
 def _copy_of(leaf: Any) -> Any:
@@ -144,8 +149,7 @@ class _Rehearsal:
         arguments = mapped([*args, *kwargs.values()], Tensor, self._snapshot)
         self.result.calls.append(ModelCall(callee, arguments, len(engine.ledger.faults)))
         kwargs = {name: copy.deepcopy(item) if _is_empty_cache(name, item) else item for name, item in kwargs.items()}
-        state = {key: tensor.clone() for key, tensor in callee.state.items()}
-        decoder = Decoder(state, shadow.find_class, modules=shadow.modules)
+        decoder = Decoder(state_tensors(callee), shadow.find_class, modules=shadow.modules)
         if record.function is not None:
             args = (shadow.root, *args)
         with at_call(self._running, shadow, record, decoder, {}) as target, engine, self._stage:

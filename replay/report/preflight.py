@@ -1,26 +1,20 @@
-"""The views of a preflight's report: for a terminal, and for a notebook."""
+"""A preflight's report in words."""
 
 from __future__ import annotations
 
-import os
-import textwrap
-from collections.abc import Iterator
-
 from ..finding import show
-from ..preflight.findings import FaultCount, LoaderCount, Offender, PreflightReport
-from ..text import counted, printable
-from .sections import Code, Section, sections
-from .templating import render
+from ..preflight.findings import FaultCount, Kept, LoaderCount, Offender, PreflightReport
+from ..text import counted
+from .sections import sections
+from .view import Code, Section, Tone, View
 
-_LABEL_WIDTH = 10
 _SHOWN = 6
 # The word, and the diagnosis whose colour it takes.
-_BANNERS = {
+_BANNERS: dict[str, tuple[str, Tone]] = {
     "will-assert": ("WILL ASSERT", "reproduced"),
     "clean": ("CLEAN", "not-reproduced"),
     "inconclusive": ("INCONCLUSIVE", "inconclusive"),
 }
-_COLOURS = {"will-assert": "bold red", "clean": "bold green", "inconclusive": "bold yellow"}
 _FROM_THE_DIAGNOSIS = ("Where", "Value", "Sample", "Cause", "Fix", "Proof", "Next", "Our bug")
 
 
@@ -40,7 +34,16 @@ def _sections(report: PreflightReport) -> list[Section]:
     found.append(Section("Checked", checked, starts_group=True))
     notes = [f"{note.what[:1].upper()}{note.what[1:]}. To settle it, {note.remedy}." for note in report.not_checked]
     found.append(Section("Unchecked", _capped(notes)))
+    if report.scan_command and not report.first:
+        found.append(Section("Next", [Code(report.scan_command)]))
+    found.append(Section("Kept", _capped(list(map(_kept, report.kept))), starts_group=True))
     return [section for section in found if section.lines]
+
+
+def _kept(file: Kept) -> str:
+    if file.copy is None:
+        return f"The job changed {file.path} in place, unseen, and it was too large to copy beforehand."
+    return f"The job deleted or changed {file.path}. It is kept as {file.copy}."
 
 
 def _capped(lines: list[str], total: int | None = None) -> list[str]:
@@ -94,39 +97,5 @@ def _loader(count: LoaderCount) -> str:
     return f"{count.name[:1].upper()}{count.name[1:]}: {read}{samples}{ran}."
 
 
-def _lines(report: PreflightReport, width: int) -> Iterator[list[tuple[str, str]]]:
-    """Each line as pieces of text and their styles. Users' text is never parsed as markup."""
-    yield [(_BANNERS[report.verdict][0], _COLOURS[report.verdict]), (f": {printable(report.summary)}", "")]
-    for number, section in enumerate(_sections(report)):
-        if number == 0 or section.starts_group:
-            yield []
-        label = section.label
-        for line in section.lines:
-            wrapped, style = ["    " + printable(line)], "cyan"
-            if not isinstance(line, Code):
-                indent = "   " if section.label == "Fix" else ""
-                wrapper = textwrap.TextWrapper(max(40, width - _LABEL_WIDTH), subsequent_indent=indent)
-                wrapper.break_long_words = wrapper.break_on_hyphens = False
-                wrapped, style = wrapper.wrap(printable(line)), ""
-            for text in wrapped:
-                yield [(label.ljust(_LABEL_WIDTH), "bold"), (text, style)]
-                label = ""
-
-
-def preflight_text(report: PreflightReport, width: int = 100) -> str:
-    return "\n".join("".join(text for text, _ in line) for line in _lines(report, width))
-
-
-def print_preflight(report: PreflightReport) -> None:
-    from rich.console import Console
-    from rich.text import Text
-
-    console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto")
-    for line in _lines(report, min(console.width, 120) if console.is_terminal else 100):
-        encodable = [(text.encode(console.encoding, "replace").decode(console.encoding), style) for text, style in line]
-        console.print(Text.assemble(*encodable), soft_wrap=True)
-
-
-def preflight_view(report: PreflightReport) -> str:
-    banner, kind = _BANNERS[report.verdict]
-    return render("preflight.html", banner=banner, kind=kind, summary=report.summary, sections=_sections(report))
+def view_of(report: PreflightReport) -> View:
+    return View(*_BANNERS[report.verdict], report.summary, _sections(report))

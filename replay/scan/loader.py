@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,13 +15,13 @@ from .. import torchapi
 from ..analysis.trace.layout import LoadedBatch
 from ..errors import ReplayError
 from ..jsonform import Json, spelled
+from ..preflight.batches import random_state_kept, read_batches
 from ..record.data.lineage import origins_of
-from ..record.data.loaders import LoaderTrails
 from ..record.encode import Encoder
-from ..record.patches import Patches, follow_loaders
 from ..store.records import FetchRecord
 from ..store.tree import TreePath, path_name
 from .criterion import Criterion
+from .judging import judge_array
 
 _BUDGET = 1 << 34
 
@@ -89,33 +88,16 @@ def _samples(loaded: LoadedBatch, path: TreePath) -> Iterator[tuple[int | None, 
 
 
 def _judge(values: np.ndarray, length: int | None, criterion: Criterion) -> Json | None:
-    if criterion.kind == "range":
-        wide = values.astype(np.float64)
-        bad = ~((wide >= criterion.low) & (wide <= criterion.high)) & (wide != criterion.ignore)
-        if not bad.any():
-            return None
-        position = np.argwhere(bad)[0].tolist()
-        first, largest = spelled(values[tuple(position)].item()), values[bad].max().item()
-        return {"position": position or None, "value": first, "count": int(bad.sum()), "largest": largest}
-    if criterion.kind == "count":
-        amount = int((values == criterion.marker).sum())
-    else:
-        amount = length if length is not None else values.shape[-1] if values.ndim else 1
-    if amount <= criterion.high:
+    """Return how one sample offends, or None. ``length`` is the sample's before padding."""
+    if criterion.kind == "length":  # only the length counts
+        values = np.empty(length if length is not None else (values.shape or (1,))[-1], np.uint8)
+    result = judge_array(values[None], criterion)
+    if not result.findings:
         return None
-    return {"position": None, "value": amount, "count": amount - int(criterion.high), "largest": amount}
-
-
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Shuffling draws numbers, and a scan must not change what the user's next run draws."""
-    saved = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(saved[0])
-        random.setstate(saved[1])
-        np.random.set_state(saved[2])
+    _, position, value, count = result.findings[0]
+    largest = result.extremes.highest if result.extremes else value
+    position = position if criterion.kind == "range" else None
+    return {"position": position, "value": spelled(value), "count": count, "largest": largest}
 
 
 def _batches(data: Iterable[Any]) -> Iterator[LoadedBatch]:
@@ -128,19 +110,9 @@ def _batches(data: Iterable[Any]) -> Iterator[LoadedBatch]:
                 fetch.origins, fetch.follows_rows = origins_of(data, [index], os.getcwd()), True
             yield _load(_with_tensors(sample), fetch)
         return
-    trails, patches = LoaderTrails(), Patches()
-    follow_loaders(patches, lambda action, *args: action(trails, *args), lambda trail: None)
-    try:
-        # Accelerate's wrapper would read ahead and move each batch to a GPU that may be dead.
-        inner = getattr(data, "base_dataloader", data)
-        iterator = torchapi.fresh_iterator(inner)
-        for batch in iterator:
-            trail = trails.of(iterator)
-            yield _load(
-                batch, trail.provenance(iterator, batch, os.getcwd()) if trail else FetchRecord(collation="custom")
-            )
-    finally:
-        patches.undo()
+    with read_batches(data) as reader:
+        for batch in reader:
+            yield _load(batch.value, batch.provenance)
 
 
 def scan_loader(
@@ -150,7 +122,7 @@ def scan_loader(
     with contextlib.suppress(TypeError):
         total = len(data)  # type: ignore[arg-type]
     hits: dict[tuple[int, int | None], Json] = {}
-    with _random_state_kept():
+    with random_state_kept():
         for count, loaded in enumerate(_batches(data)):
             for path in _fields(loaded, criterion, column):
                 for sample, values, length in _samples(loaded, path):

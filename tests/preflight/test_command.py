@@ -1,9 +1,16 @@
 """How `replay preflight` treats the job, its files and its user."""
 
+import json
 import os
+import shlex
 import signal
+import subprocess
+import sys
+import sysconfig
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.preflight.preflighting import open_questions, preflight, rows
@@ -37,56 +44,167 @@ def files_in(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_clean_job_saves_nothing_and_reaches_its_last_loader(tmp_path):
-    command = job(
+def test_a_launch_is_cancelled_with_its_script_and_none_of_its_handlers_runs(tmp_path):
+    job(
         tmp_path,
         """
-        import numpy, pathlib, safetensors.torch
-        train, held_out, unread = loader(400, num_workers=1, persistent_workers=True), loader(40), loader(20)
-        torch.save(model.state_dict(), "saved/last.pt")
-        for epoch in range(50):
+        import atexit, signal
+        atexit.register(lambda: open("at-exit", "w"))
+        signal.signal(signal.SIGTERM, lambda *_: open("on-signal", "w"))
+        train, held_out = loader(400, num_workers=1, persistent_workers=True), loader(40)
+        held_out.dataset.tensors = held_out.dataset.tensors[:1]  # it has no labels
+        model.eval()
+        print("evaluated", sum(len(model(ids)) for ids, _ in loader(20)))
+        model.train()
+        try:
             for number, batch in enumerate(train):
                 step(batch)
-                print("trained")
-                if number % 1000 == 0:
-                    torch.save(model.state_dict(), "saved/draft.pt")
-                    os.replace("saved/draft.pt", "saved/last.pt")
-                    safetensors.torch.save_file(model.state_dict(), "saved/last.safetensors")
-                    numpy.save("saved/scores.npy", [1.0])
-                    pathlib.Path("saved/config.json").write_text("new")
-                    shutil.rmtree("saved/older")
-            torch.save(model.state_dict(), f"saved/epoch-{epoch}.pt")
-        model.eval()
-        for ids, _ in held_out:
-            model(ids)
-        os.system("rm -r saved")
+                print("trained", number, os.getpid())
+            open("after-the-epoch", "w")
+        finally:
+            open("finally", "w")
         """,
     )
-    (tmp_path / "saved/older").mkdir(parents=True)
-    for name in ("last.pt", "last.safetensors", "scores.npy", "config.json", "older/model.pt"):
-        (tmp_path / "saved" / name).write_text("a week of training")
+    script(tmp_path, "trap 'touch trapped' EXIT TERM\npython train.py\ntouch next-line\n", "launch.sh")
     before = files_in(tmp_path)
-    report = preflight(command, tmp_path)
+    report = preflight(["bash", "launch.sh"], tmp_path)
     assert files_in(tmp_path) == before and not (tmp_path / "preflight_dir").exists()
-    assert (report["verdict"], report["first"], report["checked"]) == ("clean", None, ["embedding", "nll_loss"])
-    counts = [picked(count, "phase batches samples complete") for count in report["loaders"]]
-    assert counts == [("train", 100, 400, True), ("eval", 10, 40, True), (None, 5, 20, True)]
-    assert "start a command" in " ".join(note["what"] for note in report["not_checked"])
-    assert report["output"].count("trained") == 4
+    assert (report["verdict"], report["checked"], report["kept"]) == ("clean", ["embedding", "nll_loss"], [])
+    counts = [picked(count, "phase batches samples ran complete") for count in report["loaders"]]
+    assert counts == [("train", 100, 400, 3, True), ("eval", 5, 20, 5, True), (None, 10, 40, 0, True)]
+    assert all(count["name"] in report["summary"] for count in report["loaders"])
+    assert "later epochs" in " ".join(note["what"] for note in report["not_checked"])
+    assert "evaluated 20" in report["output"] and report["output"].count("trained") == 3
+    status = Path("/proc", report["output"].split("trained 2 ")[1].split()[0], "stat")
+    assert not status.exists() or ") Z " in status.read_text()
+
+
+def test_what_the_job_deletes_or_overwrites_is_kept_and_named(tmp_path):
+    work, elsewhere = tmp_path / "work", tmp_path / "elsewhere"
+    near = ["by-shell/model.pt", "redirected.log", "native.parquet"]
+    far = ["tree/deep/model.pt", "opened.csv", "replaced.json", "saved.pt", "weights.safetensors"]
+    for path in [*(work / name for name in [*near, "untouched"]), *(elsewhere / name for name in far)]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"the old {path.name}")
+    body = """
+        import pyarrow, pyarrow.parquet, safetensors.torch
+        pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), "native.parquet")
+        os.chdir("../elsewhere")
+        shutil.rmtree("tree")
+        open("opened.csv", "w").close()
+        open("draft", "w").close()
+        os.replace("draft", "replaced.json")
+        torch.save(model.state_dict(), "saved.pt")
+        safetensors.torch.save_file(model.state_dict(), "weights.safetensors")
+        for batch in loader(40, generator=torch.Generator(), shuffle=True):
+            step(batch)
+    """
+    job(work, body)
+    report = preflight(["sh", "-c", "rm -r by-shell; python train.py > redirected.log"], work)
+    kept = {Path(file["path"]).name: work / file["copy"] for file in report["kept"]}
+    assert report["verdict"] == "clean" and len(report["kept"]) == len(near) + len(far)
+    assert all(copy.read_text() == f"the old {name}" for name, copy in kept.items())
+    assert all(copy.is_relative_to(work / "preflight_dir") for copy in kept.values())
+    assert (elsewhere / "opened.csv").read_text() == ""  # nothing is put back
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_dataset_is_stopped_before_it_deletes(tmp_path, workers):
+    body = f"""
+        class Inbox(IterableDataset):
+            def __iter__(self):
+                for name in ("first", "second"):
+                    try:
+                        yield from [(torch.ones(2).long(), 0)] * 100
+                    finally:
+                        os.remove(name)
+        for batch in DataLoader(Inbox(), 4, num_workers={workers}):
+            step(batch)
+    """
+    (tmp_path / "first").touch(), (tmp_path / "second").touch()
+    report = preflight(job(tmp_path, body), tmp_path)
+    assert report["verdict"] == "inconclusive" and "delete first" in report["summary"]
+    assert (tmp_path / "first").exists() and (tmp_path / "second").exists()
+
+
+def test_a_substituted_value_reaches_no_file(tmp_path):
+    body = """
+        import numpy
+        log, cache = open("log", "w", buffering=1), numpy.memmap("cache", "f4", "w+", shape=100)
+        for number, batch in enumerate(loader(400, bad=[5, 333])):
+            loss = F.cross_entropy(model(batch[0]), batch[1])
+            print(number, file=log)
+            cache[number] = loss.item()
+            loss.backward()
+    """
+    done = run(["replay", "preflight", *job(tmp_path, body)], tmp_path)
+    assert done.returncode == 1 and done.stdout.startswith("WILL ASSERT") and "dataset row 333" in done.stdout
+    assert (tmp_path / "log").read_text() == "0\n" and (tmp_path / "cache").read_bytes()[4:] == bytes(396)
+
+
+def test_a_job_without_a_loader_leaves_a_capture_to_scan_against(tmp_path):
+    body = """
+        import numpy
+        ids = numpy.load("my ids.npy")
+        while True:
+            step((torch.from_numpy(ids[:4]), torch.zeros(4).long()))
+    """
+    ids = np.ones((100, 2), np.int64)
+    ids[77, 1] = 50
+    np.save(tmp_path / "my ids.npy", ids)
+    report = preflight(job(tmp_path, body), tmp_path)
+    assert report["verdict"] == "inconclusive" and "do not come from a DataLoader" in report["summary"]
+    scanned = run([*shlex.split(report["scan_command"]), "--json"], tmp_path)
+    assert [sample["dataset_index"] for sample in json.loads(scanned.stdout)["samples"]] == [77]
 
 
 @pytest.mark.slow
-def test_an_unusual_write_ends_the_job_and_the_loader_is_still_checked(tmp_path):
+def test_a_job_that_never_trains_ends_too(tmp_path):
     body = """
-        for batch in loader(400, bad=333):
-            step(batch)
-            os.write(os.open("last.pt", os.O_WRONLY | os.O_TRUNC), b"new")
+        for ids, _ in loader(40_000):
+            model(ids)
+            time.sleep(0.1)
     """
-    (tmp_path / "last.pt").write_text("old")
-    done = run(["replay", "preflight", *job(tmp_path, body)], tmp_path)
-    assert (tmp_path / "last.pt").read_text() == "old" and done.returncode == 1
-    assert done.stdout.startswith("WILL ASSERT") and "dataset row 333" in done.stdout
-    assert "about to change last.pt" in " ".join(done.stdout.split())
+    report = preflight(job(tmp_path, body), tmp_path)
+    assert report["verdict"] == "clean" and 0 < report["loaders"][0]["ran"] < 300 < report["loaders"][0]["batches"]
+
+
+@pytest.mark.slow
+def test_a_length_that_nobody_could_wait_for_gets_the_default_cap(tmp_path):
+    body = """
+        class Windows(torch.utils.data.Dataset):
+            __len__ = lambda self: 10**10
+            __getitem__ = lambda self, index: (torch.randint(50, (2,)), 0)
+        for batch in DataLoader(Windows()):
+            step(batch)
+    """
+    report = preflight(job(tmp_path, body), tmp_path)
+    assert report["verdict"] == "inconclusive" and "seems to have no end" in report["summary"]
+    assert any("draws at random" in note["what"] for note in report["not_checked"])
+
+
+@pytest.mark.slow
+def test_an_interpreter_that_has_only_torch(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    (site,) = (tmp_path / "other").glob("lib/*/site-packages")
+    for pattern in ("torch", "torchgen", "torch-*", "typing_extensions.py", "sympy", "mpmath", "nvidia"):
+        for path in Path(sysconfig.get_path("purelib")).glob(pattern):
+            (site / path.name).symlink_to(path)
+    _, train = job(tmp_path, "for batch in loader(400, bad=[200, 333]): step(batch)")
+    report = preflight([tmp_path / "other/bin/python", train], tmp_path)
+    assert (report["verdict"], rows(report)) == ("will-assert", [200, 333])
+
+
+@pytest.mark.slow
+def test_a_compiled_model_keeps_its_names(tmp_path):
+    body = """
+        model = torch.compile(model)
+        print(*model.state_dict())
+        for batch in loader(400, bad=333):
+            torch.compile(step)(batch)
+    """
+    report = preflight(job(tmp_path, body), tmp_path)
+    assert rows(report) == [333] and "_orig_mod.0.weight" in report["output"]
 
 
 ENDLESS = """
@@ -123,8 +241,9 @@ def test_ctrl_c_prints_what_was_found(tmp_path):
 @pytest.mark.parametrize(
     ("body", "says"),
     [
-        ("while True: step((torch.ones(4, 2).long(), torch.zeros(4).long()))", "do not come from a DataLoader"),
-        ("for batch in loader(400): step(batch); 1 / 0", "the job failed"),
+        ("for batch in loader(400): step(batch); 1 / 0", "the job raised ZeroDivisionError"),
+        ("for batch in loader(400): step(batch); sys.exit(1)", "ended by itself"),
+        ("for batch in loader(400): step(batch); os._exit(1)", "the job failed"),
         ("unread = loader(40, bad=9)\nfor batch in loader(400): step(batch)", "dataset row 9 would fail"),
         ("print('no model')", "no process was seen to call"),
         (

@@ -1,4 +1,4 @@
-"""What a loop does between its loader and its checks. One job holds all the loops, and runs on `cuda`."""
+"""What a loop does between its loader and its checks. Each job runs on `cuda`."""
 
 import shutil
 
@@ -7,57 +7,57 @@ import pytest
 from tests.preflight.preflighting import open_questions, preflight, rows
 from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, JOBS, diagnose, picked
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("loops")]
-LINES = (JOBS / "many_loops.py").read_text().splitlines()
+pytestmark = pytest.mark.gpu
 
 
-def line_of(mark):
-    return f"many_loops.py:{next(number for number, line in enumerate(LINES, 1) if line.endswith(f'# {mark}'))}"
-
-
-@pytest.fixture(scope="module")
-def work(tmp_path_factory, private_home):
-    folder = tmp_path_factory.mktemp("loops")
+def report_of(loop, folder):
     shutil.copy(JOBS / "many_loops.py", folder)
-    return folder
+    return preflight(["python", *DEVICE_RUNNER, "many_loops.py", loop], folder, env=DEVICE_ENVIRONMENT)
 
 
-@pytest.fixture(scope="module")
-def report(work):
-    return preflight(["python", *DEVICE_RUNNER, "many_loops.py"], work, env=DEVICE_ENVIRONMENT)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def test_a_fault_in_the_first_step_is_reported_and_not_suffered(report):
+def test_a_fault_in_the_first_step_is_reported_and_not_suffered(tmp_path):
+    report = report_of("shifted", tmp_path)
     first = report["first"]
     assert picked(first["fault"], "step module value bound") == (0, "places", 16, 16)
-    assert [sample["dataset_index"] for sample in first["samples"]] == [1]
+    assert [sample["dataset_index"] for sample in first["samples"]] == [1] and rows(report) == [1, 71, 100]
     assert "device-side assert triggered" not in report["output"] and "Traceback" not in report["output"]
+    assert diagnose(tmp_path, "preflight_dir")["cause"]["id"] == first["cause"]["id"] == "sequence-too-long"
 
 
 @pytest.mark.parametrize(
     ("loop", "offenders"),
     [
-        ("shifted", [1, 71, 100]),
         ("truncated", [110]),
         ("skipped", []),
-        ("rewritten", [121]),
-        ("from-text", []),
-        ("sized", []),
-        ("evaluated", [99]),
+        ("measured", [77]),
+        slow("rewritten", [121]),
+        slow("wrapped", [77]),
+        slow("sized", []),
+        slow("restarted", [99]),
     ],
 )
-def test_offenders(report, loop, offenders):
-    (count,) = (count for count in report["loaders"] if count["name"].endswith(line_of(loop)))
-    assert count["complete"] and count["ran"] < 8
-    assert rows(report, line_of(loop)) == offenders
-
-
-def test_only_what_python_computes_stays_open(report):
-    from_text, counted = open_questions(report)
-    assert "nll_loss outside the model" in from_text and "own Python code" in from_text
-    assert "changes from step to step" in counted
+def test_offenders(loop, offenders, tmp_path):
+    report = report_of(loop, tmp_path)
+    (count,) = report["loaders"]
+    assert count["complete"] and count["ran"] <= 3
+    assert (rows(report), open_questions(report)) == (offenders, [])
+    assert report["verdict"] == ("will-assert" if offenders else "clean")
 
 
 @pytest.mark.slow
-def test_the_first_crash_can_be_opened_like_any_other(report, work):
-    assert diagnose(work, "preflight_dir")["cause"]["id"] == report["first"]["cause"]["id"] == "sequence-too-long"
+def test_a_job_that_only_evaluates_runs_for_real_up_to_its_fault(tmp_path):
+    report = report_of("evaluated", tmp_path)
+    assert rows(report) == [99, 110] and picked(report["loaders"][0], "phase ran complete") == ("eval", 25, True)
+
+
+@pytest.mark.parametrize(
+    ("loop", "says"),
+    [slow("from_text", "own Python code"), slow("counted", "changes from step"), slow("skipped_in_python", "unlike")],
+)
+def test_what_python_computes_stays_open(loop, says, tmp_path):
+    report = report_of(loop, tmp_path)
+    assert report["verdict"] == "inconclusive" and says in open_questions(report)[0]

@@ -13,10 +13,10 @@ from torch import Tensor
 from ...finding import Extremes
 from ...shadow.run import Pass
 from ...store.records import TappedOp
-from ..findings import Unchecked
-from ..judge import WATCH_THE_RUN
+from ..findings import WATCH_THE_RUN, Unchecked
 from ..program import Callee, Constant, Node, Program, Value, layout_of
 from ..structure import Leaves, instances_in, leaves_of
+from .statistics import is_statistic
 from .trace import Event, Memory, Place, RealStep, Traced
 
 _PLAIN = (int, str, bool, type(None))
@@ -56,7 +56,23 @@ def _name(node: Node) -> object:
 def lesson_of(step: RealStep, trace: list[Event]) -> Lesson:
     """A value that is read after the last check is a statistic, unless the user's code branches on it."""
     last = max((event.number for event in step.roots if event.node.kind != "guard"), default=-1)
-    roots = {event for event in step.roots if event.number <= last or event.is_users_branch}
+    work = {event for event in step.roots if event.node.kind != "guard"}
+    guards = [event for event in step.roots if event not in work and (event.number < last or event.is_users_branch)]
+    feeding = _lesson_for(step, work, trace).events if guards else []
+    return _lesson_for(step, work | {guard for guard in guards if not is_statistic(guard, feeding)}, trace)
+
+
+def whole_lessons(lessons: list[Lesson]) -> list[Lesson]:
+    """A step that was cut short teaches only if it got as far as the others do, or if there is no other."""
+    whole = [lesson for lesson in lessons if not lesson.step.is_cut]
+    complete = [set(lesson.roots) for lesson in whole if lesson.step.ran]
+    if not complete:
+        return lessons
+    return [each for each in lessons if each in whole or any(roots <= set(each.roots) for roots in complete)]
+
+
+def _lesson_for(step: RealStep, roots: set[Event], trace: list[Event]) -> Lesson:
+    """The events that ``roots`` depend on."""
     needed: set[Traced] = set()
     unknown: set[Traced] = set()
     memories: set[Memory] = set()

@@ -6,10 +6,9 @@ import types
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...finding import Phase
 from ...store.records import TappedOp
 from ..batches import Batch
-from ..program import Constant, Node, Value
+from ..program import Callee, Constant, Node, Value
 from ..structure import Path
 
 
@@ -26,20 +25,21 @@ class RealStep:
     """A batch that the job was handed."""
 
     batch: Batch  # a copy, as it was before the loop got it
+    use: Any  # the `LoaderUse` that it came from
+    is_substitute: bool = False  # the loop was handed it out of turn
     inputs: dict[Path, Traced] = field(default_factory=dict)
     roots: list[Event] = field(default_factory=list)  # its model calls, checks and guards
-    number: int | None = None  # the recorder's, once a model is called on it
-    global_step: int | None = None
-    phase: Phase | None = None
+    seen_in_models: list[TappedOp] = field(default_factory=list)
+    ran: bool = False  # a model was called on it
     generates: bool = False
     faulted: bool = False  # the guard stopped an op, which then ran on other values
-    learned: bool = False
     is_over: bool = False  # the loop has asked for another batch since
-    seen_in_models: dict[Any, TappedOp] = field(default_factory=dict)
+    is_cut: bool = False  # the job was cancelled within it
+    reached_backward: bool = False  # and not before its backward pass
 
     @property
-    def ran(self) -> bool:
-        return self.number is not None
+    def callees(self) -> list[Callee]:
+        return [event.node.function for event in self.roots if isinstance(event.node.function, Callee)]
 
 
 @dataclass(eq=False)
@@ -74,5 +74,6 @@ class Event:
     owner: RealStep | None
     reads: list[Traced]
     foreign: set[Traced]  # those of them that held another batch's values, or unknown ones, at the time
+    stack: list[tuple[types.CodeType, int]]  # the user's own frames and their lines, the innermost first
     writes: Memory | None = None
     is_users_branch: bool = False

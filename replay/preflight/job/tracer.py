@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ... import torchapi
@@ -87,12 +88,38 @@ def _claim(value: Traced) -> tuple[bool, int, int]:
     return not value.memory.weighted, size, value.owner.batch.position if value.owner else 0
 
 
+class _KnownTensors:
+    """The value of each traced tensor. `Variable(tensor)` makes another with no op, which is known by its memory."""
+
+    def __init__(self) -> None:
+        self._by_identity = WeakTensorKeyDictionary()
+        self._by_memory: dict[tuple[Any, ...] | None, Traced] = {}
+
+    def __setitem__(self, tensor: Tensor, value: Traced) -> None:
+        self._by_identity[tensor] = value
+        if key := _view_of(tensor):
+            self._by_memory[key] = value
+
+    def get(self, tensor: Tensor) -> Traced | None:
+        return self._by_identity.get(tensor) or self._by_memory.get(_view_of(tensor))
+
+    def drop_dead(self) -> None:
+        self._by_memory = {key: value for key, value in self._by_memory.items() if key and not key[0].expired()}
+
+
+def _view_of(tensor: Tensor) -> tuple[Any, ...] | None:
+    if type(tensor) is not Tensor or not torchapi.has_plain_data(tensor):
+        return None
+    memory = StorageWeakRef(tensor.untyped_storage())
+    return memory, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 class Tracer:
     def __init__(self, is_listening: Callable[[], bool], locate: Callable[[FrameType], Caller]) -> None:
         self.events: list[Event] = []
         self.current: RealStep | None = None  # the step that an op belongs to if it takes nothing from any batch
         self._is_listening, self._locate = is_listening, locate
-        self._tensors = WeakTensorKeyDictionary()
+        self._tensors = _KnownTensors()
         self._serials = WeakTensorKeyDictionary()
         self._forgotten: set[RealStep] = set()
         self._numbering = itertools.count()
@@ -115,6 +142,7 @@ class Tracer:
         self._forgotten.add(step)
         if len(self._forgotten) == _FORGOTTEN_AT_ONCE:
             self.events = [event for event in self.events if event.owner not in self._forgotten]
+            self._tensors.drop_dead()
             self._forgotten.clear()
 
     def plain_field(self, argument: Any) -> Traced | None:
@@ -122,8 +150,12 @@ class Tracer:
         return self._fields.get(id(argument), (None, None))[1]
 
     def value_of(self, tensor: Tensor, place: Place) -> Traced:
-        known: Traced | None = self._tensors.get(tensor)
-        return known or self._from_outside(tensor, place)
+        return self._tensors.get(tensor) or self._from_outside(tensor, place)
+
+    def is_exact(self, tensor: Tensor) -> bool:
+        """Whether it follows from a batch alone."""
+        known = self._tensors.get(tensor)
+        return known is not None and known.owner is not None and not known.memory.weighted
 
     def _from_outside(self, tensor: Tensor, place: Place) -> Traced:
         outline = _outline(tensor)
@@ -141,7 +173,7 @@ class Tracer:
     def follows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether an op with these arguments is worth tracing. Those of an optimizer are not."""
         items = instances_in((args, kwargs), (Tensor, Number))
-        return not items or any(isinstance(item, Number) or item in self._tensors for item in items)
+        return not items or any(isinstance(item, Number) or self._tensors.get(item) for item in items)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None) -> Arguments:
         return Arguments(self, args, kwargs, loop_frame(frame))
@@ -206,14 +238,15 @@ class Tracer:
     def _add(self, node: Node, given: Arguments) -> Event:
         step = self.step_of(given)
         foreign = {value for value in given.reads if _is_foreign(value, step)}
-        self.events.append(Event(node, next(self._numbering), given.place, given.owner, given.reads, foreign))
+        lines = [(frame.f_code, frame.f_lineno) for frame in stack(given.frame) if _is_users(frame)]
+        self.events.append(Event(node, next(self._numbering), given.place, given.owner, given.reads, foreign, lines))
         return self.events[-1]
 
     def _root(self, event: Event) -> None:
         step = event.owner or self.current
         if event.owner and event.node.kind != "guard":
             self.current = step
-        if step is not None and not step.learned and not step.generates:
+        if step is not None and not step.generates:
             step.roots.append(event)
 
     def _keep_results(self, event: Event, given: Arguments, result: Any, weighted: bool) -> None:

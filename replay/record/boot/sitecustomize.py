@@ -9,6 +9,7 @@ import sys
 _BOOT = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_BOOT))
 _AGENT = "_replay_agent"  # not `replay`, which may be the user's own module
+_PREFLIGHT = "PYTHON_REPLAY_PREFLIGHT"
 
 
 def _agent(name: str) -> object:
@@ -22,9 +23,19 @@ def _agent(name: str) -> object:
     return importlib.import_module(_AGENT + name)
 
 
+def _for_preflight(module: str, function: str) -> None:
+    """If this fails, the process ends: it would train to its end, unchecked."""
+    try:
+        getattr(_agent(".preflight.job." + module), function)()
+    except Exception as error:
+        sys.stderr.write("replay: a preflight cannot run in " + sys.executable + " (" + repr(error) + ").\n")
+        sys.stderr.flush()
+        os._exit(70)
+
+
 def _start_recorder() -> None:
-    if "PYTHON_REPLAY_PREFLIGHT" in os.environ:  # if this fails, so must the job: it would train, and save
-        _agent(".preflight.job.session").start_from_environment()  # type: ignore[attr-defined]
+    if _PREFLIGHT in os.environ:
+        _for_preflight("session", "start_from_environment")
         return
     try:
         _agent(".record.session").start_from_environment()  # type: ignore[attr-defined]
@@ -80,4 +91,7 @@ if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _BOOT]
     if "PYTHON_REPLAY_CAPTURE" in os.environ:
         sys.meta_path[:0] = [_ImportWatcher("torch", _start_recorder), _ImportWatcher("datasets", _follow_datasets)]  # type: ignore[list-item]
+        if _PREFLIGHT in os.environ and sys.version_info >= (3, 10):
+            _for_preflight("files", "watch_files")
+            sys.meta_path.insert(0, _ImportWatcher("safetensors", lambda: _for_preflight("files", "watch_safetensors")))  # type: ignore[arg-type]
     _run_hidden_sitecustomize()

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...frameworks.data.hf_methods import LAST_IMPORTED, METHODS, Method
 from ...frameworks.data.place import Place
 from ...store.origin import Origin
+from ...store.secrets import screened
 from .places import places_of
 
 if TYPE_CHECKING:
@@ -59,7 +60,9 @@ def _origin(place: Place, paths: _Paths) -> Origin:
                 file = name
                 if place.name.is_target and base.lower().endswith(_MASK_SUFFIXES):
                     data_path = folder
-    return Origin(place.row, name, file, place.line, data_path, place.trail_ends, place.source, place.file_row)
+    # A name or a path may be a signed URL.
+    name, file, data_path, source = [text and screened(text) for text in (name, file, data_path, place.source)]
+    return Origin(place.row, name, file, place.line, data_path, place.trail_ends, source, place.file_row)
 
 
 @functools.lru_cache(maxsize=_MOST_FOLDERS)

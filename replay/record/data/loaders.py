@@ -34,6 +34,7 @@ class Trail:
     batched: bool
     streaming: bool
     makes_batches: bool = False  # its dataset takes all of a batch's indices at once
+    collate_name: str = ""  # worked out at the first batch
     witness: Witness | None = None
     drawn: DrawnRows | None = None  # where a library draws the rows itself, and torch only numbers the batches
     requested: dict[int, Any] = field(default_factory=dict)  # task number: indices
@@ -49,7 +50,10 @@ class Trail:
     def provenance(self, iterator: Any, batch: Any, root: str) -> FetchRecord:
         """Where the batch that ``iterator`` just yielded came from. The caller adds its values."""
         tasks = torchapi.open_tasks(iterator)
-        done = [self.requested.pop(task) for task in list(self.requested) if task not in tasks]
+        done = []
+        for task in list(self.requested):
+            if task not in tasks:
+                done.append(self.requested.pop(task))
         request = done[0] if len(done) == 1 and not self.streaming else None
         dataset = torchapi.settings_of(iterator).dataset
         if self.drawn:
@@ -69,13 +73,15 @@ class Trail:
         size = len(indices or evidence or ()) or size
         start = self.yielded_samples if self.streaming and not self.drawn else None
         self.yielded_samples = None if size is None or self.yielded_samples is None else self.yielded_samples + size
-        collate = peek(self.collate, "__func__", self.collate)
+        if not self.collate_name:
+            collate = peek(self.collate, "__func__", self.collate)
+            self.collate_name = qualified_name(collate if type(collate) in _NAMED else type(collate))
         return FetchRecord(
             indices=indices,
             size=size,
             stream_start=start,
             collation=collation,
-            collate=qualified_name(collate if type(collate) in _NAMED else type(collate)),
+            collate=self.collate_name,
             samples=evidence,
             origins=_origins(dataset, indices, root),
             follows_rows=True,
@@ -120,14 +126,15 @@ class LoaderTrails:
     """A ``Trail`` for each live iterator."""
 
     def __init__(self) -> None:
-        self._trails: weakref.WeakKeyDictionary[Any, Trail] = weakref.WeakKeyDictionary()
+        # By the iterator's id. A WeakKeyDictionary would cost every step a dozen Python calls.
+        self._trails: dict[int, Trail] = {}
+
+    def _keep(self, iterator: Any, trail: Trail) -> None:
+        self._trails[id(iterator)] = trail
+        weakref.finalize(iterator, self._trails.pop, id(iterator), None).atexit = False
 
     def of(self, iterator: Any) -> Trail | None:
-        return self._trails.get(iterator)
-
-    def loading(self) -> list[int]:
-        """The numbers of the trails whose iterators may yield more."""
-        return [trail.number for trail in self._trails.values() if not trail.exhausted]
+        return self._trails.get(id(iterator))
 
     def started(self, iterator: Any, loader: Any) -> Trail:
         dataset, batched, collate, workers = torchapi.settings_of(iterator)
@@ -136,7 +143,7 @@ class LoaderTrails:
         if batched and collate is not default_collate:
             trail.witness = Witness(collate, workers, peek(loader, "prefetch_factor") or 2)
             torchapi.replace_collate(iterator, trail.witness)
-        self._trails[iterator] = trail
+        self._keep(iterator, trail)
         return trail
 
     def adopt(self, iterator: Any) -> None:
@@ -149,10 +156,10 @@ class LoaderTrails:
         elif batched and collate is not default_collate and not workers:
             trail.witness = Witness(collate, workers=0, prefetch=0)
             torchapi.replace_collate(iterator, trail.witness)
-        self._trails[iterator] = trail
+        self._keep(iterator, trail)
 
     def requested(self, iterator: Any, indices: Any) -> None:
-        trail = self.of(iterator)
+        trail = self._trails.get(id(iterator))
         if trail is not None:
             if len(trail.requested) > _MAX_REQUESTS:  # a loader inside another one, whose batches we never see
                 trail.requested.clear()

@@ -14,9 +14,9 @@ from torch.nn import Module
 
 from ...frameworks.flash_attention import stand_in_for
 from ...frameworks.libraries import KERNEL_LIBRARIES, package_of
-from ..device.cuda_calls import Event, Stream
+from ..device.cuda_calls import LEGACY_TYPES, Event, Stream
 from ..engine.shapes import Unreplayable
-from ..engine.unknown import LeftOut
+from ..engine.unknown import LeftOut, MissingModule
 
 
 class KernelModule(Module):
@@ -87,6 +87,8 @@ class SkeletonLoader(pickle.Unpickler):
         return LeftOut(what, *numbers)
 
     def find_class(self, module: str, name: str) -> Any:
+        if module == "torch.cuda" and name in LEGACY_TYPES:  # old programs keep one in a global
+            return LEGACY_TYPES[name]
         if kernel := stand_in_for(module, name):
             return kernel
         if (module, name) == ("importlib", "import_module"):
@@ -102,7 +104,7 @@ class SkeletonLoader(pickle.Unpickler):
         try:
             return super().find_class("importlib", "import_module")(name)
         except Exception:
-            return LeftOut(f"the module {name}", why="which does not import here")
+            return MissingModule(name)
 
     def _missing(self, module: str, name: str) -> type:
         """One stand-in for a class or a function: it can be unpickled, and cannot be used."""

@@ -1,0 +1,165 @@
+"""Watch what each Python process of the job does to files. It starts before the job's own code.
+
+While the job runs, a file that it is about to delete or overwrite is kept first. Once it is
+cancelled only its datasets run, further than the job took them, and such a change halts the preflight.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+import stat
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+from ...store.settings import Settings
+from ..keeping import LARGEST_PRECAUTION, Keeper, is_worth_keeping
+from ..scratch import CANCELLED, Scratch
+
+Change = Literal["delete", "replace", "overwrite", "append"]
+_SENDS = frozenset(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect"))
+_WATCHED = _SENDS | {"open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree", "sqlite3.connect"}
+_DATA_SUFFIXES = (".bin", ".npy", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".json", ".gz", ".zst")
+_MOST_DATA_FILES = 256
+_GIVE_A_COPY = "give `replay.preflight(model, loader)` a loader that leaves its files alone"
+
+
+class _Thread(threading.local):
+    is_looking = False  # our own work on files raises the same events
+
+
+class FileWatch:
+    def __init__(self, scratch: Scratch) -> None:
+        self.scratch = scratch
+        self.on_output: Callable[[], None] = lambda: None  # before anything leaves the process
+        self.on_halt: Callable[[], None] = lambda: None
+        self.data_files: dict[str, None] = {}  # that the job has read
+        self._keeper = Keeper(scratch)
+        self._thread = _Thread()
+
+    def audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in _WATCHED or self._thread.is_looking:
+            return
+        if event in _SENDS:
+            self.on_output()
+        elif event == "open":
+            self._opened(args[0], args[2])
+        elif event == "os.remove":
+            if args[1] in (None, -1):  # otherwise it is part of a tree, of which we have heard
+                self.changing(args[0], "delete")
+        elif event == "os.rename":
+            self.changing(args[0], "delete", is_move=True)
+            self.changing(args[1], "replace")
+        elif event == "shutil.rmtree":
+            self.changing(args[0], "delete")
+        else:
+            self.changing(args[0], "append" if event == "sqlite3.connect" else "overwrite")
+
+    def _opened(self, target: Any, flags: int) -> None:
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            overwrites = flags & os.O_TRUNC or (flags & os.O_WRONLY and not flags & (os.O_APPEND | os.O_EXCL))
+            self.changing(target, "overwrite" if overwrites else "append")
+        if not flags & os.O_WRONLY and len(self.data_files) < _MOST_DATA_FILES:
+            path = _path_of(target)
+            if path and path.endswith(_DATA_SUFFIXES) and not path.startswith((sys.prefix, self.scratch.run_dir)):
+                self.data_files[path] = None
+
+    def changing(self, target: Any, change: Change, is_move: bool = False) -> None:
+        """``target`` is a path, or anything else that the job may write to."""
+        path = _path_of(target)
+        if path is None:
+            return
+        folder, name = os.path.split(path)
+        follows_link = change in ("overwrite", "append")
+        path = os.path.realpath(path) if follows_link else os.path.join(os.path.realpath(folder), name)
+        if path.startswith(self.scratch.run_dir + os.sep) or not is_worth_keeping(path):
+            return
+        self.on_output()
+        self._thread.is_looking = True
+        try:
+            for each in _files_at(path, whole_tree=change == "delete"):
+                self._before_change(each, change, is_move)
+        finally:
+            self._thread.is_looking = False
+
+    def _before_change(self, path: str, change: Change, is_move: bool) -> None:
+        try:
+            status = os.lstat(path)
+        except OSError:
+            return
+        if not stat.S_ISREG(status.st_mode) or not os.path.isdir(self.scratch.folder):
+            return
+        if self._is_cancelled() and self._would_lose(path, status, change):
+            self.on_halt()
+            verb = "move" if is_move else "delete" if change == "delete" else "overwrite"
+            self.scratch.halt(f"reading on would have made the job {verb} {os.path.relpath(path)}", _GIVE_A_COPY)
+        if is_move or (change == "append" and status.st_size > LARGEST_PRECAUTION):
+            return
+        try:
+            self._keeper.set_aside(path, status, by_copy=change in ("overwrite", "append"))
+        except (FileNotFoundError, PermissionError):
+            pass  # another rank has kept and deleted it, or the job cannot read it either
+        except OSError as error:
+            what = f"the job was about to change {os.path.relpath(path)}, which could not be kept ({error.strerror})"
+            self.scratch.halt(what, "give --dir a folder with room for it")
+
+    def _is_cancelled(self) -> bool:
+        """A loader's worker goes by the process that started it."""
+        return any(self.scratch.marked_at(f"{CANCELLED}{pid}") for pid in (os.getpid(), os.getppid()))
+
+    def _would_lose(self, path: str, status: os.stat_result, change: Change) -> bool:
+        """A dataset may tidy up what the job itself made. It may not move a cursor on."""
+        if change == "append":
+            return False
+        if self._keeper.was_there(path, status):
+            return True
+        is_temporary = os.path.dirname(path) == os.path.realpath(os.environ.get("TMPDIR", "/tmp"))
+        return change != "delete" and status.st_size > 0 and not is_temporary
+
+    def watch_writer(self, owner: Any, name: str, keyword: str) -> None:
+        """For a function that writes natively to the path in its second argument."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def write(*args: Any, **kwargs: Any) -> Any:
+            self.on_output()
+            self.changing(args[1] if len(args) > 1 else kwargs.get(keyword), "overwrite")
+            return original(*args, **kwargs)
+
+        setattr(owner, name, write)
+
+
+def _path_of(target: Any) -> str | None:
+    if not isinstance(target, (str, bytes, os.PathLike)):
+        return None
+    with contextlib.suppress(OSError):  # the current folder may be gone
+        return os.path.abspath(os.fsdecode(target))
+    return None
+
+
+def _files_at(path: str, whole_tree: bool) -> list[str]:
+    if not whole_tree or os.path.islink(path) or not os.path.isdir(path):
+        return [path]
+    return [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+
+
+@functools.cache
+def watch_files() -> FileWatch | None:
+    """Start this process's watch. None where the environment is left over from an earlier preflight."""
+    settings = Settings.from_environment()
+    scratch = Scratch(settings.run_dir)
+    if not settings.preflight or (settings.host == socket.gethostname() and not os.path.isdir(scratch.folder)):
+        return None
+    os.makedirs(scratch.folder, 0o700, exist_ok=True)  # another node may not share the folder
+    watch = FileWatch(scratch)
+    sys.addaudithook(watch.audit)
+    return watch
+
+
+def watch_safetensors() -> None:
+    if watch := watch_files():
+        watch.watch_writer(sys.modules["safetensors"], "serialize_file", "filename")
