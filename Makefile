@@ -68,6 +68,7 @@ sweep: setup
 	$(RUN) python -m benchmarks.sweep
 	$(RUN) python -m benchmarks.weights_sweep
 	$(RUN) python -m benchmarks.nan_sweep
+	$(RUN) python -m benchmarks.op_sweep
 
 bench: setup
 	$(RUN) python -m benchmarks.diagnose

@@ -69,6 +69,7 @@ def main(arguments):
     if not HAS_GPU and why_no_simulated_device():
         print(*machine.describe(), "There is no device to test on.", sep="\n")
         return 1
+    os.environ["HF_HUB_OFFLINE"] = "1"
     options = ["-p", "tests.gpu_run", "-m", "gpu", "--tb=short", "-rN", "-q"]
     if importlib.util.find_spec("xdist"):
         cores = len(os.sched_getaffinity(0))

@@ -40,7 +40,7 @@ DEVICE_ENVIRONMENT = {
     "USE_HUB_KERNELS": "0",
 }
 simulated_only = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated device's counters or switches")
-real_only = pytest.mark.skipif(not HAS_GPU, reason="only a real GPU can settle this")
+needs_hub = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads from the model hub")
 two_devices = pytest.mark.skipif(DEVICES < 2, reason="it needs 2 GPUs")
 
 

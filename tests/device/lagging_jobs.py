@@ -130,26 +130,6 @@ def wide_batches(model, bad):
     return [learn(model, *batch) for batch in loader(*data(bad_id=bad, width=1000))]
 
 
-@job
-def read_later(model, bad):
-    from replay.record.session import active_session
-
-    arrived, session = [], active_session()
-
-    def watch(recorder, flag):
-        def check(data, step):
-            arrived.append([data[0][0], step.number])
-            if step.number == 3:
-                recorder.journal.keep_for_good(step, "test")
-
-        recorder.read_later([flag], check)
-
-    for number, batch in enumerate(loader(*data(bad_id=bad))):
-        learn(model, *batch)
-        session.safely(watch, torch.full((1,), number, dtype=torch.uint8, device="cuda"))
-    return lambda: arrived
-
-
 def syncs():
     return sys.modules["simgpu"].counts()["syncs"] if "simgpu" in sys.modules else 0
 
@@ -167,7 +147,7 @@ def run(spec):
         added = syncs() - inside
     if mode == "no-sync":  # the default mode also asks, at both ends of the block, whether the device is alive
         added = syncs() - outside
-    result = result() if callable(result) else torch.stack(result).tolist()
+    result = torch.stack(result).tolist()
     with open(f"{spec}.json", "w") as file:
         json.dump({"syncs": added, "result": result}, file)
 

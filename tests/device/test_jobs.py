@@ -10,6 +10,7 @@ from tests.support import (
     DEVICE_RUNNER,
     capture,
     copy_case,
+    needs_hub,
     picked,
     rows,
     run,
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.gpu
     [
         pytest.param("ddp-rotary-cache", marks=two_devices),
         "one-based-labels-workers",
-        pytest.param("bert-long-text-eval", marks=pytest.mark.slow),
+        pytest.param("bert-long-text-eval", marks=[pytest.mark.slow, needs_hub]),
         pytest.param("gnn-batched-edges", marks=pytest.mark.slow),
         pytest.param("tts-stop-token-nan", marks=pytest.mark.slow),
     ],
