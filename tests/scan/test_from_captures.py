@@ -213,8 +213,10 @@ def test_from_a_crashing_trl_sft_to_a_run_that_passes_by_the_printed_commands(tm
     write(tmp_path / "site/sitecustomize.py", ON_THE_DEVICE)
 
     crashed = run(["replay", "capture", *job], tmp_path, env)
-    assert crashed.returncode != 0 and "REPRODUCED" in crashed.stderr, crashed.stderr
-    scanned = run(printed(crashed.stderr, "replay scan crash_dir"), tmp_path, env)
+    assert crashed.returncode != 0
+    diagnosed = run(printed(crashed.stderr, "replay diagnose"), tmp_path, env)
+    assert diagnosed.stdout.startswith("REPRODUCED"), diagnosed
+    scanned = run(printed(diagnosed.stdout, "replay scan crash_dir"), tmp_path, env)
     assert scanned.stdout.startswith("2 of 16 samples"), scanned
     copied = run(printed(scanned.stdout, "replay scan"), tmp_path, env)
     assert "2 rows dropped, 14 kept" in copied.stdout, copied
