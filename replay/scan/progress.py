@@ -3,81 +3,67 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import html
-import shutil
 import sys
-import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
-_SECONDS_BETWEEN_DRAWS = 0.1
-_BAR_CELLS = 30
-
-
-class _TerminalBar:
-    """Only carriage returns: a notebook shows `!replay scan` in a terminal that knows no cursor codes."""
-
-    def __init__(self) -> None:
-        self._width = 0
-
-    def draw(self, label: str, share: float | None, status: str) -> None:
-        bar = "" if share is None else f" [{'#' * int(share * _BAR_CELLS):<{_BAR_CELLS}}]"
-        line = f"{label}{bar} {status}"[: shutil.get_terminal_size().columns - 1]
-        self._width = max(self._width, len(line))
-        print(f"\r{line:<{self._width}}", end="", file=sys.stderr, flush=True)
-
-    def clear(self) -> None:
-        print(f"\r{'':<{self._width}}\r", end="", file=sys.stderr, flush=True)
+from tqdm.std import tqdm
 
 
-class _CellBar:
+class _TerminalBar(tqdm):
+    monitor_interval = 0  # no thread of ours in the user's process
+
+
+class _CellBar(_TerminalBar):
     """One output that is updated in place. It needs no widgets, which a notebook may lack."""
 
-    def __init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
         from IPython.display import display
 
         self._output = display({"text/plain": ""}, raw=True, display_id=True)
+        super().__init__(gui=True, **options)
+        self.display()
 
-    def draw(self, label: str, share: float | None, status: str) -> None:
-        bar = "<progress></progress>" if share is None else f'<progress value="{share:.3f}"></progress>'
-        views = {"text/html": f"{html.escape(label)} {bar} {status}", "text/plain": f"{label} {status}"}
+    def display(self, *_: Any, **__: Any) -> None:
+        text = str(self)
+        value = f' value="{self.n / self.total:.3f}"' if self.total else ""
+        views = {"text/html": f"<progress{value}></progress> {html.escape(text)}", "text/plain": text}
         self._output.update(views, raw=True)
 
-    def clear(self) -> None:
-        self._output.update({"text/plain": ""}, raw=True)
+    def close(self) -> None:
+        if not self.disable:
+            self._output.update({"text/plain": ""}, raw=True)
+        super().close()
 
 
-def _open_bar() -> _TerminalBar | _CellBar | None:
+def _open_bar(label: str, done: int, total: int | None) -> tqdm:
     ipython = sys.modules.get("IPython")
-    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
-        return _CellBar()
-    return _TerminalBar() if sys.stderr is not None and sys.stderr.isatty() else None
+    is_cell = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    drawn = "" if is_cell else " [{bar:30}]"
+    layout = "{desc}" + drawn + " {percentage:.0f}%, {remaining} left" if total else "{desc} {n}"
+    options = {"desc": label, "total": total, "initial": done, "bar_format": layout, "leave": False, "miniters": 0}
+    if is_cell:
+        return _CellBar(**options)
+    is_watched = sys.stderr is not None and sys.stderr.isatty()
+    # At position 0 it writes only carriage returns, which is all that a notebook's `!replay` knows.
+    return _TerminalBar(ascii=True, position=0, disable=not is_watched, **options)
 
 
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int | None], None]]:
     """Yield a function that takes how much is done, and of how much, if that is known."""
-    bar = _open_bar()
-    if bar is None:
-        yield lambda done, total: None
-        return
-    started = time.monotonic()
-    drawn = float("-inf")
+    bar = None
 
     def advance(done: int, total: int | None) -> None:
-        nonlocal drawn
-        now = time.monotonic()
-        if now - drawn < _SECONDS_BETWEEN_DRAWS:
-            return
-        drawn = now
-        if not total or not done:
-            bar.draw(label, None, str(done))
-            return
-        share = min(done / total, 1)
-        left = datetime.timedelta(seconds=round((now - started) * (1 - share) / share))
-        bar.draw(label, share, f"{share:.0%}, {left} left")
+        nonlocal bar
+        if bar is None:
+            bar = _open_bar(label, done, total)
+        bar.total = total
+        bar.update(done - bar.n)
 
     try:
         yield advance
     finally:
-        bar.clear()
+        if bar is not None:
+            bar.close()
