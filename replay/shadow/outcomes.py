@@ -73,7 +73,8 @@ def _past_checks(run: Pass, rerun: Callable[[Guesses], Pass]) -> Pass:
         branch = _failed_check(current)
         if branch is None or branch.key in guesses.forced:
             break
-        other = rerun(Guesses({**guesses.forced, branch.key: not branch.answer}, guesses.lean, guesses.seed))
+        forced = {**guesses.forced, branch.key: not branch.answer}
+        other = rerun(Guesses(forced, guesses.lean, guesses.seed, checks=guesses.checks | {branch.key}))
         other.guesses.checks = guesses.checks | {branch.key}
         other.ledger.undecided += current.ledger.undecided
         current = other
@@ -122,8 +123,9 @@ def outcome_of_all(runs: list[Pass]) -> Outcome:
         outcome.stop = Stop(Gap("weights", what, USE_GUARD))
     elif unexplored:
         outcome.stop = Stop(Gap("unreplayable", f"too many branches depend on the weights, as at {line}", USE_GUARD))
-    if first.guesses.numbers and not outcome.fault:
-        undecided += _sized_by_guesses([run for run in finished if _forces_only_checks(run, first)])
+    cut = [run for run in finished if run.guesses.cut_a_loop]  # the count of its rounds is a guessed number
+    if (first.guesses.numbers or cut) and not outcome.fault:
+        undecided += _sized_by_guesses([run for run in finished if run in cut or _forces_only_checks(run, first)])
     outcome.undecided = _distinct(undecided)
     outcome.unchecked_kernels = list(dict.fromkeys(name for other in outcomes for name in other.unchecked_kernels))
     return outcome

@@ -168,3 +168,50 @@ def test_an_older_inductor_wraps_a_negative_index(op, version, wraps):
     assert passes_when_compiled(finding, version) == wraps
     finding.max = 50
     assert not passes_when_compiled(finding, version)
+
+
+@torch.library.custom_op("replay_tests_own::rows", mutates_args=())
+def rows_at(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return x[index]
+
+
+@torch.library.custom_op("replay_tests_own::fused", mutates_args=())
+def fused(x: torch.Tensor) -> torch.Tensor:
+    x.data_ptr()
+    return torch.cat([x, x])
+
+
+fused.register_fake(lambda x: x.new_empty(2 * len(x), x.shape[1]))
+
+
+@pytest.mark.parametrize(
+    ("body", "rows"),
+    [
+        (lambda self, index: rows_at(self.router(X), index), 5),
+        (lambda self, index: torch.ops.replay_tests_own.rows(self.router(X), index), 5),
+        (lambda self, index: fused(self.router(X))[index], 10),
+        (lambda self, index: torch.ops.replay_tests_own.fused.default(self.router(X))[index], 10),
+    ],
+)
+def test_the_users_own_custom_op_is_replayed(report_of, body, rows):
+    model = Custom(body)
+    report = report_of(lambda: [model(torch.tensor([index])) for index in (0, rows - 1, rows)])
+    assert [batch["status"] for batch in report["batches"]] == ["clean", "clean", "fails"], report["not_checked"]
+
+
+def test_an_op_whose_library_is_not_loaded_is_named(library, record, investigate):
+    record(lambda: Custom(lambda self, x: torch.ops.replay_tests.doubled(self.router(x)))(X))
+    (outcome,) = investigate().verdicts[0].outcomes
+    assert [call.kernel for call in outcome.kernel_calls] == ["replay_tests::doubled"]
+    assert "replay_tests::doubled, whose kernel is not here" in outcome.stop.gap.what
+
+
+@pytest.mark.parametrize(("counts", "verdict"), [(False, "not-reproduced"), (True, "inconclusive")])
+def test_a_loop_that_runs_until_it_converges_is_cut_short(report_of, counts, verdict):
+    def body(self, index):
+        error, rounds = self.router(X), 0
+        while error.abs().max() > 0.1:
+            error, rounds = error / 2, rounds + 1
+        return error.repeat(99, 1)[index + rounds * counts]
+
+    assert report_of(lambda: Custom(body)(torch.tensor([3])))["verdict"] == verdict

@@ -114,13 +114,15 @@ def dump_skeleton(
             pickler = pickler_class(file, protocol=4)
             pickler.prepare(names, parameters_of, root)
             imported = {name: module for name, module in siblings.items() if name in names and "main__" not in name}
-            bundle = {"model": modules[""], "classes": inputs, "patched": patched, "imports": imported}
+            bundle = {"model": modules[""], "classes": inputs, "imports": imported}
+            bundle["patched"] = [*patched, *_named_custom_ops(names)]
             pickler.dump(bundle | {"steps": list(steps), "others": others})
             pickler.dump(list(pickler.skeleton.functions))
             classes |= pickler.classes
             names |= pickler.mentioned
             close_over(names, classes)
-            if not (pickler.trimmed | siblings.keys() - imported.keys() - {"__main__", "__mp_main__"}) & names:
+            left_out = pickler.trimmed | siblings.keys() - imported.keys() - {"__main__", "__mp_main__"}
+            if not left_out & names and len(bundle["patched"]) == len(patched) + len(_named_custom_ops(names)):
                 break
     skeleton, masker = pickler.skeleton, pickler.masker
     for name in modules:
@@ -221,6 +223,8 @@ class _Reducer:
 
     def reducer_override(self, value: Any) -> Any:
         if not issubclass(type(value), (type, types.FunctionType, types.CodeType, types.ModuleType, Module)):
+            if type(value).__name__ == "CustomOpDef":
+                return _custom_op(value)
             original = _plain_function(value)
             return self._instance(value) if original is None else _identity(original)
         if isinstance(value, types.CodeType):
@@ -229,6 +233,8 @@ class _Reducer:
             return self._module(value)
         if (original := _plain_function(value)) is not None:
             return _identity(original)
+        if type(value) is type(torch.ops.aten):  # which passes for a module, and cannot be imported
+            return getattr, (torch.ops, value.name)
         if isinstance(value, types.ModuleType):
             self.masker.note_identifier(value.__name__)
             if not is_user_module(value.__name__):
@@ -364,6 +370,26 @@ class _Reducer:
 def _raw(cls: Any, base: type, state: RawState) -> Any:
     """A reduction that runs none of the class's own code, here or when it loads."""
     return Provided("new"), (cls, base), tuple(state), None, None, Provided("set state")
+
+
+def _named_custom_ops(names: set[str]) -> list[tuple[Any, str, Any]]:
+    """The user's own ops that the code may call through `torch.ops`, each with its namespace and name."""
+    found = []
+    for op in list(getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}).values()):
+        if {"ops", op._namespace, op._name} <= names and is_user_function(op._init_fn):
+            found.append((getattr(torch.ops, op._namespace), op._name, op))
+    return found
+
+
+def _custom_op(op: Any) -> Any:
+    """A library's op loads by its name, and the user's as its functions."""
+    body = op._init_fn
+    home = sys.modules.get(body.__module__)
+    if not is_user_function(body) and state_of(home).get(body.__name__) is op:
+        return getattr, (home, body.__name__)
+    has_own_gpu_kernel = "cuda" in op._backend_fns and len(op._backend_fns) > 1
+    written = tuple(torchapi.written_arguments(op._opoverload))
+    return Provided("custom op"), (op._qualname, None if has_own_gpu_kernel else body, op._abstract_fn, written)
 
 
 def _stand_in_name(value: object) -> str | None:

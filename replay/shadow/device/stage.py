@@ -20,6 +20,7 @@ from ..engine.shapes import Unreplayable, hands_on, tensors_in
 from ..engine.sparing import refuse_spared
 from ..engine.unknown import Unknown, unknown
 from ..kernels import higher_order
+from ..kernels.custom_ops import CustomOp
 from . import gradients
 from .addresses import RAW_MEMORY, Address, compares_on_its_line
 from .cuda_calls import LegacyCudaType
@@ -139,6 +140,9 @@ class Stage(TorchFunctionMode):
         if getattr(function, "namespace", None) == "higher_order" and function.name() in higher_order.STAND_INS:
             with self:  # its functions are the model's own code
                 return higher_order.STAND_INS[function.name()](self._engine, *args, **kwargs)
+        if isinstance(function, CustomOp):
+            with self:
+                return function.run(self._engine, args, kwargs)
         if self._engine.has_sparse and run is function and (found := self._on_sparse(function, args, kwargs)):
             return found[0]
         placement.lower_dtype = torchapi.autocast_dtype("cuda") if placement.device else None

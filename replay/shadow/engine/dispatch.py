@@ -335,7 +335,7 @@ class Engine(torchapi.TorchDispatchMode):
         if facts.name == "_local_scalar_dense":
             return self.read_scalar(args[0])
         if facts.name in _HOST_TESTS:
-            return self.guesses.branch(False)
+            return self._branch(False)
         named = dict(zip(facts.arguments, args), **kwargs)
         sizers = _sizing_operands(facts, named) if _is_sized_by_data(facts, args, kwargs) else []
         if sizers:
@@ -513,7 +513,10 @@ class Engine(torchapi.TorchDispatchMode):
         known, plausible = self.range_of(tensor), self.stand_in(tensor).item()
         if known and known[0] == known[1]:
             return type(plausible)(known[0])
-        return self.guesses.branch(plausible) if isinstance(plausible, bool) else self.guesses.number(plausible, known)
+        return self._branch(plausible) if isinstance(plausible, bool) else self.guesses.number(plausible, known)
+
+    def _branch(self, plausible: bool) -> bool:
+        return self.guesses.branch(plausible, len(self.ledger.checks) + len(self.ledger.undecided))
 
 
 def _results_if_large(op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tensor], least: int) -> list[TensorMeta]:

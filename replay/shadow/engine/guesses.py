@@ -18,6 +18,7 @@ from .unknown import Range
 
 Line = tuple[CodeType, int]
 _MAX_READS_AT_ONE_LINE = 20_000
+_MAX_IDLE_ROUNDS = 64
 _WIDEST_GUESSED_RANGE = 1 << 16
 
 
@@ -41,6 +42,8 @@ class Guesses:
     checks: frozenset[str] = frozenset()  # forced lines at which the other answer raises
     unsized: str | None = None  # the first op whose result has a size that no guess covers
     latest: dict[Line, Branch] = field(default_factory=dict)  # at each line outside torch, in order
+    cut_a_loop: bool = False  # one that went on and on, with no asserting op in it
+    _idle_rounds: Counter[tuple[str, int]] = field(default_factory=Counter)
     _reads: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -56,12 +59,17 @@ class Guesses:
             raise Unreplayable(f"the loop at {line} ends on a value that depends on the weights")
         return line
 
-    def branch(self, plausible: bool) -> bool:
+    def branch(self, plausible: bool, checks: int = 0) -> bool:
+        """The answer for this line. ``checks`` is how many asserting ops the pass has met."""
         reader, caller = _readers()
         key = self._count_read(caller)
         if reader is not caller:  # one call into torch may make several tests
             key += f" (in {library_source(reader, reader.f_lineno)})"
         answer = self.forced.get(key, plausible)
+        self._idle_rounds[key, checks] += 1
+        if self._idle_rounds[key, checks] > _MAX_IDLE_ROUNDS and key not in self.checks:
+            self.cut_a_loop = True  # as a solver's, which runs until it converges
+            answer = bool(self._idle_rounds[key, checks] % 2)
         self.branches.setdefault(key, set()).add(answer)
         line = caller.f_code, caller.f_lineno
         self.latest.pop(line, None)
@@ -92,9 +100,10 @@ class Guesses:
         for key in self.open_branches():
             for answer in (False, True):
                 if self.branches[key] != {answer}:
-                    others.append(Guesses({**self.forced, key: answer}))
+                    others.append(Guesses({**self.forced, key: answer}, checks=self.checks))
         if self.numbers:
-            others += [Guesses(self.forced, seed=1), Guesses(self.forced, lean=1), Guesses(self.forced, lean=-1)]
+            for lean, seed in ((0, 1), (1, 0), (-1, 0)):
+                others.append(Guesses(self.forced, lean, seed, checks=self.checks))
         return others
 
     def open_branches(self) -> list[str]:

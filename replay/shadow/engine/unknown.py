@@ -75,22 +75,20 @@ def unknown_parameter(shape: Any, dtype: str | torch.dtype) -> Unknown:
 class LeftOut:
     """Stands for something that the capture does not hold. Any use of it ends the replay as undecided."""
 
-    def __init__(
-        self, what: str, numbers: dict[str, Any] | None = None, why: str = "which the capture does not hold"
-    ) -> None:
-        vars(self).update(numbers or {}, _what=what, _why=why)
+    def __init__(self, what: str, numbers: dict[str, Any] | None = None) -> None:
+        vars(self).update(numbers or {}, _what=what)
 
     def __len__(self) -> int:
         return vars(self)["__len__"] if "__len__" in vars(self) else self._refuse()
 
     def _refusal(self) -> Unreplayable:
-        return Unreplayable(f"it uses {self._what}, {self._why}")
+        return Unreplayable(f"it uses {self._what}, which the capture does not hold")
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise self._refusal()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("_what", "_why"):
+        if name.startswith("__") or name == "_what":
             raise AttributeError(name)
         return self._refuse()
 

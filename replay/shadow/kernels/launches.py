@@ -1,4 +1,4 @@
-"""Stand in for the launch of a Triton or flash-attention kernel."""
+"""Stand in for the launch of a kernel: Triton's, flash attention's, or an extension's that is not here."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 
+from ...frameworks.callsite import user_frame
 from ...frameworks.flash_attention import kernels_replaced
 from ..engine.dispatch import Engine
 from ..engine.shapes import tensors_in
 from ..engine.unknown import unknown
+from .custom_ops import CustomOp
 
 
 @contextlib.contextmanager
@@ -40,4 +43,21 @@ def launches_skipped(engine: Engine) -> Iterator[None]:
         if triton := sys.modules.get("triton.runtime.jit"):
             stack.enter_context(patch.object(triton.KernelInterface, "__getitem__", launcher))
         stack.enter_context(kernels_replaced(attention))
+        namespace = type(torch.ops.aten)
+        stack.enter_context(patch.object(namespace, "__getattr__", _or_a_stand_in(namespace.__getattr__)))
         yield
+
+
+def _or_a_stand_in(look_up: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    """For `torch.ops.library.op` in the user's code, where the job loaded that library and this process did not."""
+
+    def look_up_or_stand_in(namespace: Any, name: str) -> Any:
+        try:
+            return look_up(namespace, name)
+        except AttributeError:
+            asker = sys._getframe(1)
+            if name.startswith("__") or user_frame(asker) is not asker or name not in asker.f_code.co_names:
+                raise
+        return CustomOp(f"{namespace.name}::{name}")
+
+    return look_up_or_stand_in
