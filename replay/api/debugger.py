@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+import torch
+
 from ..analysis.causes.study import FaultStudy
 from ..analysis.investigation import Investigation
 from ..analysis.naming import describe_fault
@@ -26,7 +28,7 @@ from ..shadow.model.inputs import recorded_values, tensors_of
 from ..shadow.model.rebuild import rebuild
 from ..shadow.protocol import Request
 from ..shadow.run import Task, run_call
-from ..store.records import CallRecord, FaultRecord, SourceLine
+from ..store.records import CallRecord, SourceLine
 from ..store.sources import sources_of
 from ..text import printable
 
@@ -41,8 +43,12 @@ def debug_fault(investigation: Investigation) -> None:
     fault, finding = study.fault, study.finding
     lines = sources_of(investigation.capture.rank(fault.batch.rank)).lines
     names = {"op": finding.op, "bound": finding.bound, "value": finding.value, "position": finding.position}
-    if fault.recorded:
-        entries, values = _recorded_frame(fault, fault.recorded, lines)
+    if finding.unchecked:  # no replay stops at such an op, and its operand is known only as a part of the batch
+        source = study.trace.source
+        entries, values = _recorded_frame(fault, torch.tensor(source.tensor.values) if source else None, lines)
+        hint = "It comes from the batch, so this frame holds only that and the DataLoader's `batch`."
+    elif fault.recorded:
+        entries, values = _recorded_frame(fault, tensors_of(fault.recorded.blobs()).get("operand"), lines)
         hint = "It was recorded, not replayed, so this frame holds only that and the DataLoader's `batch`."
     elif fault.call:
         entries, values = _replayed_frames(investigation, fault, fault.call)
@@ -110,14 +116,14 @@ def _replayed_frames(
 
 
 def _recorded_frame(
-    fault: Fault, record: FaultRecord, lines: list[SourceLine]
+    fault: Fault, operand: torch.Tensor | None, lines: list[SourceLine]
 ) -> tuple[list[TracebackType], dict[str, Any]]:
     """A frame that stands at the user's line. Their code does not run."""
     file, number = split_place(fault.source or "") or ("the training loop", 1)
     function = next((line.function for line in lines if (line.file, line.number) == (file, number)), "<module>")
     code = compile("raise WouldAssert", file, "exec").replace(co_firstlineno=number, co_name=function)
     values = {
-        "operand": tensors_of(record.blobs()).get("operand"),
+        "operand": operand,
         "batch": recorded_values(fault.batch.fetches[0]) if fault.batch.fetches else None,
     }
     try:

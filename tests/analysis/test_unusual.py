@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import json
 import os
 import random
@@ -253,7 +254,7 @@ def test_the_rank_that_ran_out_of_batches(launch, investigate, error, ended):
 def test_the_rank_that_skipped_a_batch(launch, investigate, skipped):
     launch(steps(pictures(20), 19, RuntimeError(TIMED_OUT)), steps(pictures(20), skip=[skipped]))
     (lead,) = investigate().report()["unusual"]
-    assert lead["rank"] == 1 and "never gave" in lead["what"] and rows(lead) in ([skipped], [])
+    assert lead["rank"] == 1 and "never gave" in lead["what"] and rows(lead) == [skipped]
 
 
 def test_a_skipped_sample_is_not_named_where_batches_cannot_be_told_apart(launch, investigate):
@@ -261,6 +262,44 @@ def test_a_skipped_sample_is_not_named_where_batches_cannot_be_told_apart(launch
     launch(steps(alike, 19, RuntimeError(TIMED_OUT)), steps(alike, skip=[15]))
     (lead,) = investigate().report()["unusual"]
     assert lead["rank"] == 1 and "never gave" in lead["what"] and lead["samples"] == []
+
+
+def epochs(count, size, stop, error, no_backward=()):
+    """A rank that trains until it ends by ``error``: in step ``stop``, or at its loader's first end after it."""
+
+    def job():
+        model, step = Lookup(), 0
+        for _ in range(count):
+            for ids in DataLoader(torch.randint(50, (size, 6))):
+                loss = model(ids).sum()
+                if step == stop:
+                    raise error
+                if step not in no_backward:
+                    loss.backward()
+                step += 1
+        raise error
+
+    return job
+
+
+def test_a_loader_that_ended_early_on_a_rank_that_left_no_word(launch, investigate):
+    launch(epochs(1, 6, 5, RuntimeError(TIMED_OUT)), epochs(1, 5, None, Killed()))
+    report = investigate().report()
+    assert leads(report) == [(1, 4, [])] and "its loader ended" in words(report)
+
+
+def test_a_rank_that_stalls_between_epochs_is_no_lead(launch, investigate):
+    launch(epochs(2, 5, 5, RuntimeError(TIMED_OUT)), epochs(1, 5, None, Killed()))
+    report = investigate().report()
+    assert report["unusual"] == [] and "Rank 1 reached batch 4 (train), the last of its loader" in words(report)
+
+
+@pytest.mark.parametrize(("step", "lead"), [(16, (1, 16, [16])), (2, (1, 19, [])), (19, None)])
+def test_the_rank_that_left_out_a_backward_pass(launch, investigate, step, lead):
+    waits = RuntimeError(TIMED_OUT)
+    launch(epochs(1, 20, 19, waits), epochs(1, 20, None, waits, no_backward=[step]))
+    report = investigate().report()
+    assert leads(report) == ([lead] if lead else []) and "Rank 1 reached batch 19" in words(report)
 
 
 def test_a_rank_that_left_no_word_may_have_asserted(launch, investigate):
@@ -338,6 +377,16 @@ def test_a_ctc_target_is_the_fault_after_an_illegal_access(launch, investigate, 
     report = investigate().report()
     assert picked(report, "verdict ended warnings") == ("reproduced", "illegal-access", [])
     assert picked(report["fault"], "step op value bound") == (3, "ctc_loss", 10, 10) and rows(report) == [13]
+    assert "labels - 1" not in words(report)  # class 0 is the blank
+
+
+def test_a_ctc_target_in_the_model_can_be_checked_and_debugged(launch, folder, monkeypatch, capsys):
+    launch(transcribe(inside=True))
+    crash = replay.load(folder)
+    assert crash.check(model=Speech(flat=False)).passed is False
+    monkeypatch.setattr("sys.stdin", io.StringIO("p operand.max().item()\nq\n"))
+    crash.debug()
+    assert "(Pdb) 10" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -482,3 +531,22 @@ def test_what_a_custom_kernel_is_given(folder, kernels):
         batches = [{"ids": torch.ones(8).long(), "lengths": torch.tensor([5, last])} for last in [3] * earlier + [6]]
         (suspect,) = suspects_of(folder, client, packed, batches)
         assert picked(suspect, "op step value bound") == ("fused_kernels::pool", earlier, 11, 8)
+
+
+DDP_JOB = """
+import datetime, torch, torch.distributed as dist
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=15))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(50, 4))
+rows = [torch.randint(50, (0 if row == 9 else 6,)) for row in range(40)]
+for ids in torch.utils.data.DataLoader(rows, sampler=torch.utils.data.DistributedSampler(rows, shuffle=False)):
+    if ids.numel():
+        model(ids).sum().backward()
+dist.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_a_ddp_rank_that_skips_an_empty_sample(tmp_path):
+    torchrun = ["torchrun", "--standalone", "--nproc_per_node=2", script(tmp_path, DDP_JOB)]
+    report = run(["replay", "capture", *torchrun], tmp_path).stderr.partition("TIMED OUT: ")[2]
+    assert "of rank 1 stands out" in report and "dataset row 9 " in report and "waited in backward" in report, report

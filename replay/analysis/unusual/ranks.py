@@ -40,7 +40,8 @@ def _waited_in(rank: Rank) -> str:
     frames = [frame.rpartition(" in ") for frame in rank.exception.frames]
     own_files = {os.path.basename(line.file) for line in sources_of(rank).lines}
     own = [place for place, _, _ in frames if place.rpartition(":")[0] in own_files]
-    innermost, _, function = frames[-1]
+    innermost = frames[-1][0]
+    function = next((name for _, _, name in reversed(frames) if not name.startswith("_")), "a collective")
     if own and own[-1] != innermost:
         return f"in {function}, called from {own[-1]}"
     return f"at {innermost}"
@@ -133,7 +134,7 @@ def _skipped_earlier(own: _Progress, peers: list[_Progress]) -> Unusual | None:
         return None
     if others := [peer for peer in peers if peer.ran and peer.skips < own.skips and peer.last.step > own.last.step]:
         more = counted(own.skips - others[0].skips, "more batch", "more batches")
-        what = f"by now it had loaded {more} than {_ranks(others)} that it never gave to the model"
+        what = f"earlier it skipped {more} than {_ranks(others)}, which it loaded and never gave to the model"
         is_the_only_one = own.is_paired and len(own.unused) == own.skips == 1
         return unusual(own.last, what, _all_samples(*own.unused.values()) if is_the_only_one else [])
     step, passes = own.last.step, own.backward_passes.get(own.last.step)
