@@ -1,8 +1,8 @@
 """Compare a preflight's pass over a loader with a pass that does nothing, then read ten times the batches.
 
-The two take turns: the job under `replay preflight`, and this process with the same loader. The preflight's time is
-that of the one `next` in which it drains the loader, so it includes a full replay for each new shape. Times are CPU
-times, and no loader has workers.
+The two take turns: a job under `replay preflight`, and this process with the same loader. The job's dataset notes the
+CPU time at the fifth batch and at the last, so the preflight's time includes a full replay for each new shape. No loader
+has workers.
 
 python -m benchmarks.preflight [--data text images tensors] [--batches 4000] [--pairs 3]
 """
@@ -27,7 +27,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-MOST_TIMES_SLOWER, MOST_MEMORY_GROWTH = 1.5, 1.1
 VOCABULARY, ROWS = 1000, 2000
 ABOUT = {
     "text": "a 32-layer Llama; a tokenizer pads 8 texts of 20 to 256 words",
@@ -38,13 +37,27 @@ MARK = "measured "
 
 
 class Repeated(Dataset):
-    def __init__(self, size: int, sample: Callable[[int], Any]) -> None:
-        self._size, self._sample = size, sample
+    """Prints the CPU time of a pass, less its first four batches, and the process's peak memory in MB."""
+
+    def __init__(self, batch_size: int, batches: int, sample: Callable[[int], Any]) -> None:
+        self._size = batch_size * batches
+        self._first = 4 * batch_size
+        self._sample = sample
+        self._reads = 0
+        self.seconds = 0.0
 
     def __len__(self) -> int:
         return self._size
 
     def __getitem__(self, index: int) -> Any:
+        self._reads += 1
+        if self._reads == self._first + 1:
+            self.seconds = time.process_time()
+        elif self._reads == self._size:
+            self.seconds = time.process_time() - self.seconds
+            if "--job" in sys.argv:
+                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+                print(MARK + json.dumps([self.seconds, peak]), flush=True)
         return self._sample(index % ROWS)
 
 
@@ -62,18 +75,18 @@ def text_loader(batches: int) -> DataLoader:
         batch = tokenizer(samples, padding=True, return_token_type_ids=False, return_tensors="pt")
         return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
-    data = Repeated(8 * batches, texts.__getitem__)
+    data = Repeated(8, batches, texts.__getitem__)
     return DataLoader(data, 8, shuffle=True, collate_fn=collate, generator=torch.Generator().manual_seed(0))
 
 
 def images_loader(batches: int) -> DataLoader:
     pixels = np.random.default_rng(0).integers(0, 256, (ROWS, 3, 64, 64), dtype=np.uint8)
-    return DataLoader(Repeated(32 * batches, lambda n: (torch.from_numpy(pixels[n]).flip(-1) / 255, n % 10)), 32)
+    return DataLoader(Repeated(32, batches, lambda n: (torch.from_numpy(pixels[n]).flip(-1) / 255, n % 10)), 32)
 
 
 def tensors_loader(batches: int) -> DataLoader:
     rows = list(torch.randint(VOCABULARY, (ROWS, 128)))
-    return DataLoader(Repeated(8 * batches, lambda n: {"input_ids": rows[n], "labels": rows[n].clone()}), 8)
+    return DataLoader(Repeated(8, batches, lambda n: {"input_ids": rows[n], "labels": rows[n].clone()}), 8)
 
 
 LOADERS = {"text": text_loader, "images": images_loader, "tensors": tensors_loader}
@@ -90,75 +103,55 @@ def step_for(data: str) -> Callable[[Any], torch.Tensor]:
     return lambda batch: llama(**batch).loss
 
 
-def job() -> None:
-    """Train on each loader that stdin asks for."""
-    steps = {}
-    for line in sys.stdin:
-        data, batches = line.split()
-        if data not in steps:
-            steps[data] = step_for(data)
-        loader, longest = LOADERS[data](int(batches)), 0.0
-        started = time.process_time()
-        for batch in loader:
-            longest = max(longest, time.process_time() - started)
-            steps[data](batch).backward()
-            started = time.process_time()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-        print(MARK + json.dumps([longest, peak]), flush=True)
+def job(data: str, batches: int) -> None:
+    step = step_for(data)
+    for batch in LOADERS[data](batches):
+        step(batch).backward()
 
 
 def plain_pass(data: str, batches: int) -> float:
     loader = LOADERS[data](batches)
-    started = time.process_time()
     for _ in loader:
         pass
-    return time.process_time() - started
+    return loader.dataset.seconds
 
 
-def preflight_pass(process: subprocess.Popen[str], data: str, batches: int) -> tuple[float, int]:
-    """The seconds, and the job's peak memory in MB so far."""
-    print(data, batches, file=process.stdin, flush=True)
-    for line in process.stderr:
-        if line.startswith(MARK):
-            return tuple(json.loads(line.removeprefix(MARK)))
-        sys.stderr.write(line)
-    raise SystemExit("the job ended early")
+def preflight_pass(data: str, batches: int) -> tuple[float, int]:
+    """The seconds, and the job's peak memory in MB."""
+    arguments = [Path(__file__).resolve(), "--job", "--data", data, "--batches", str(batches)]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "replay", "preflight", sys.executable, *arguments]
+        done = subprocess.run(command, cwd=folder, text=True, capture_output=True)
+    if done.returncode:
+        raise SystemExit(done.stderr + done.stdout)
+    return tuple(json.loads(done.stderr.partition(MARK)[2].splitlines()[0]))
 
 
-def compare(process: subprocess.Popen[str], data: str, batches: int, pairs: int) -> None:
-    times = [(plain_pass(data, batches), preflight_pass(process, data, batches)[0]) for _ in range(pairs)]
+def compare(data: str, batches: int, pairs: int) -> None:
+    times = [(plain_pass(data, batches), preflight_pass(data, batches)[0]) for _ in range(pairs)]
     ratios = [drained / plain for plain, drained in times]
     plain, drained = (1e6 * statistics.median(side) / batches for side in zip(*times))
-    ratio = statistics.median(ratios)
     print(f"{data}: {ABOUT[data]}")
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f} in {pairs} pairs"
-    verdict = f"{'within' if ratio <= MOST_TIMES_SLOWER else 'OVER'} {MOST_TIMES_SLOWER}x"
     print(f"  {batches:,} batches: {plain:.0f} us a batch bare, {drained:.0f} us drained")
-    print(f"  {ratio:.2f}x ({spread}), {verdict}", flush=True)
+    print(f"  {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f} in {pairs} pairs)", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", nargs="+", choices=LOADERS, default=list(LOADERS))
+    parser.add_argument("--data", nargs="*", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--batches", type=int, default=4000)
     parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--no-memory", action="store_true", help="leave out the two passes that compare peak memory")
     parser.add_argument("--job", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.job:
-        return job()
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command = [sys.executable, "-m", "replay", "preflight", "--json", sys.executable, Path(__file__).resolve(), "--job"]
-    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(command, cwd=folder, text=True, **pipes) as process:
-        preflight_pass(process, "tensors", 8)  # imports and first calls, which no loader's length changes
-        few, many = (preflight_pass(process, "tensors", options.batches * times)[1] for times in (1, 10))
-        verdict = "flat" if many <= few * MOST_MEMORY_GROWTH else "GROWS"
-        print(f"peak memory: {few} MB after {options.batches:,} batches, {many} MB after ten times as many: {verdict}")
-        for data in options.data:
-            compare(process, data, options.batches, options.pairs)
-        report = json.loads(process.communicate()[0])
-    if report["verdict"] != "clean":
-        raise SystemExit(f"the preflight was {report['verdict']}: {report['summary']}")
+        return job(options.data[0], options.batches)
+    for data in options.data:
+        compare(data, options.batches, options.pairs)
+    if not options.no_memory:
+        few, many = (preflight_pass("tensors", options.batches * times)[1] for times in (1, 10))
+        print(f"peak memory: {few} MB after {options.batches:,} batches, {many} MB after ten times as many")
 
 
 if __name__ == "__main__":

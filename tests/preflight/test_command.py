@@ -207,6 +207,23 @@ def test_a_compiled_model_keeps_its_names(tmp_path):
     assert rows(report) == [333] and "_orig_mod.0.weight" in report["output"]
 
 
+@pytest.mark.slow
+@pytest.mark.wheel
+def test_a_model_that_raises_on_some_batch_is_not_clean(tmp_path):
+    body = """
+        class Strict(nn.Embedding):
+            def forward(self, ids):
+                if ids.shape[1] > 16:
+                    raise ValueError("sequence too long")
+                return super().forward(ids)
+        model = nn.Sequential(Strict(50, 2))
+        for ids in DataLoader([torch.ones(40 if n == 30 else 10).long() for n in range(60)]):
+            model(ids).sum().backward()
+    """
+    report = preflight(job(tmp_path, body), tmp_path)
+    assert report["verdict"] == "inconclusive" and "will raise ValueError: sequence too long" in report["summary"]
+
+
 ENDLESS = """
     class Endless(IterableDataset):
         def __iter__(self):

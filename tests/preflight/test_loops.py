@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.preflight.preflighting import open_questions, preflight, rows
-from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, JOBS, diagnose, picked
+from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, JOBS, diagnose, picked, script
 
 pytestmark = pytest.mark.gpu
 
@@ -61,3 +61,31 @@ def test_a_job_that_only_evaluates_runs_for_real_up_to_its_fault(tmp_path):
 def test_what_python_computes_stays_open(loop, says, tmp_path):
     report = report_of(loop, tmp_path)
     assert report["verdict"] == "inconclusive" and says in open_questions(report)[0]
+
+
+FLEX = """
+    import sys, torch
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def backend(graph, inputs):
+        print("compiled", [node.name for node in graph.graph.nodes])
+        return graph
+
+    attend = torch.compile(flex_attention, backend=backend)
+
+    class Net(torch.nn.Embedding):
+        def forward(self, ids):
+            x = super().forward(ids)[:, None]
+            return attend(x, x, x, score_mod=lambda score, b, h, q, k: score + (q - k)).sum()
+
+    model = Net(50, 16).cuda()
+    for ids in torch.utils.data.DataLoader(torch.randint(50, (40, 8)), 4):
+        model(ids.cuda()).backward()
+"""
+
+
+@pytest.mark.slow
+def test_flex_attention_is_still_compiled(tmp_path):
+    report = preflight(["python", *DEVICE_RUNNER, script(tmp_path, FLEX)], tmp_path, env=DEVICE_ENVIRONMENT)
+    assert report["verdict"] == "clean", (report["summary"], report["output"])
+    assert "flex_attention" in report["output"].partition("compiled")[2]

@@ -293,8 +293,8 @@ class FirstSteps(Observer):
                 what = "the job makes new models too often for each one to be described"
                 self._end.findings().note(Unchecked(what, WATCH_THE_RUN))
                 return
-            step.generates = call.record.phase == "generate"
             self._tracer.called(Callee(self._stored_model(call), call.record, call.blobs), given, output)
+            step.generates = call.record.phase == "generate"  # the trace then ends at the prompt
 
     def _stored_model(self, call: RecordedCall) -> StoredModel:
         """A copy, since the recorder lets go of a model that is no longer called."""
