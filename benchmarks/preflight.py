@@ -1,7 +1,7 @@
 """Compare a preflight's pass over a loader with a pass that does nothing, then read ten times the batches.
 
-The two take turns: a job under `replay preflight`, and this process with the same loader. The job's dataset notes the
-CPU time at the fifth batch and at the last, so the preflight's time includes a full replay for each new shape. No loader
+The two take turns: a job under `replay preflight`, and this process with the same loader. The dataset notes the CPU
+time at the fifth batch and at the last, so the time of a preflight includes a full replay for each new shape. No loader
 has workers.
 
 python -m benchmarks.preflight [--data text images tensors] [--batches 4000] [--pairs 3]
