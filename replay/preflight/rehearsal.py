@@ -17,12 +17,13 @@ from ..record.operands import Caller
 from ..shadow.device.wrappers import shares_of
 from ..shadow.engine.guesses import Guesses
 from ..shadow.engine.ledger import Ledger
+from ..shadow.engine.sparing import refuse_spared
 from ..shadow.engine.tape import Tape
 from ..shadow.engine.unknown import unknown
 from ..shadow.model.inputs import Decoder, tensors_of
 from ..shadow.model.rebuild import CannotRebuild
 from ..shadow.protocol import USE_GUARD, Stop
-from ..shadow.run import JobPlace, Pass, Running, at_call, prepare_pass, shadow_pass
+from ..shadow.run import JobPlace, Pass, Running, at_call, prepare_pass, shadow_pass, sparing_first
 from .program import Callee, Constant, Node, Program, Value
 from .structure import Leaves, instances_in, leaves_of, mapped, with_leaves
 
@@ -54,19 +55,25 @@ def tape_inputs(program: Program, leaves: Leaves) -> dict[str, Tensor]:
 
 
 def rehearse(program: Program, leaves: Leaves, place: JobPlace, guesses: Guesses, zeroes_empty: bool) -> Rehearsed:
-    copies = {path: _copy_of(leaves[path]) for path in program.inputs}  # the loop may write to its batch
-    run = Rehearsed(Ledger({}, stop_at_fault=False), guesses, Tape(tape_inputs(program, copies)))
     try:
-        for callee in program.callees:
-            run.ledger.module_names.update(callee.model.shadow.names)
+        shadows = [callee.model.shadow for callee in program.callees]
     except CannotRebuild as refusal:
-        run.stop = Stop(Gap("unreplayable", f"the model cannot be rebuilt: {refusal}", USE_GUARD))
+        stop = Stop(Gap("unreplayable", f"the model cannot be rebuilt: {refusal}", USE_GUARD))
+        return Rehearsed(Ledger({}), guesses, Tape({}), stop=stop)
+
+    def run_once(guesses: Guesses, may_spare: bool) -> Rehearsed:
+        copies = {path: _copy_of(leaves[path]) for path in program.inputs}  # the loop may write to its batch
+        run = Rehearsed(Ledger({}, stop_at_fault=False), guesses, Tape(tape_inputs(program, copies)))
+        for shadow in shadows:
+            run.ledger.module_names.update(shadow.names)
+        running = prepare_pass(run, place, zeroes_empty)
+        running.engine.generator_in_step = False  # no later batch's draws are known
+        running.engine.may_spare = may_spare
+        with shadow_pass(running, place), torch.no_grad(), contextlib.suppress(_Declined):
+            _Rehearsal(program, running, run).perform(copies)
         return run
-    running = prepare_pass(run, place, zeroes_empty)
-    running.engine.generator_in_step = False  # no later batch's draws are known
-    with shadow_pass(running, place), torch.no_grad(), contextlib.suppress(_Declined):
-        _Rehearsal(program, running, run).perform(copies)
-    return run
+
+    return sparing_first(shadows, guesses, run_once)
 
 
 def state_tensors(callee: Callee) -> dict[str, Tensor]:
@@ -96,6 +103,8 @@ class _Rehearsal:
             self._values[value] = self._tensor(constant) if isinstance(constant, Constant) else constant
         for node in program.nodes:
             args, kwargs = mapped((node.args, node.kwargs), Value, self._values.__getitem__)
+            if node.kind in ("guard", "call"):  # a guard needs their values, and so does the record of a call
+                refuse_spared(instances_in((args, kwargs), Tensor))
             if isinstance(node.function, Callee):
                 self._keep(node, self._call(node.function, args, kwargs))
             elif node.kind != "guard":

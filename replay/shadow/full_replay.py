@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from ..finding import Gap
 from .engine.guesses import Guesses
 from .outcomes import outcome_of_all, passes_under_all_guesses
 from .protocol import Outcome
-from .run import Pass
+from .run import P, Pass
 
-P = TypeVar("P", bound=Pass)
 UNWRITTEN = Gap(
     "unwritten",
     "its index is uninitialised memory from a torch.empty, which may hold anything on a GPU",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -65,6 +65,9 @@ class Pass:
     history: History | None = None  # only where a derivation was asked for
 
 
+P = TypeVar("P", bound=Pass)
+
+
 class JobPlace(NamedTuple):
     """Where the job runs. Without a GPU, it runs on the host."""
 
@@ -108,6 +111,8 @@ def shadow_pass(running: Running, place: JobPlace) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         run.stopped_by = error
         run.stop = describe_stop(error)
+    if run.stop and running.engine.has_spared:
+        raise ValuesNeeded
     run.skipped_dropout = running.stage.skipped_dropout
     run.used_filler = running.engine.used_filler
     run.tape.finish()
@@ -143,14 +148,23 @@ def at_call(
                 run.repeated_layers += skipper.skipped
 
 
-def run_call(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool = False) -> Pass:
-    rig = rig_of(shadow)
-    if rig.may_spare and not task.checkpoint:
+def sparing_first(shadows: list[Shadow], guesses: Guesses, run_once: Callable[[Guesses, bool], P]) -> P:
+    """Run a pass that may spare large masks, and another that does not if it raises ValuesNeeded."""
+    rigs = list(map(rig_of, shadows))
+    if rigs and all(rig.may_spare for rig in rigs):
         with contextlib.suppress(ValuesNeeded):
-            return _run_once(shadow, task, guesses, zeroes_empty, may_spare=True)
-        rig.may_spare = False
+            return run_once(guesses, True)
+        for rig in rigs:
+            rig.may_spare = False
         guesses = Guesses(guesses.forced, guesses.lean, guesses.seed)
-    return _run_once(shadow, task, guesses, zeroes_empty, may_spare=False)
+    return run_once(guesses, False)
+
+
+def run_call(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool = False) -> Pass:
+    def run_once(guesses: Guesses, may_spare: bool) -> Pass:
+        return _run_once(shadow, task, guesses, zeroes_empty, may_spare)
+
+    return sparing_first([] if task.checkpoint else [shadow], guesses, run_once)
 
 
 def _run_once(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool, may_spare: bool) -> Pass:
@@ -178,8 +192,6 @@ def _run_once(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool, 
                 run.output_shapes = [tuple(tensor.shape) for tensor in outputs[:8]]
         if run.history:
             run.history.outputs = outputs
-    if run.stop and engine.has_spared:
-        raise ValuesNeeded
     if guesses or run.stop or run.drew_on_host or any(leaf.is_numpy for leaf in leaves(tree)):
         run.tape.reusable = False
     return run

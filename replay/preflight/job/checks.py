@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import os
 import time
@@ -57,6 +58,7 @@ class Checks:
 
     def run(self) -> Iterator[Batch]:
         """Yields a batch where the loop must be seen with it, and goes on once that step has ended."""
+        gc.freeze()  # each full collection would otherwise walk all of the job's objects
         steps = self._steps()
         while True:
             with plain_torch(), followed(self._trails):
