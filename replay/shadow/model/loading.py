@@ -17,6 +17,7 @@ from ...frameworks.libraries import KERNEL_LIBRARIES, package_of
 from ..device.cuda_calls import LEGACY_TYPES, Event, Stream
 from ..engine.shapes import Unreplayable
 from ..engine.unknown import LeftOut, MissingModule
+from ..kernels.custom_ops import CustomOp
 
 
 class KernelModule(Module):
@@ -68,7 +69,7 @@ def _set_state(instance: Any, state: tuple[dict[str, Any], dict[str, Any], list[
             base.__setitem__(instance, key, value)
 
 
-_PROVIDED = {"new": _new, "set state": _set_state, "kernel module": KernelModule}
+_PROVIDED = {"new": _new, "set state": _set_state, "kernel module": KernelModule, "custom op": CustomOp}
 _MADE_ANEW = {"idle": _Idle, "generator": torch.Generator, "stream": Stream, "event": Event}
 
 
