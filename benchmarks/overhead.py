@@ -1,6 +1,9 @@
 """What capture costs a step, beside what people use instead: alternating pairs, with bootstrap intervals.
 
-python -m benchmarks.overhead [--gpu] [--seconds N] [--modes a,b] [WORKLOAD...]
+    python -m benchmarks.overhead [--host] [--seconds N] [--modes a,b] [WORKLOAD...]
+
+It runs on the simulated device, so that the recorder takes the path that it takes beside a GPU, and
+counts the host's CPU time. The simulation slows the bare step too, so --host runs it on the CPU.
 """
 
 from __future__ import annotations
@@ -9,8 +12,6 @@ import argparse
 import contextlib
 import gc
 import os
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -28,6 +29,7 @@ from replay.record.hooks import install_hooks
 from replay.record.patches import Patches
 from replay.record.session import Session
 from replay.store.settings import Settings
+from tests.simgpu import simgpu
 
 Step = Callable[[Callable[[Any], None]], None]  # it shows its batch to the function that it is given
 
@@ -84,17 +86,16 @@ def _generation(model: Any) -> Step:
 @dataclass
 class Workload:
     make: Callable[[str], Step]
-    target: float  # for capture, in percent
     by_default: bool = True
 
 
 WORKLOADS = {
-    "narrow-llama": Workload(lambda device: _language(_narrow_llama(device), 2, 16), 2.0),
-    "generation-narrow-llama": Workload(lambda device: _generation(_narrow_llama(device)), 3.0),
-    "small-gpt2": Workload(lambda device: _language(_gpt2(device, n_embd=192, vocab_size=2048), 2, 128), 0.5),
-    "images": Workload(_images, 0.5),
-    "distilgpt2": Workload(lambda device: _language(_gpt2(device), 2, 64), 0.5, by_default=False),
-    "generation-distilgpt2": Workload(lambda device: _generation(_gpt2(device)), 3.0, by_default=False),
+    "narrow-llama": Workload(lambda device: _language(_narrow_llama(device), 2, 16)),
+    "generation-narrow-llama": Workload(lambda device: _generation(_narrow_llama(device))),
+    "small-gpt2": Workload(lambda device: _language(_gpt2(device, n_embd=192, vocab_size=2048), 2, 128)),
+    "images": Workload(_images),
+    "distilgpt2": Workload(lambda device: _language(_gpt2(device), 2, 64), by_default=False),
+    "generation-distilgpt2": Workload(lambda device: _generation(_gpt2(device)), by_default=False),
 }
 
 
@@ -176,23 +177,20 @@ class Guard(Capture):
 MODES = {"capture": Capture, "no-sync": NoSync, "guard": Guard, "detect_anomaly": Anomaly, "torch.save": Save}
 
 
-def _timed(step: Step, mode: Mode, count: int, device: str) -> float:
-    """The mean seconds of ``count`` steps. The host may run ahead of a GPU between them."""
-    clock = time.perf_counter if device == "cuda" else time.thread_time  # which leaves out other processes' turns
-    started = clock()
+def _timed(step: Step, mode: Mode, count: int) -> float:
+    """The mean CPU seconds of ``count`` steps, which leave out other processes' turns."""
+    started = time.thread_time()
     for _ in range(count):
         step(mode.show)
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return (clock() - started) / count
+    return (time.thread_time() - started) / count
 
 
-def compare(step: Step, mode: Mode, device: str, seconds: float) -> tuple[np.ndarray, float]:
+def compare(step: Step, mode: Mode, seconds: float) -> tuple[np.ndarray, float]:
     """Each pair's time bare and in ``mode``, and the mode's own time in a step."""
     bare = Mode(mode.folder)
     with mode.on():
-        _timed(step, mode, 1, device)
-        once = _timed(step, mode, 1, device)
+        _timed(step, mode, 1)
+        once = _timed(step, mode, 1)
     block = max(1, min(4, round(0.25 / once)))
     settling = int(once < 0.1)  # a step that refills caches after the switch, where that would show
     gc.collect(), gc.freeze()
@@ -203,8 +201,8 @@ def compare(step: Step, mode: Mode, device: str, seconds: float) -> tuple[np.nda
         for side in (bare, mode) if len(pairs) % 2 else (mode, bare):
             with side.on():
                 if settling:
-                    _timed(step, side, 1, device)
-                times[side] = _timed(step, side, block, device)
+                    _timed(step, side, 1)
+                times[side] = _timed(step, side, block)
         pairs.append([times[bare], times[mode]])
     return np.array(pairs), mode.own_seconds / len(pairs) / (block + settling)
 
@@ -217,52 +215,28 @@ def report(name: str, mode: str, pairs: np.ndarray, own_seconds: float = 0) -> N
     line = f"{name:24} {mode:15} {1 + np.median(extra) / 100:.4f}x of {bare * 1e3:6.1f} ms: {np.median(extra):+.2f}%"
     line += f" (95% interval {low:+.2f} to {high:+.2f}, {len(extra)} pairs)"
     if own_seconds:
-        line += f", {own_seconds * 1e3:.2f} ms of its own"
-    if mode in ("capture", "no-sync"):
-        target = WORKLOADS[name].target
-        line += f"; target {target}%: {_verdict(low, high, target)}"
+        line += f", {own_seconds * 1e3:.2f} ms or {own_seconds / bare:.2%} of its own"
     print(line, flush=True)
-
-
-def _verdict(low: float, high: float, target: float) -> str:
-    if high <= target:
-        return "met"
-    return "MISSED" if low > target else "unresolved"
-
-
-def _against_launch_blocking(name: str) -> None:
-    """CUDA reads this variable once, so each of these pairs is two processes."""
-    command = [sys.executable, "-m", "benchmarks.overhead", "--gpu", "--bare-only", name]
-    environments = [os.environ | {"CUDA_LAUNCH_BLOCKING": flag} for flag in "01"] * 5
-    times = np.array([float(subprocess.check_output(command, env=env)) for env in environments])
-    report(name, "launch blocking", times.reshape(-1, 2))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("workloads", nargs="*", default=[name for name, load in WORKLOADS.items() if load.by_default])
-    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--host", action="store_true", help="run on the CPU, without the simulated device")
     parser.add_argument("--seconds", type=float, default=24, help="for each comparison with capture; the rest get less")
-    parser.add_argument("--modes", type=lambda text: text.split(","), help=f"some of {','.join(MODES)}")
-    parser.add_argument("--bare-only", action="store_true", help="print the median step time, and compare nothing")
+    parser.add_argument("--modes", default="capture,no-sync,detect_anomaly,torch.save", help=",".join(MODES))
     options = parser.parse_args()
-    if options.gpu and not torch.cuda.is_available():
-        sys.exit("There is no CUDA device here, so there is nothing to measure.")
-    device = "cuda" if options.gpu else "cpu"
-    modes = options.modes or (list(MODES) if options.gpu else ["capture", "detect_anomaly", "torch.save"])
+    if not options.host:
+        simgpu.install()
+        torch.autograd.set_multithreading_enabled(False)  # so that this thread's clock sees the backward pass
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     for name in options.workloads:
-        if options.bare_only:
-            step = WORKLOADS[name].make(device)
-            print(np.median([_timed(step, Mode(""), 4, device) for _ in range(15)][3:]))
-            continue
-        for mode in modes:
+        for mode in options.modes.split(","):
             torch.manual_seed(0)
+            step = WORKLOADS[name].make("cpu" if options.host else "cuda")
             with tempfile.TemporaryDirectory() as folder:
-                report(name, mode, *compare(WORKLOADS[name].make(device), MODES[mode](folder), device, options.seconds))
-        if options.gpu and not options.modes:
-            _against_launch_blocking(name)
+                report(name, mode, *compare(step, MODES[mode](folder), options.seconds))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def random_states(gpu: int | None) -> dict[str, bytes]:
     if gpu is not None:
         state = torch.cuda.default_generators[gpu].get_state()
         states["rng.cuda"] = bytes_at(state.data_ptr(), state.numel())
-    numpy = sys.modules.get("numpy.random")
+    numpy: Any = sys.modules.get("numpy.random")
     if hasattr(numpy, "get_bit_generator"):
         twister = _numpy_reader(numpy.get_bit_generator())()
     else:

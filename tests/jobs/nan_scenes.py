@@ -15,7 +15,6 @@ import replay
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAN = float("nan")
-MODELS = []  # the last update is judged when the capture ends, if the model is still there
 
 
 class Unit(nn.Module):
@@ -53,9 +52,8 @@ def data(zeros=(), nan=(), nan_target=()):
     return x, y
 
 
-def train(model, tensors, every=1, skip=0, loss_of=F.mse_loss, scaler=None, spoil_update=None):
-    MODELS.append(model.to(DEVICE))
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def train(model, tensors, every=1, skip=0, loss_of=F.mse_loss, scaler=None, spoil_update=None, rate=0.01):
+    optimizer = torch.optim.SGD(model.to(DEVICE).parameters(), rate)
     for step, (x, y) in enumerate(DataLoader(TensorDataset(*tensors), 4)):
         with torch.autocast(DEVICE, torch.float16, enabled=scaler is not None):
             output = model(x.to(DEVICE))
@@ -76,6 +74,17 @@ def train(model, tensors, every=1, skip=0, loss_of=F.mse_loss, scaler=None, spoi
 
 def masking_loss(output, target):
     return torch.where(target.isnan(), 0, (output - target) ** 2).mean()
+
+
+def advantage_loss(output, target):
+    """Its weights come from outside the graph: one group's spread is 0 / 0 where a target is 0."""
+    return ((output - output.detach()).exp() * (target / target)).mean()
+
+
+def zero_target(row):
+    x, y = data()
+    y[row] = 0
+    return x, y
 
 
 def loaded():
@@ -102,6 +111,8 @@ SCENES = {
     "update": lambda: train(Net(nn.ReLU()), data(), spoil_update=5),
     "last-update": lambda: train(Net(nn.ReLU()), data(), spoil_update=29),
     "loaded": loaded,
+    "came-in": lambda: train(Net(nn.ReLU()), zero_target(22), loss_of=advantage_loss),
+    "diverged": lambda: train(Net(nn.Identity()), data(), rate=1.0),
     "skipped": lambda: train(Net(Unit()), data(zeros=[9]), skip=99),
     "skipped-then-not": lambda: train(Net(Unit()), data(zeros=[9, 21]), skip=3),
     "overflows": lambda: train(Net(nn.ReLU()), data(nan=[50]), scaler=scaler()),

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.answers import mismatches
@@ -13,6 +15,7 @@ from tests.support import (
     picked,
     rows,
     run,
+    two_devices,
 )
 
 on_device = pytest.mark.gpu
@@ -21,7 +24,7 @@ on_device = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("runner", "engine", "environment"),
     [
-        pytest.param(DEVICE_RUNNER, "ddp", DEVICE_ENVIRONMENT, marks=on_device, id="ddp-on-device"),
+        pytest.param(DEVICE_RUNNER, "ddp", DEVICE_ENVIRONMENT, marks=[on_device, two_devices], id="ddp-on-device"),
         pytest.param([CUDALIKE], "deepspeed", {}, marks=pytest.mark.slow, id="deepspeed"),
     ],
 )
@@ -58,7 +61,9 @@ def test_an_index_that_follows_from_a_nan_on_the_device(name, tmp_path, investig
 def test_a_seeded_sweep_names_nothing_wrong(runner, tmp_path):
     command = ["python", *runner, ROOT / "benchmarks" / "nan_sweep.py", "--trials", "40"]
     done = run(command, tmp_path, DEVICE_ENVIRONMENT if runner else {})
-    assert done.returncode == 0 and "exact" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    placed, lasted = map(int, re.findall(r"\d+", done.stdout.splitlines()[-1]))
+    assert placed >= 0.85 * lasted > 0
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Each kind of birth, on the host, where the graph is walked, and on a device, where marks are read later."""
+"""Each kind of birth. Under --no-sync the graph has gone by the time that a flag is read."""
 
 import json
 
@@ -24,7 +24,7 @@ def scenes(request, tmp_path_factory):
     runner, flags, environment = RUNS[request.param]
     done = run(["python", *runner, JOBS / "nan_scenes.py", *flags], folder, environment)
     assert done.returncode == 0, done.stderr
-    return folder, json.loads(done.stdout)
+    return folder, json.loads(done.stdout), request.param
 
 
 # stage, step, module, narrowed, what it lasted in, rows
@@ -45,26 +45,45 @@ ORIGINS = {
 }
 
 
+def is_only_a_batch(origin, mode):
+    return mode == "no-sync" and picked(origin, "module narrowed") == (None, True)
+
+
 @pytest.mark.parametrize("name", ORIGINS)
 def test_the_origin_is_named_after_one_warning(scenes, investigate, name):
-    folder, results = scenes
+    folder, results, mode = scenes
     assert results[name]["said"].count("replay: ") == results[name]["said"].count("replay: warning") == 1
     report = investigate(folder / name).report()
     origin = report["nan_origin"]
-    assert (*picked(origin, "stage step module narrowed lasted"), rows(origin)) == ORIGINS[name]
+    stage, step, module, narrowed, lasted, samples = ORIGINS[name]
+    assert picked(origin, "stage step lasted") == (stage, step, lasted)
+    assert picked(origin, "module narrowed") == (module, narrowed) or is_only_a_batch(origin, mode)
+    assert rows(origin) == samples or (mode == "no-sync" and rows(origin) == [])
     assert (report["verdict"], origin["rank"]) == ("not-reproduced", 0)
 
 
 @pytest.mark.parametrize("name", ["reentrant", "recomputed"])
 def test_under_checkpointing_it_is_exact_or_said_to_be_narrowed(scenes, investigate, name):
     origin = investigate(scenes[0] / name).report()["nan_origin"]
-    assert picked(origin, "module narrowed") in [("block.0", False), ("block", True)]
-    assert (origin["step"], rows(origin)) == (5, [21])
+    is_placed = picked(origin, "module narrowed") in [("block.0", False), ("block", True)] and rows(origin) == [21]
+    assert origin["step"] == 5 and (is_placed or is_only_a_batch(origin, scenes[2]))
+
+
+def test_a_nan_from_outside_the_graph_was_not_born_in_the_op_that_saved_it(scenes, investigate):
+    origin = investigate(scenes[0] / "came-in").report()["nan_origin"]
+    assert picked(origin, "step op module") == (5, None, None) and "exp" not in origin["summary"]
+    assert scenes[2] == "no-sync" or ("came into the graph" in origin["summary"] and rows(origin) == [22])
+
+
+def test_a_nan_after_growing_losses_is_divergence(scenes, investigate):
+    origin = investigate(scenes[0] / "diverged").report()["nan_origin"]
+    assert "Training diverged" in origin["summary"] and "learning rate" in origin["fixes"][0]
+    assert origin["samples"] == []
 
 
 @pytest.mark.parametrize("name", ["healthy", "skipped", "overflows"])
 def test_what_does_not_last_leaves_no_trace(scenes, name):
-    folder, results = scenes
+    folder, results, _ = scenes
     assert results[name]["said"] == ""
     assert not (folder / name).exists()
 
@@ -85,4 +104,4 @@ def test_every_view_shows_it(scenes, investigate):
     for view in (repr(diagnosis), diagnosis.to_html(), diagnosis._repr_html_()):
         text = " ".join(view.split())
         assert "born in the backward pass of batch 4, in block.0, at sqrt" in text
-        assert "dataset row 18" in text and "clamp_min" in text
+        assert "clamp_min" in text and ("dataset row 18" in text or scenes[2] == "no-sync")

@@ -37,7 +37,7 @@ _MOST_SIZES = 256
 _HELD_ELEMENTS = 1 << 16  # a larger gradient leaves its row sums
 _FREE_SECONDS = 1.0
 
-_Path = tuple[list[int], type]  # which input to follow at each node from the root on, and what lies at the end
+_Path = tuple[list[int], Any]  # which input to follow at each node from the root on, and what lies at the end
 
 
 @dataclass(slots=True)
