@@ -82,10 +82,14 @@ class Journal:
             self.info.blind_spots.append(spot)
             self.save_info()
 
-    def give_up(self, error: Exception) -> None:
-        """Mark the folder as stopped, and free its space."""
+    def remove_log(self) -> None:
+        """Close and delete it, with any events that are still in it."""
         with contextlib.suppress(Exception):
             self._log.remove()
+
+    def give_up(self, error: Exception) -> None:
+        """Mark the folder as stopped, and free its space."""
+        self.remove_log()
         with contextlib.suppress(OSError):
             self.space.give_up(keep_faults=not isinstance(error, OSError))
         with contextlib.suppress(OSError):

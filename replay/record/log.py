@@ -2,9 +2,9 @@
 
 An event must be on the disk before the work that it describes, since an assert may end the process
 with no handler running. But turning it into a record is dear, and nearly every record is dropped
-unread a few steps later. So a step only appends the event to a file. Every few hundred events they
-are filed together, and only the records that are still in the ring then are written. While events
-wait, the filing state from before them is on the disk too, so `store.settle` can finish the work
+unread a few steps later. So a step only appends the event to a file. Every few seconds, or few
+hundred events, they are filed together, and only the records that are still in the ring then are
+written. While events wait, the filing state from before them is on the disk too, so `store.settle` can finish the work
 of a process that was killed.
 
 Under --no-sync an event's bytes are still on the device when it is appended. The device copies
@@ -20,6 +20,7 @@ import itertools
 import math
 import mmap
 import os
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ from ..store.landing import (
     encode_entry,
     last_word,
 )
+from .budget import EVIDENCE_SHARE, TimeBudget
 from .hostcopy import Payload, host_bytes, joined, wait_until
 from .segment import Segment
 from .space import Space
@@ -87,6 +89,7 @@ class Log:
         self._segment_numbers = itertools.count()
         self._stamps: dict[torch.device, Tensor] = {}  # known to be filled, and so good on any stream
         self._has_saved_state = False
+        self._budget = TimeBudget(EVIDENCE_SHARE / 2)
         self._lock: int | None = None
         self._hold_lock()
         self._fit_allowance()
@@ -98,7 +101,8 @@ class Log:
             return False
         places: list[Any] = list(zip(itertools.repeat(None), itertools.accumulate(sizes, initial=0), sizes))
         head, body, _, size = encode_entry(self._entries, event, backward_passes, chunks, places, [])
-        if self._place + size + HEAD_SIZE > self._room or len(self._unfiled) >= _MAX_UNFILED:
+        is_due = len(self._unfiled) >= _MAX_UNFILED or time.monotonic() >= self._budget.due
+        if is_due or self._place + size + HEAD_SIZE > self._room:
             self._make_room(size, may_wait=True)
         self._write(head, body, size)
         self._unfiled.append((event, chunks, backward_passes))
@@ -122,7 +126,7 @@ class Log:
         head, body, area_starts, entry_size = encode_entry(
             self._entries, event, backward_passes, host_chunks, places, areas
         )
-        is_due = len(self._unfiled) + len(self.in_flight) >= _MAX_UNFILED
+        is_due = len(self._unfiled) + len(self.in_flight) >= _MAX_UNFILED or time.monotonic() >= self._budget.due
         if is_due or self._place + entry_size + HEAD_SIZE > self._room:
             self._make_room(entry_size, may_wait=type(event) is not Ended)
         segment = self._used[-1]
@@ -171,8 +175,11 @@ class Log:
 
     def file(self) -> None:
         """File the events that have their bytes, and write their records."""
-        if not self._unfiled:
-            return
+        if self._unfiled:
+            with self._budget:
+                self._file()
+
+    def _file(self) -> None:
         while self._unfiled:
             event, chunks, backward_passes = self._unfiled.popleft()
             self._clerk.file(event, iter(chunks), backward_passes)
@@ -299,7 +306,7 @@ class Log:
         """File what has landed, and see that the last segment has room for an entry and its end mark."""
         size += HEAD_SIZE
         self.collect()
-        if len(self._unfiled) >= _MAX_UNFILED // 2 or self._place + size > self._room:
+        if len(self._unfiled) >= _MAX_UNFILED // 2 or self._budget.has_time or self._place + size > self._room:
             self.file()
         if self._place + size <= self._room:
             return

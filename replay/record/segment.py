@@ -78,6 +78,9 @@ class Segment:
         """Delete it, and free its space. No copy into it may be on its way."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
+        if not self.is_pinned:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, 0)  # a forked child may hold it open
         os.close(self._descriptor)
         if not self.is_pinned:
             return

@@ -49,7 +49,10 @@ class Session(Gate):
             self.recorder.announce = _OLD_TORCH
 
     def finish(self, error: BaseException | None) -> None:
-        self.safely(Recorder.ended, error, True)
+        if self.on:
+            self.safely(Recorder.ended, error, True)
+        elif self.recorder.opened is not None:
+            self.recorder.opened.remove_log()
         self.on = False
         self.reset()  # let go of everything that the recorder knew
         atexit.unregister(self._exited)

@@ -114,11 +114,13 @@ def _size_of(folder: str) -> int:
 
 def _has_ended(folder: str) -> bool:
     """Whether another process is gone. It holds its lock from before its first record to its end."""
+    if not os.path.exists(record_path(folder, "rank")):
+        return False
     try:
         with open(os.path.join(folder, LOCK_NAME), "r+b") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except FileNotFoundError:
-        return os.path.exists(record_path(folder, "rank"))
+        return True
     except OSError:
         return False
     return True

@@ -120,9 +120,10 @@ class GradientHooks:
 
     def _hold(self, values: Tensor, op: str | None, number: int) -> Gradient | None:
         # This runs on autograd's thread, outside the gate. Without it, a birth is only less exact.
-        with contextlib.suppress(torch.cuda.OutOfMemoryError), torchapi.unobserved():
+        with contextlib.suppress(Exception), torchapi.unobserved():
             if is_readable(values):
-                is_small = values.untyped_storage().nbytes() <= _HELD_ELEMENTS * values.element_size() >= values.nbytes
+                size = max(values.numel(), values.untyped_storage().nbytes() // values.element_size())
+                is_small = size <= _HELD_ELEMENTS
                 self._held.append(Gradient(values.detach() if is_small else row_sums(values), values.shape, op, number))
                 return self._held[-1]
         return None

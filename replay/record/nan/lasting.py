@@ -13,12 +13,14 @@ from typing import NamedTuple
 from ...store.nan import FAULT_RECORD, LASTING_RECORD, NAN_MARKER, Birth, Lasted
 from ...store.records import NanRecord
 from ..journal import Journal
+from ..model.weights import Slot
 from .scans import Entry, Scan
 
 _LOSSES_IN_A_ROW = 8  # behind a GradScaler the weights stay finite, while the job learns nothing
 _MOST_SCANS_IN_DOUBT = 1024
 _NAMES_KEPT = 20
 _LOSSES_KEPT = 64
+_MOST_SUMS = 64
 _DIVERGED = 100.0  # times the earlier losses
 
 
@@ -41,14 +43,15 @@ class Lasting:
         self.has_seen_a_pass = False
         self.journal = journal
         self._pending: Candidate | None = None  # the earliest such one
-        self._pending_flag: str | None = None  # the parameter whose gradient it has spoiled
-        self._seems_skipped = False  # by that parameter, until a scan has seen them all
+        self._pending_flag: Slot | None = None  # the parameter whose gradient it has spoiled
+        self._spoils_all = False  # its loss was not finite, so no gradient is
+        self._seems_skipped = False  # by such a parameter, until a scan has seen them all
         self._streak: Candidate | None = None
         self._streak_length = self._scans_in_doubt = 0
         self._last_backward = 0  # its call
         self._first_since_update: int | None = None
         self._losses: deque[float] = deque(maxlen=_LOSSES_KEPT)  # the finite ones
-        self._sums: dict[str, float] = {}
+        self._sums: dict[int, float] = {}  # by the slot's id
         self._weights: dict[Entry, float] = {}
         self._never_finite: set[str] = set()  # as a CRF's forbidden transitions
         self._loaded_with_nan: list[str] = []
@@ -60,7 +63,7 @@ class Lasting:
         return self._streak_length >= _LOSSES_IN_A_ROW
 
     def backward_ran(
-        self, call: int, loss: float, birth: Birth | None, born_in: int, flagged: str | None, flag_is_finite: bool
+        self, call: int, loss: float, birth: Birth | None, born_in: int, flagged: Slot | None, flag_is_finite: bool
     ) -> None:
         """``born_in`` is the birth's call, and ``flagged`` the parameter whose gradient was summed."""
         if self.settled:
@@ -77,26 +80,30 @@ class Lasting:
             self._first_since_update = call
         if self._streak or not loss_is_finite:
             self._count_losses(None if loss_is_finite else born)
-        if flagged and flagged == self._pending_flag and flag_is_finite:
+        if flagged and flagged is self._pending_flag and flag_is_finite:
             self._seems_skipped = True
         if born and (self._pending is None or self._seems_skipped):
             self._suspect(born)
             self._pending_flag = None if flag_is_finite else flagged
+            self._spoils_all = not loss_is_finite and flagged is None
         self._was_scanned = False
 
-    def weight_summed(self, name: str, total: float, after_update: bool) -> None:
+    def weight_summed(self, slot: Slot, total: float, after_update: bool) -> None:
         """The sum of one parameter, at an update or at the end of a backward pass."""
-        before = self._sums.get(name, total)
+        before = self._sums.get(id(slot), total)
         if self.settled or not self.has_seen_a_pass:
             return
         if not math.isfinite(total):
-            if name not in self._never_finite:
-                self._settle_on_weights([name])
+            if slot.name not in self._never_finite:
+                self._settle_on_weights([slot.name])
             return
-        self._sums[name] = total
+        if len(self._sums) >= _MOST_SUMS:
+            self._sums.clear()
+        self._sums[id(slot)] = total
         if after_update or total != before:
             self._first_since_update = None
-            self._seems_skipped |= self._pending is not None and self._pending_flag in (name, None) and total != before
+        if self._pending and total != before and (self._spoils_all or slot is self._pending_flag):
+            self._seems_skipped = True
 
     def rising_losses(self) -> tuple[float, ...]:
         """If the latest losses are far above the earlier ones: one of those, and the latest."""

@@ -77,7 +77,7 @@ class _Pass:
     loss: float | None = None  # None until it has been read
     unread: list[Tensor] = field(default_factory=list)  # the losses, under --no-sync
     found: Found | None = None  # by a walk of the graph
-    flagged: str | None = None  # the parameter whose gradient was summed
+    flagged: Slot | None = None  # the parameter whose gradient was summed
     gradients: list[Gradient] = field(default_factory=list)
 
 
@@ -92,7 +92,7 @@ class NanWatch:
         self._called: list[_Watched] = []
         self._trained: list[_Watched] = []  # in the last backward pass
         self._pass: _Pass | None = None
-        self._flagged: dict[str, Slot] = {}  # those that have had a gradient since their last update
+        self._flagged: dict[int, Slot] = {}  # by id: those that have had a gradient since their last update
         self._update_was_seen = False  # since the last backward pass
         self._may_have_changed = False  # the weights, since the last scan
         self._budget = TimeBudget(_SHARE_OF_RUN, _FREE_SECONDS)
@@ -131,9 +131,7 @@ class NanWatch:
         modules = {join(member.name, name).rstrip("."): inner for name, inner in named_modules(module).items()}
         slots = parameter_slots(modules)
         trained = [slot for slot in slots if getattr(slot.tensor, "requires_grad", False)]
-        first = {
-            slot: getattr(slot.tensor, "shape", ()) for slot in trained[:_FLAG_CANDIDATES] if readable_part(slot.tensor)
-        }
+        first = [slot for slot in trained[:_FLAG_CANDIDATES] if readable_part(slot.tensor)]
         wrapper = member.model.wrapper() if member.model.wrapper else None
         watched = _Watched(
             description=member.model.description,
@@ -141,7 +139,7 @@ class NanWatch:
             trained=trained,
             frozen=[slot for slot in slots if not getattr(slot.tensor, "requires_grad", True)],
             statistics=statistic_slots(modules),
-            flag_candidates=sorted(first, key=lambda slot: max(_SMALL, math.prod(first[slot]))),
+            flag_candidates=sorted(first, key=lambda slot: max(_SMALL, math.prod(getattr(slot.tensor, "shape", ())))),
             is_sharded=is_sharded(module if wrapper is None else wrapper),
         )
         self._known = {key: entry for key, entry in self._known.items() if entry[0]() is not None}
@@ -244,19 +242,21 @@ class NanWatch:
         if not self._update_was_seen:  # the job may update its weights by hand
             self._flag_a_weight(chosen, after_update=False)
         self._update_was_seen = False
-        self._flagged[chosen.name] = chosen
+        if len(self._flagged) >= _MOST_TRACES:  # no optimizer has them
+            self._flagged.clear()
+        self._flagged[id(chosen)] = chosen
         if gradient is None:
             return []
-        current.flagged = chosen.name
+        current.flagged = chosen
         return [_flag(gradient)]
 
     def _flag_a_weight(self, slot: Slot, after_update: bool) -> None:
         if readable := readable_part(slot.tensor):
-            arrived = functools.partial(self._weight_arrived, slot.name, after_update)
+            arrived = functools.partial(self._weight_arrived, slot, after_update)
             self._journal.read_later([_flag(readable[0])], arrived)
 
-    def _weight_arrived(self, name: str, after_update: bool, data: list[bytes]) -> None:
-        self._lasting.weight_summed(name, _FLOAT.unpack(data[0])[0], after_update)
+    def _weight_arrived(self, slot: Slot, after_update: bool, data: list[bytes]) -> None:
+        self._lasting.weight_summed(slot, _FLOAT.unpack(data[0])[0], after_update)
 
     def optimizer_stepped(self, optimizer: object) -> None:
         if self._lasting.settled or not self._flagged or torchapi.context_of_call() != "plain":
@@ -264,7 +264,7 @@ class NanWatch:
         for group in state_of(optimizer).get("param_groups", ()):
             for slot in list(self._flagged.values()):
                 if id(slot.tensor) in map(id, group["params"]):
-                    del self._flagged[slot.name]
+                    self._flagged.pop(id(slot), None)
                     self._update_was_seen = True
                     try:
                         self._flag_a_weight(slot, after_update=True)
