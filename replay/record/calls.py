@@ -13,7 +13,7 @@ from torch.nn import Module
 from .. import torchapi
 from ..frameworks.wrappers import split_of, unwrap
 from ..store.filing.events import Called, Outlined
-from ..store.filing.shelf import FIRST_CALLS
+from ..store.filing.retention import FIRST_CALLS
 from ..store.records import CallRecord, Setting
 from ..store.writer import record_path
 from . import context
@@ -167,7 +167,7 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
             running.outlines = Outlines(model.names)
     if recorder.observer:
         model_file = record_path(journal.ring.folder, f"model-{record.model}")
-        running.recorded = RecordedCall(record, journal.clerk.last_blobs, model_file)
+        running.recorded = RecordedCall(record, journal.writer.last_blobs, model_file)
     elif not call.graphed and (call.grad or not cache_is_filled):
         running.trace = recorder.nan.call_began(member, event, inputs)
     return running

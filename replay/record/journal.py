@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .. import torchapi
 from ..store.filing import events
-from ..store.filing.clerk import Clerk, ClerkRecord
-from ..store.filing.shelf import Contents
+from ..store.filing.event_writer import EventWriter, FilingState
+from ..store.filing.retention import Contents
 from ..store.format import STOPPED_MARKER
 from ..store.records import BlindSpot
 from ..store.ring import Ring
@@ -43,20 +43,22 @@ _REFUSED = (
 
 
 class Journal:
+    """Brings each event's tensors to the host, and hands it to the log."""
+
     def __init__(self, settings: Settings, is_helper: bool = False) -> None:
         self.rank, self.world_size = context.rank_and_size()
         self._settings = settings
         self.space = Space(settings.run_dir, self.rank, self.world_size, settings.max_bytes, settings.share, is_helper)
         self.ring = Ring(self.space.folder, settings.share)  # for named records that belong to no step
-        state = ClerkRecord(contents=Contents(settings.last, settings.max_bytes))
-        self.clerk = Clerk(self.space.folder, state, settings.share, settings.guard)
-        self.steps = self.clerk.steps
+        state = FilingState(contents=Contents(settings.last, settings.max_bytes))
+        self.writer = EventWriter(self.space.folder, state, settings.share, settings.guard)
+        self.steps = self.writer.steps
         self.sent = self.calls = 0
         self.backward_passes = 0  # since the last event
         # The guard must know an operand before it launches the op, so it waits in any case.
         self.may_block = settings.guard or not settings.no_sync
         self._deferred: list[_Deferred] = []
-        self._log = Log(self.clerk, self.space)
+        self._log = Log(self.writer, self.space)
         self._fit_records()
         self.info = context.describe_process(self.rank, self.world_size, settings.guard)
         self.save_info()
@@ -224,13 +226,13 @@ class Journal:
     def step_of_call(self, number: int) -> int | None:
         """The step of a call whose bytes have arrived."""
         self._log.file()
-        return self.clerk.step_of_call(number)
+        return self.writer.step_of_call(number)
 
     def keep_for_good(self, step: int, label: str) -> bool:
         """Make a step outlive the ring, among `Rank.batches`. False if it has left already."""
         self._log.file()
-        return self.clerk.shelf.keep_for_good(step, label)
+        return self.writer.retention.keep_for_good(step, label)
 
     def let_go(self, label: str) -> None:
         """Undo `keep_for_good`."""
-        self.clerk.shelf.let_go(label)
+        self.writer.retention.let_go(label)

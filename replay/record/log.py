@@ -4,8 +4,8 @@ An event must be on the disk before the work that it describes, since an assert 
 with no handler running. But turning it into a record is dear, and nearly every record is dropped
 unread a few steps later. So a step only appends the event to a file. Every few seconds, or few
 hundred events, they are filed together, and only the records that are still in the ring then are
-written. While events wait, the filing state from before them is on the disk too, so `store.settle` can finish the work
-of a process that was killed.
+written. While events wait, the filing state from before them is on the disk too, so `store.settle`
+can finish the work of a process that was killed.
 
 Under --no-sync an event's bytes are still on the device when it is appended. The device copies
 them into the file behind the job's own work, and then a stamp. Copies behind an assert never land,
@@ -29,16 +29,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..store.filing.clerk import Clerk
+from ..store.filing.event_writer import EventWriter
 from ..store.filing.events import Called, Ended, Event
 from ..store.landing import (
     ALIGNMENT,
-    CLERK_NAME,
     HEAD_SIZE,
     LOCK_NAME,
     STAMP,
     STAMP_BYTE,
     STAMP_SIZE,
+    STATE_NAME,
     encode_entry,
     last_word,
 )
@@ -74,9 +74,11 @@ class _InFlight:
 
 
 class Log:
-    def __init__(self, clerk: Clerk, space: Space) -> None:
-        self._clerk = clerk
-        self._ring = clerk.shelf.ring
+    """The segments, and the events in them that are not filed yet."""
+
+    def __init__(self, writer: EventWriter, space: Space) -> None:
+        self._writer = writer
+        self._ring = writer.retention.ring
         self._space = space
         self.in_flight: deque[_InFlight] = deque()
         self._unfiled: deque[tuple[Event, list[bytes], int]] = deque()
@@ -182,14 +184,14 @@ class Log:
     def _file(self) -> None:
         while self._unfiled:
             event, chunks, backward_passes = self._unfiled.popleft()
-            self._clerk.file(event, iter(chunks), backward_passes)
-        self._clerk.shelf.flush()
+            self._writer.file(event, iter(chunks), backward_passes)
+        self._writer.retention.flush()
         self._ring.delete_spares()
         self._fit_allowance()
         if self.in_flight:
             self._save_state(self.in_flight[0].number)
         else:
-            self._ring.remove_named(CLERK_NAME)
+            self._ring.remove_named(STATE_NAME)
             self._has_saved_state = False
         while self._used and not (self.in_flight and self.in_flight[0].segment is self._used[0]):
             self._used[0].clear()
@@ -203,8 +205,8 @@ class Log:
         self.file()
         if sum(map(len, chunks)) > self._segment_bytes // 4:
             self._fit_allowance()
-        self._clerk.file(event, iter(chunks), backward_passes)
-        self._clerk.shelf.flush()
+        self._writer.file(event, iter(chunks), backward_passes)
+        self._writer.retention.flush()
 
     def calls_in_flight(self) -> int:
         """How many of the calls in flight may begin a step."""
@@ -232,7 +234,7 @@ class Log:
 
     def remove(self) -> None:
         """Delete the log's files. One that a device may yet write to is left to the process's end."""
-        self._ring.remove_named(CLERK_NAME)  # first, since the others mean nothing without it
+        self._ring.remove_named(STATE_NAME)  # first, since the others mean nothing without it
         self._has_saved_state = False
         awaited = {entry.segment for entry in self.in_flight}
         segments = [*self._used, *self._free]
@@ -259,11 +261,11 @@ class Log:
         self.allowance = self._space.allowance()
         self._log_bytes = self.allowance // _LOG_SHARE
         self._segment_bytes = min(_SEGMENT_BYTES, self._log_bytes // 2)
-        contents = self._clerk.state.contents
+        contents = self._writer.state.contents
         has_shrunk = self.allowance - self._log_bytes < contents.max_bytes
         contents.max_bytes = self.allowance - self._log_bytes
         if has_shrunk:
-            self._clerk.shelf.make_room({})
+            self._writer.retention.make_room({})
 
     def _write(self, head: bytes, body: bytes, size: int) -> None:
         self._used[-1].write(head, body, self._place, self._place + size)
@@ -273,10 +275,10 @@ class Log:
         self._entries += 1
 
     def _save_state(self, next_entry: int) -> None:
-        clerk = self._clerk
-        clerk.state.next_entry = next_entry
-        clerk.state.has_entry = True
-        self._ring.replace_named(CLERK_NAME, clerk.state, {"ids": clerk.last_ids} if clerk.last_ids else None)
+        writer = self._writer
+        writer.state.next_entry = next_entry
+        writer.state.has_entry = True
+        self._ring.replace_named(STATE_NAME, writer.state, {"ids": writer.last_ids} if writer.last_ids else None)
         self._has_saved_state = True
 
     def _take_first(self) -> None:

@@ -108,7 +108,7 @@ def check_limits(
         if caller is None:
             recorder.sources.note_fault(caller_of_op(frame), op, limit, extremes, arguments)
         _send_breach(recorder, op, limit, limits, extremes, frame, where, caller or locate(recorder, frame))
-    fault = recorder.journal.clerk.last_fault
+    fault = recorder.journal.writer.last_fault
     refuses = recorder.settings.guard and not limit.unchecked
     return _guard_error(fault, recorder.journal.rank) if fault and refuses else None
 

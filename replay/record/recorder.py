@@ -171,11 +171,11 @@ class Recorder:
     @property
     def phase(self) -> Phase | None:
         """The phase of what was filed last, which is the job's own only under the guard."""
-        return self.opened.clerk.state.phase if self.opened else None
+        return self.opened.writer.state.phase if self.opened else None
 
     @property
     def global_step(self) -> int | None:
-        return self.opened.clerk.state.global_step if self.opened else None
+        return self.opened.writer.state.global_step if self.opened else None
 
     def note_device(self, device: torch.device) -> None:
         """The GPU is the one that holds the model, which need not be torch's current one."""

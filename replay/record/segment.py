@@ -23,7 +23,7 @@ class PinningRefused(Exception):
 
 
 class Segment:
-    """It is mapped only for a device's sake: in a mapping, a failing disk is a SIGBUS and no error."""
+    """A file of entries. It is mapped only for a device: in a mapping, a failing disk is a SIGBUS."""
 
     memory: memoryview
     tensor: torch.Tensor

@@ -1,1 +1,1 @@
-"""The capture format: the only thing that the recorder and the diagnoser share."""
+"""The capture format: its typed records, and how they are written, filed and read."""

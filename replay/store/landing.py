@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..jsonform import from_json
 from .filing.events import EVENTS, Audited, Awaited, Called, Ended, Event, Fetched
 
-CLERK_NAME = "landing"  # the record of the clerk's state, which is present exactly while events may be waiting
+STATE_NAME = "landing"  # the record of the filing state, which is present exactly while events may be waiting
 LOCK_NAME = "landing.lock"
 SEGMENT_NAME = re.compile(r"landing-\d+")
 STAMP_BYTE, STAMP_SIZE = 0x5A, 8

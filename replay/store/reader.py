@@ -12,13 +12,13 @@ from typing import TypeVar, overload
 from ..errors import ReplayError
 from ..jsonform import Json, from_json
 from .files import DamagedRecord, RecordFile, UnfinishedRecord, open_regular
-from .filing.clerk import ClerkRecord
+from .filing.event_writer import FilingState
 from .format import DTYPES, HEADER_PREFIX, MAX_HEADER_BYTES, TORCH_DTYPE_NAMES, VERSION
 from .records import KINDS, Record
 from .tree import check_shape
 
 R = TypeVar("R", bound=Record)
-_KINDS = KINDS | {ClerkRecord.kind: ClerkRecord}
+_KINDS = KINDS | {FilingState.kind: FilingState}
 
 
 @overload

@@ -8,9 +8,9 @@ import struct
 from pathlib import Path
 
 from .files import DamagedRecord, open_regular
-from .filing.clerk import Clerk, ClerkRecord
+from .filing.event_writer import EventWriter, FilingState
 from .format import SUFFIX
-from .landing import CLERK_NAME, LOCK_NAME, SEGMENT_NAME, Entry, entries_in, last_word
+from .landing import LOCK_NAME, SEGMENT_NAME, STATE_NAME, Entry, entries_in, last_word
 from .reader import read_record
 from .ring import slot_name
 
@@ -18,7 +18,7 @@ _MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, StopI
 
 
 def is_unsettled(folder: Path) -> bool:
-    return (folder / (CLERK_NAME + SUFFIX)).exists()
+    return (folder / (STATE_NAME + SUFFIX)).exists()
 
 
 def settle_ended_ranks(run: Path, share: bool) -> None:
@@ -32,7 +32,7 @@ def settle_ended_ranks(run: Path, share: bool) -> None:
 
 def settle_copy(folder: Path, copy: Path) -> list[str]:
     """Make ``copy`` what ``folder`` would be once settled. Returns what was lost."""
-    # The clerk's state first: if the job is alive, what is copied after it can only be newer.
+    # The filing state first: if the job is alive, what is copied after it can only be newer.
     for path in sorted(folder.iterdir(), key=lambda path: (not path.name.startswith("landing."), path.name)):
         if path.name != LOCK_NAME:  # closing it would drop this very process's lock
             with contextlib.suppress(FileNotFoundError, DamagedRecord), open_regular(path) as source:
@@ -48,18 +48,18 @@ def settle_copy(folder: Path, copy: Path) -> list[str]:
 
 def _settle(folder: Path, share: bool) -> int:
     """Returns the number of events that are missing although a later one landed. Settling twice does no harm."""
-    state = read_record(folder / (CLERK_NAME + SUFFIX), ClerkRecord)
-    clerk = Clerk(str(folder), state, share)
+    state = read_record(folder / (STATE_NAME + SUFFIX), FilingState)
+    writer = EventWriter(str(folder), state, share)
     if ids := state.blobs().get("ids"):
-        clerk.last_ids = ids._replace(data=bytes(ids.data))  # as read, its rows could not be hashed
+        writer.last_ids = ids._replace(data=bytes(ids.data))  # as read, its rows could not be hashed
     try:
-        lost = _file_landed(clerk, _waiting(folder, state))
+        lost = _file_landed(writer, _waiting(folder, state))
     except _MALFORMED:
         raise DamagedRecord(
             state.path, "the events that follow it are malformed or do not match their checksums"
         ) from None
-    clerk.shelf.flush()
-    clerk.shelf.ring.delete_spares()
+    writer.retention.flush()
+    writer.retention.ring.delete_spares()
     in_ring = {slot_name(slot) + SUFFIX for slot, size in enumerate(state.contents.slots.sizes) if size}
     for path in folder.glob(f"slot-*{SUFFIX}"):
         if path.name not in in_ring:
@@ -67,7 +67,7 @@ def _settle(folder: Path, share: bool) -> int:
     return lost
 
 
-def _waiting(folder: Path, state: ClerkRecord) -> list[tuple[Entry, bytes]]:
+def _waiting(folder: Path, state: FilingState) -> list[tuple[Entry, bytes]]:
     """The entries that ``state`` has not seen, each with its segment."""
     first = state.next_entry
     found = {}
@@ -77,19 +77,19 @@ def _waiting(folder: Path, state: ClerkRecord) -> list[tuple[Entry, bytes]]:
                 segment = file.read()
             found.update({entry.number: (entry, segment) for entry in entries_in(segment, first)})
     if sorted(found) != list(range(first, first + max(len(found), state.has_entry))):
-        raise DamagedRecord(folder / (CLERK_NAME + SUFFIX), "some of the events that follow it are missing")
+        raise DamagedRecord(folder / (STATE_NAME + SUFFIX), "some of the events that follow it are missing")
     return [found[number] for number in sorted(found)]
 
 
-def _file_landed(clerk: Clerk, waiting: list[tuple[Entry, bytes]]) -> int:
+def _file_landed(writer: EventWriter, waiting: list[tuple[Entry, bytes]]) -> int:
     landed = [entry.has_landed(segment) if entry.layout.areas else None for entry, segment in waiting]
     places, lost = last_word([entry.event for entry, _ in waiting], landed)
     for entry, segment in (waiting[place] for place in places):
-        clerk.file(entry.event, entry.data(segment), entry.backward_passes)
+        writer.file(entry.event, entry.data(segment), entry.backward_passes)
     return lost
 
 
 def _remove_landing_files(folder: Path) -> None:
-    (folder / (CLERK_NAME + SUFFIX)).unlink(missing_ok=True)  # first, since the others mean nothing without it
+    (folder / (STATE_NAME + SUFFIX)).unlink(missing_ok=True)  # first, since the others mean nothing without it
     for path in folder.glob("landing*"):
         path.unlink()

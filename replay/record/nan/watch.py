@@ -6,7 +6,7 @@ If it is not finite, `in_graph` walks back from it to the birth. A NaN that is b
 pass flows on to the early gradient, and `gradients` names its op. Under --no-sync the loss comes
 too late for a walk, and a forward birth has only its batch.
 
-From a birth on, all trained weights are scanned until `Lasting` knows whether it reached them.
+From a birth on, all trained weights are scanned until `NanTracker` knows whether it reached them.
 Weights are read only while the job itself uses them: in its model's call, backward pass or update.
 """
 
@@ -41,10 +41,10 @@ from ..model.weights import FLOATS, Slot, middle_of, parameter_slots, readable_p
 from . import autograd
 from .gradients import Gradient, GradientHooks, backward_birth, completed, flags_of
 from .in_graph import Graph, latest_bad_value
-from .lasting import Lasting
 from .marks import is_readable
 from .scans import Scan, statistic_slots
 from .trace import CallTrace, Found
+from .tracker import NanTracker
 
 _MOST_TRACES = 64
 _MOST_LOSSES = 8
@@ -85,7 +85,7 @@ class NanWatch:
     def __init__(self, journal: Journal, trainers: Trainers) -> None:
         self._journal = journal
         self._trainers = trainers
-        self._lasting = Lasting(journal)
+        self._tracker = NanTracker(journal)
         self._hooks = GradientHooks()
         self._known: dict[int, tuple[weakref.ref[Any], _Watched]] = {}  # by the module's id
         self._traces: list[CallTrace] = []  # since the last backward pass
@@ -99,9 +99,9 @@ class NanWatch:
 
     def call_began(self, member: Member, event: Called, inputs: Mapping[str, Any]) -> CallTrace | None:
         """After the call has been recorded."""
-        if self._lasting.settled or not hasattr(*torchapi.BACKWARD_ENTRY):
+        if self._tracker.settled or not hasattr(*torchapi.BACKWARD_ENTRY):
             return None
-        wants_a_scan = self._may_have_changed and self._lasting.is_in_doubt
+        wants_a_scan = self._may_have_changed and self._tracker.is_in_doubt
         if wants_a_scan and any(watched.model == id(member.model) for watched in self._trained):
             self._scan(self._trained)
         if not event.record.grad:
@@ -145,7 +145,7 @@ class NanWatch:
         self._known = {key: entry for key, entry in self._known.items() if entry[0]() is not None}
         if id(module) not in self._known and self._budget.has_time:
             with self._budget:
-                self._read([*trained, *watched.statistics], False, self._lasting.first_scan)
+                self._read([*trained, *watched.statistics], False, self._tracker.first_scan)
         self._known[id(module)] = member.module, watched
         return watched
 
@@ -155,7 +155,7 @@ class NanWatch:
         sees_gradients = engine is None and not any(each.is_sharded for each in watched)
         updates = peek(engine, "global_steps")
         slots = [slot for each in watched for slot in (*each.trained, *each.statistics)]
-        self._read(slots, True, lambda scan: self._lasting.scanned(scan, updates, sees_gradients))
+        self._read(slots, True, lambda scan: self._tracker.scanned(scan, updates, sees_gradients))
 
     def _read(self, slots: list[Slot], gradients: bool, then: Callable[[Scan], None]) -> None:
         def arrived(data: list[bytes]) -> None:
@@ -170,7 +170,7 @@ class NanWatch:
         self._pass = None
         self._hooks.remove()  # those of a pass that raised
         losses: list[Any] = list(filter(is_readable, roots[:_MOST_LOSSES]))
-        if self._lasting.settled or not (losses and self._known and torchapi.context_of_call() == "plain"):
+        if self._tracker.settled or not (losses and self._known and torchapi.context_of_call() == "plain"):
             return
         current = _Pass(self._journal.calls - 1, self._traces, self._called or self._trained)
         try:
@@ -178,7 +178,7 @@ class NanWatch:
         except torch.cuda.OutOfMemoryError:
             return
         self._pass = current
-        if self._lasting.is_in_doubt or not math.isfinite(current.loss or 0):
+        if self._tracker.is_in_doubt or not math.isfinite(current.loss or 0):
             self._scan(current.watched)
         root = autograd.edge_of(losses[0])
         if root and not (torchapi.compiled_graphs() or torchapi.in_compiled_autograd()):
@@ -201,11 +201,11 @@ class NanWatch:
                 return
 
     def _place_forward_birth(self, current: _Pass, loss: Tensor) -> None:
-        if self._lasting.settled or not self._budget.has_time:
+        if self._tracker.settled or not self._budget.has_time:
             return
         with self._budget, may_sync():
-            if not self._lasting.has_seen_a_pass:  # a frozen weight may have been loaded so
-                self._read([slot for each in current.watched for slot in each.frozen], False, self._lasting.first_scan)
+            if not self._tracker.has_seen_a_pass:  # a frozen weight may have been loaded so
+                self._read([slot for each in current.watched for slot in each.frozen], False, self._tracker.first_scan)
             if root := autograd.edge_of(loss):
                 graph = Graph(root, loss, current.traces)
                 current.found = graph.birth()
@@ -256,10 +256,10 @@ class NanWatch:
             self._journal.read_later([_flag(readable[0])], arrived)
 
     def _weight_arrived(self, slot: Slot, after_update: bool, data: list[bytes]) -> None:
-        self._lasting.weight_summed(slot, _FLOAT.unpack(data[0])[0], after_update)
+        self._tracker.weight_summed(slot, _FLOAT.unpack(data[0])[0], after_update)
 
     def optimizer_stepped(self, optimizer: object) -> None:
-        if self._lasting.settled or not self._flagged or torchapi.context_of_call() != "plain":
+        if self._tracker.settled or not self._flagged or torchapi.context_of_call() != "plain":
             return
         for group in state_of(optimizer).get("param_groups", ()):
             for slot in list(self._flagged.values()):
@@ -282,7 +282,7 @@ class NanWatch:
         # One loss may span several batches, and a birth belongs to that of its own call.
         call = found.trace.call if found and found.trace else current.call
         birth = found.birth if found else None
-        self._lasting.backward_ran(current.call, loss, birth, call, current.flagged, math.isfinite(gradient))
+        self._tracker.backward_ran(current.call, loss, birth, call, current.flagged, math.isfinite(gradient))
 
     def _birth_of(self, current: _Pass, loss: float, gradient: float, flags: Sequence[float]) -> Found | None:
         with may_sync():
@@ -296,7 +296,7 @@ class NanWatch:
 
     def op_would_assert(self, operand: Tensor) -> None:
         """The host has just waited for the device, and the job is about to die: the graph can be walked."""
-        if self._lasting.settled or not (
+        if self._tracker.settled or not (
             self._known and self._budget.has_time and torchapi.context_of_call() == "plain"
         ):
             return
@@ -308,9 +308,9 @@ class NanWatch:
                 found = Graph(root, value, self._traces).birth()
         call = self._journal.calls - 1
         if found:
-            self._lasting.reached_a_fault(found.birth, found.trace.call if found.trace else call)
-        elif value is not None and self._lasting.rising_losses():
-            self._lasting.reached_a_fault(Birth("forward"), call)
+            self._tracker.reached_a_fault(found.birth, found.trace.call if found.trace else call)
+        elif value is not None and self._tracker.rising_losses():
+            self._tracker.reached_a_fault(Birth("forward"), call)
 
 
 def _early_gradient(modules: list[_Watched]) -> tuple[Slot | None, Tensor | None]:

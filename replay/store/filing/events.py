@@ -1,4 +1,4 @@
-"""What the recorder tells the clerk. Each event's docstring ends with the chunks of bytes that come with it."""
+"""What the recorder tells the `EventWriter`. Each event's docstring ends with the chunks of bytes that come with it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Event:
 
 
 class TrainerStep(NamedTuple):
-    """The trainer's step number, for each phase that the clerk may find the job in."""
+    """The trainer's step number, for each phase that filing may find the job in."""
 
     training: int | None = None
     otherwise: int | None = None

@@ -31,9 +31,10 @@ class Candidate(NamedTuple):
     rising_losses: tuple[float, ...] = ()
 
 
-class Lasting:
-    """It is told of backward passes, sums and scans in the order in which the device ran them.
+class NanTracker:
+    """Follows a birth until it has lasted or gone, and writes its record.
 
+    It is told of backward passes, sums and scans in the order in which the device ran them.
     It counts in model calls, and asks the journal for their steps only once something is wrong.
     """
 

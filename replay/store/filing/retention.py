@@ -19,7 +19,7 @@ _MAX_FAULTS = 8
 
 @dataclass
 class Contents:
-    """All that a shelf knows, as plain data."""
+    """All that a `Retention` knows, as plain data."""
 
     last: int
     max_bytes: int
@@ -33,7 +33,9 @@ class Contents:
     loader_ended: bool = False  # and nothing was fetched since
 
 
-class Shelf:
+class Retention:
+    """Puts a step's records into the ring, and drops the oldest steps to keep within the limits."""
+
     def __init__(self, folder: str, contents: Contents, share: bool = False, guard: bool = False) -> None:
         self.contents = contents
         self.ring = Ring(folder, share, contents.slots)

@@ -15,7 +15,7 @@ from . import decoding, events
 from .measurements import judge
 from .models import complete_model
 from .pieces import unpack
-from .shelf import Contents, Shelf
+from .retention import Contents, Retention
 from .steps import Fetch, Step
 
 _MAX_SITES = 256
@@ -24,8 +24,8 @@ _SUMMARY = struct.Struct("<3q")
 
 
 @dataclass(eq=False, kw_only=True)
-class ClerkRecord(Record):
-    """All that a clerk knows. Another can go on from it, with the events from `next_entry` on."""
+class FilingState(Record):
+    """All that an `EventWriter` knows. Another can go on from it, with the events from `next_entry` on."""
 
     kind = "clerk"
     contents: Contents
@@ -37,11 +37,13 @@ class ClerkRecord(Record):
     in_generate: bool = False
 
 
-class Clerk:
-    def __init__(self, folder: str, state: ClerkRecord, share: bool = False, guard: bool = False) -> None:
+class EventWriter:
+    """Turns events into records, each under its step and phase."""
+
+    def __init__(self, folder: str, state: FilingState, share: bool = False, guard: bool = False) -> None:
         self.state = state
-        self.shelf = Shelf(folder, state.contents, share, guard)
-        self.steps = self.shelf.steps
+        self.retention = Retention(folder, state.contents, share, guard)
+        self.steps = self.retention.steps
         self.last_ids: Blob | None = None
         self.last_fault: FaultRecord | None = None
         self.last_blobs: dict[str, Blob] = {}  # of the latest call
@@ -66,11 +68,11 @@ class Clerk:
         self.steps.note_loading(event.loading)
         blobs, digests, left_out = unpack(event.pieces, data, [record.batch])
         record.left_out += left_out
-        slot = self.shelf.put_fetch(record, blobs)
+        slot = self.retention.put_fetch(record, blobs)
         fetch = Fetch(record.number, slot, event.loader, event.iterator, list(digests))
         if event.reads_ahead:
-            self.shelf.hand_over_held(event.iterator)
-            self.shelf.hold(fetch)
+            self.retention.hand_over_held(event.iterator)
+            self.retention.hold(fetch)
         else:
             self.steps.add(fetch)
 
@@ -79,7 +81,7 @@ class Clerk:
 
     def _loader_ended(self, event: events.LoaderEnded, data: Iterator[bytes]) -> None:
         self.steps.note_loading(event.loading)
-        self.shelf.hand_over_held(event.iterator)
+        self.retention.hand_over_held(event.iterator)
         self.state.contents.loader_ended = True
 
     def _backward_ran(self, event: events.Event, data: Iterator[bytes], count: int = 1) -> None:
@@ -91,8 +93,8 @@ class Clerk:
         blobs, in_use = complete_model(event, data), set(map(str, event.in_use))
         digests = {number: digest for number, digest in self.state.digests.items() if number in in_use}
         self.state.digests = digests | {str(event.number): event.record.digest}
-        self.shelf.put_model(event.record, blobs)
-        self.shelf.remove_models_but(self.state.digests.values())
+        self.retention.put_model(event.record, blobs)
+        self.retention.remove_models_but(self.state.digests.values())
         waiting = {number: model for number, model in self._in_first_call.items() if number in event.in_use}
         self._in_first_call = waiting | {event.number: (event.record, blobs)}
 
@@ -101,7 +103,7 @@ class Clerk:
         if model and event.outlines:
             record, blobs = model
             record.outlines = event.outlines
-            self.shelf.update_model(record, blobs)
+            self.retention.update_model(record, blobs)
 
     def _called(self, event: events.Called, data: Iterator[bytes]) -> None:
         call = event.record
@@ -116,7 +118,7 @@ class Clerk:
             blobs[name] = Blob.raw(next(data))
         if not step.calls:
             self._first_calls.append((event.number, step.number))
-        self.shelf.put_call(step, event.number, call, blobs)
+        self.retention.put_call(step, event.number, call, blobs)
         self.last_blobs = blobs
 
     def _step_of_call(self, event: events.Called, blobs: dict[str, Blob], digests: set[int]) -> Step:
@@ -144,7 +146,7 @@ class Clerk:
             lowest, highest, total = _SUMMARY.unpack(next(data))
             ops[number] = ops[number]._replace(lowest=lowest, highest=highest, total=total if has_total else None)
         event.record.ops = ops
-        self.shelf.put_audit(event.call, event.record)
+        self.retention.put_audit(event.call, event.record)
 
     def _measured(self, event: events.Measured, data: Iterator[bytes]) -> None:
         passed, breached, pieces = judge(event, data)
@@ -164,7 +166,7 @@ class Clerk:
         if any(new_lines):
             record = OpsRecord(phase=self.state.phase, global_step=self.state.global_step, written=site.time)
             record.resumed_from = site.resumed_from
-            self.shelf.put_ops(step, record)
+            self.retention.put_ops(step, record)
 
     def _breached(self, event: events.Breached, data: Iterator[bytes]) -> None:
         site = event.site
@@ -182,7 +184,7 @@ class Clerk:
             source=site.source,
             written=site.time,
         )
-        self.shelf.put_fault(step, self.last_fault, unpack(event.pieces, data).blobs)
+        self.retention.put_fault(step, self.last_fault, unpack(event.pieces, data).blobs)
 
     def _step_of_op(self, site: events.OpSite) -> Step:
         self.steps.note_loading(site.loading)
@@ -204,23 +206,23 @@ class Clerk:
         """It leaves no record."""
 
     def _ended(self, event: events.Ended, data: Iterator[bytes]) -> None:
-        self.shelf.ring.put_named("end", event.record)
+        self.retention.ring.put_named("end", event.record)
 
 
-_HANDLERS: dict[type[events.Event], Callable[[Clerk, Any, Iterator[bytes]], None]] = {
-    events.Fetched: Clerk._fetched,
-    events.LoaderStarted: Clerk._loader_started,
-    events.LoaderEnded: Clerk._loader_ended,
-    events.BackwardRan: Clerk._backward_ran,
-    events.Described: Clerk._described,
-    events.Outlined: Clerk._outlined,
-    events.Called: Clerk._called,
-    events.Audited: Clerk._audited,
-    events.Measured: Clerk._measured,
-    events.Passed: Clerk._passed,
-    events.Breached: Clerk._breached,
-    events.Awaited: Clerk._awaited,
-    events.Ended: Clerk._ended,
+_HANDLERS: dict[type[events.Event], Callable[[EventWriter, Any, Iterator[bytes]], None]] = {
+    events.Fetched: EventWriter._fetched,
+    events.LoaderStarted: EventWriter._loader_started,
+    events.LoaderEnded: EventWriter._loader_ended,
+    events.BackwardRan: EventWriter._backward_ran,
+    events.Described: EventWriter._described,
+    events.Outlined: EventWriter._outlined,
+    events.Called: EventWriter._called,
+    events.Audited: EventWriter._audited,
+    events.Measured: EventWriter._measured,
+    events.Passed: EventWriter._passed,
+    events.Breached: EventWriter._breached,
+    events.Awaited: EventWriter._awaited,
+    events.Ended: EventWriter._ended,
 }
 
 
