@@ -86,10 +86,15 @@ def _takes_keyset(frame: FrameType) -> bool:
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:
-    """The innermost frame of the user's own code."""
-    while frame is not None and not is_user_file(frame.f_code.co_filename, frame.f_globals.get("__name__") or ""):
+    """The innermost frame of the user's own code. Whatever started the script through runpy is only its launcher."""
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if module == "runpy":
+            return None
+        if is_user_file(frame.f_code.co_filename, module):
+            return frame
         frame = frame.f_back
-    return frame
+    return None
 
 
 def user_source(frame: FrameType | None, root: str) -> str | None:
