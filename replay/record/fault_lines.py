@@ -153,7 +153,7 @@ def lines_behind(frame: FrameType, faulty: FaultyOperand, root: str, shown: Call
     index = [variable for variable in others if _shares_memory(variable.value, operand)]
     walk = _Walk(root, shown, operand, describe_span(*faulty.extremes))
     walk.note(scope, scope.running, "op")
-    walk.follow(scope, index[:1] or [variable for variable in others if _may_make_an_index(variable.value)], "index")
+    walk.follow(scope, index[:1] or _likely_makers(others, operand), "index")
     walk.follow(scope, indexed[:1], "bound")
     index_name, indexed_name = (".".join(found[0].name) if found else None for found in (index, indexed))
     return FaultLines(faulty.op, faulty.source, faulty.extremes, index_name, indexed_name, list(walk.lines.values()))
@@ -163,6 +163,17 @@ def _shares_memory(value: object, tensor: Tensor | None) -> bool:
     if tensor is None or not isinstance(value, Tensor) or not torchapi.has_plain_data(value):
         return False
     return torchapi.has_plain_data(tensor) and torchapi.storage_id(value) == torchapi.storage_id(tensor)
+
+
+def _likely_makers(variables: list[Variable], operand: Tensor) -> list[Variable]:
+    """Return the variables behind an operand that has no name: the tensors of its shape, or else all that may be."""
+    tensors = [variable for variable in variables if issubclass(type(variable.value), Tensor)]
+    alike = [
+        variable
+        for variable in tensors
+        if torchapi.has_plain_data(variable.value) and variable.value.shape == operand.shape
+    ]
+    return alike or [variable for variable in variables if _may_make_an_index(variable.value)]
 
 
 def _may_make_an_index(value: object) -> bool:
@@ -211,6 +222,8 @@ class _Walk:
             if not passed:  # a caller that only hands a name on is not worth a line
                 self.note(scope, node, part)
                 room -= 1
+            if isinstance(node, ast.For) and isinstance(node.target, ast.Tuple):
+                continue  # nothing tells which of its sources gave this one name
             waiting += ((scope, node, read) for read in passed or [read for read, _ in scope.variables(node)])
 
 

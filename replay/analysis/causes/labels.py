@@ -106,7 +106,7 @@ def label_outside_classes(study: FaultStudy) -> Cause | None:
     holder = study.op_in_prose
     summary = f"{study.subject} gives {study.index}, and {holder} has {bound} classes, numbered 0..{bound - 1}."
     if study.bound_layer and not study.is_table:
-        summary += f" They are the outputs of `{study.bound_layer}`."
+        summary += f" They are the outputs of the layer `{study.bound_layer}`."
     if study.op == "ctc_loss":
         summary += " One of them is CTC's blank, so an alphabet of n needs n + 1."
     if study.trace.role.evidence == "seems":
