@@ -95,6 +95,8 @@ def _when(rank: RankFindings) -> tuple[int, int, int]:
 def _scan_command(run_dir: Path, ranks: list[RankFindings]) -> str | None:
     """For a job whose data no loader leads to. DATA stands for files that it was not seen to read."""
     without = [rank for rank in ranks if rank.has_no_loader]
+    if any(rank.loaders for rank in ranks):  # a process that ran to its end was then only one stage of the launch
+        without = [rank for rank in without if rank.state != "exited"]
     if not without or not any(run_dir.glob("rank-*/model-*")):
         return None
     data = [os.path.relpath(path) for path in without[0].data_files] or ["DATA"]
@@ -168,7 +170,7 @@ def _distinct(samples: list[Offender]) -> list[Offender]:
 
 
 def _with_samples_of(first: Report, samples: list[Offender], loaders: list[LoaderCount]) -> list[Offender]:
-    """The diagnosis has more ways to name a sample, and knows the faults that took real weights to find."""
+    """A fault that took real weights to find was stopped by the guard, and only the diagnosis names its samples."""
     fault = first.fault
     named = {sample.batch_row for sample in samples if (sample.rank, sample.step) == (fault.rank, fault.step)}
     loader = next((count.name for count in loaders if count.phase == fault.phase), "")

@@ -23,7 +23,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .scratch import LAUNCHED, Scratch
+from .scratch import COLLECTED, LAUNCHED, Scratch
 
 LARGEST_PRECAUTION = 64 << 20  # bytes of a file that is copied although nothing may happen to it
 _PRECAUTION_BYTES = 256 << 20
@@ -73,10 +73,13 @@ class Keeper:
         """Raises OSError if there is no room."""
         if not self._is_untouched(status) or os.path.exists(self._place(path, "copy")):
             return
-        if by_copy or not self._link(path, status):
+        if by_copy or not self.link(path, status):
             self._copy(path, status)
 
-    def _link(self, path: str, status: os.stat_result) -> bool:
+    def link(self, path: str, status: os.stat_result) -> bool:
+        """Set it aside by a hard link, if that can be had."""
+        if not self._is_untouched(status):
+            return False
         try:
             os.link(path, self._place(path, "link"))
         except FileExistsError:
@@ -116,7 +119,7 @@ class Keeper:
                     self.set_aside(path, status, by_copy=True)
                     room -= status.st_size
                 else:
-                    self._link(path, status)
+                    self.link(path, status)
 
     def collect(self, destination: str) -> list[KeptFile]:
         """Once the job has ended: move the earlier state of each file that changed into ``destination``."""
@@ -137,6 +140,7 @@ class Keeper:
                 os.makedirs(os.path.dirname(copy), 0o700, exist_ok=True)
                 os.rename(earlier, copy)
             kept.append(KeptFile(path, copy))
+        self._scratch.mark(COLLECTED)
         return sorted(kept)
 
     def _earlier_state(self, path: str, signature: list[int]) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import socket
@@ -19,11 +18,12 @@ from ..launch.run_folder import RunFolder
 from ..launch.signals import interruptible, shielded
 from ..launch.survivors import end_processes, job_processes
 from ..shadow.client import ShadowClient
+from ..store.format import SUFFIX
 from ..store.settings import Settings
 from .conclusion import conclude
 from .findings import INTERRUPTED, Kept, PreflightReport, RankFindings, Unchecked, read_findings
 from .keeping import Keeper
-from .scratch import HALTED, LAUNCHED, WATCHING, Scratch
+from .scratch import COLLECTED, HALTED, LAUNCHED, WATCHING, Scratch
 
 Progress = Callable[[int, int | None], None]
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -45,26 +45,39 @@ def preflight_command(
     except OSError as error:
         raise ReplayError(f"cannot write to {error.filename}: {error.strerror}. Give --dir another folder.") from None
     settings = Settings(scratch.run_dir, guard=True, host=socket.gethostname(), preflight=True, max_batches=max_batches)
-    with contextlib.closing(ShadowClient(trusted=True)) as client:
-        launch = _Launch(settings, scratch, progress, on_fault=client.start)
-        try:
-            ending = launch.run(command, folder.directory)
-        except CannotStart as error:
-            folder.discard()
-            raise ReplayError(f"cannot run {command[0]}: {error}. Check the command's name and path.") from None
+    report = None
+    client = ShadowClient(trusted=True)
+    try:
+        ending = _Launch(settings, scratch, progress, on_fault=client.start).run(command, folder.directory)
         with shielded():
             kept = Keeper(scratch).collect(str(folder.live / "kept"))
         if ending == [INTERRUPTED]:
             client.close()  # the signal has reached its process too
         report = conclude(folder.live, read_findings(scratch), ending, client)
-    shutil.rmtree(scratch.folder, ignore_errors=True)
-    if not (report.first or report.scan_command):
-        for entry in folder.live.iterdir():
-            if entry.name != "kept":
-                shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
-        if not any(folder.live.iterdir()):
-            folder.discard()
+    except CannotStart as error:
+        shutil.rmtree(scratch.folder)
+        raise ReplayError(f"cannot run {command[0]}: {error}. Check the command's name and path.") from None
+    except FileNotFoundError:
+        if os.path.isdir(scratch.folder):
+            raise
+        raise ReplayError(f"the job has deleted {directory}. Give --dir a folder that the job leaves alone.") from None
+    finally:
+        client.close()
+        _tidy(folder, scratch, report)
     return replace(report, kept=[Kept(_shown(path), copy and _shown(copy)) for path, copy in kept])
+
+
+def _tidy(folder: RunFolder, scratch: Scratch, report: PreflightReport | None) -> None:
+    """Leave the files that were kept, and a capture that the report refers to."""
+    if report is not None or scratch.marked_at(COLLECTED):  # otherwise it may hold a file's only copy
+        shutil.rmtree(scratch.folder, ignore_errors=True)
+    if report is None or not (report.first or report.scan_command):
+        for records in folder.live.glob("rank-*"):
+            shutil.rmtree(records, ignore_errors=True)
+        for record in folder.live.glob(f"*{SUFFIX}"):
+            record.unlink()
+    if not any(folder.live.glob("*")):
+        folder.discard()
 
 
 def _shown(path: str) -> str:

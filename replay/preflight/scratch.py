@@ -53,6 +53,7 @@ class Scratch:
 
 LAUNCHED = "launched"  # a file that is older was there before the job
 WATCHING = "watching"  # the command writes it again and again while it waits for the job
+COLLECTED = "collected"  # the files that the job changed are in their lasting place
 CANCELLED = "cancelled-"  # and the id of a process whose own code runs no further
 HALTED = "halted-"  # and the id of a process
 

@@ -114,6 +114,14 @@ def measured():
                 seen[label] += 1
 
 
+def sampled():
+    for step, (ids, labels) in enumerate(labelled()):
+        F.cross_entropy(scores(ids), labels.to(device)).backward()
+        if step % 100 == 0:
+            with torch.no_grad():
+                torch.multinomial(scores(torch.ones(1, 3).long()).softmax(1), 1)
+
+
 def from_text():
     pairs = [(torch.randint(50, (5,)), "49" if n < 100 else "50") for n in range(120)]
     for ids, names in DataLoader(pairs, 4):

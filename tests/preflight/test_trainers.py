@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.preflight.preflighting import open_questions, preflight, rows
-from tests.support import JOBS, free_port, picked, run, script
+from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, JOBS, free_port, picked, run, script
 
 pytestmark = pytest.mark.slow
 CASES = Path(__file__).with_name("cases")
@@ -269,3 +269,33 @@ def test_a_run_after_its_preflight_gives_what_it_gives_alone(name, tmp_path):
         assert done.returncode == 0, done.stderr
         results.append(done.stdout.split("RESULT")[1].splitlines()[0])
     assert results[0] == results[1]
+
+
+ACCELERATE = """
+    import sys, torch
+    from accelerate import Accelerator
+
+    rows = [torch.ones(40 if number == 90 else 5).long() for number in range(200)]
+    rows[90][30] = rows[150][2] = 50
+
+    class Stream(torch.utils.data.IterableDataset):
+        __iter__ = lambda self: iter(row[:8] for row in rows)
+
+    data = Stream() if sys.argv[1] == "stream" else rows
+    loader = torch.utils.data.DataLoader(data, 4, collate_fn=lambda some: torch.nn.utils.rnn.pad_sequence(some, True))
+    accelerator = Accelerator()
+    model, loader = accelerator.prepare(torch.nn.Embedding(50, 2), loader)
+    for ids in loader:
+        if ids.shape[1] > 8:
+            ids = ids[:, :8]
+        accelerator.backward(model(ids).sum())
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", ["stream", "rows"])
+def test_batches_that_accelerate_moves_to_the_device(data, tmp_path):
+    command = ["python", *DEVICE_RUNNER, script(tmp_path, ACCELERATE), data]
+    report = preflight(command, tmp_path, env=DEVICE_ENVIRONMENT)
+    named = [sample["dataset_index"] or sample["stream_position"] for sample in report["samples"]]
+    assert (report["verdict"], named, open_questions(report)) == ("will-assert", [150], [])

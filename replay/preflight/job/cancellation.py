@@ -138,6 +138,7 @@ class Cancellation:
             findings, step = self.findings(), self.tracer.current
             if step:
                 step.faulted = True
+                step.use.trains |= bool(step.use.start and step.use.start.moment.phase == "train")
             if not self.is_substituting:
                 folder = self.session.recorder.journal.ring.folder
                 shutil.copytree(folder, os.path.join(findings.folder, CRASH_FOLDER))
@@ -156,7 +157,7 @@ class Cancellation:
         if step and (is_mid_step or at_backward) and not self.is_checking:
             self.on_cut()
             step.is_cut = True
-            step.reached_backward = at_backward
+            step.reached_backward |= at_backward
         self._run_checks(None, why)
         raise AssertionError("the checks asked for a step that cannot be had")
 
@@ -241,6 +242,8 @@ class Cancellation:
                 self._findings.loaders.append(count_of(use, self._findings))
             self._findings.ops = sorted({op.op for use in whole for step in use.steps for op in step.seen_in_models})
             self._findings.state = "exited"
+            self._findings.has_no_loader = not self.loaders.uses
+            self._findings.data_files = self.files.likeliest_data()
             self._findings.save()
 
 

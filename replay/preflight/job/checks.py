@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -28,7 +27,6 @@ from .tracer import Tracer
 
 _MOST_SUBSTITUTES = 4
 _MOST_LOADERS = 64
-_MOST_DATA_FILES = 4
 _GIVE_IT = "give it to `replay.preflight(model, loader, step=...)`"
 
 
@@ -80,7 +78,7 @@ class Checks:
             if use.ran_whole and not use.trains:
                 self._findings.loaders.append(count_of(use, self._findings))
                 self._checked.append(use.loader)
-            elif use.trains or (use.iterator() is not None and not job.updates):
+            elif use.trains or _has_faulted(use) or (use.iterator() is not None and not job.updates):
                 yield from self._check_used(loop)
             else:
                 abandoned.append(loop)
@@ -97,10 +95,10 @@ class Checks:
             findings.note(Unchecked("the job's first steps ran too many ops outside the model", _GIVE_IT))
         if job.is_fed_by_a_peer or any(use.trains for use in uses):
             return
-        if job.updates or not uses:
+        if job.updates or not (job.loaders.uses or job.loaders.made):
             findings.has_no_loader = True
-            findings.data_files = _largest(list(job.files.data_files))
-        elif job.means_to_train and findings.first is None:
+            findings.data_files = job.files.likeliest_data()
+        elif job.means_to_train and findings.first is None and not findings.unchecked:
             what = "the job was cancelled before it had trained, since what it does before takes too long"
             findings.note(Unchecked(what, "run the preflight without the evaluation at its start"))
 
@@ -264,14 +262,5 @@ class Checks:
             findings.note(replace(note, blocks_clean=False))
 
 
-def _largest(paths: list[str]) -> list[str]:
-    """Of the files that the job has read, those that are likeliest to be its data."""
-    sizes = {}
-    for path in paths:
-        is_a_models = os.path.basename(path).startswith(("pytorch_model", "tokenizer", "vocab", "merges", "config"))
-        with contextlib.suppress(OSError):
-            if not is_a_models and "site-packages" not in path:
-                sizes[path] = os.path.getsize(path)
-    ranked = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    suffix = os.path.splitext(ranked[0])[1] if ranked else ""
-    return [path for path in ranked if path.endswith(suffix)][:_MOST_DATA_FILES]
+def _has_faulted(use: LoaderUse) -> bool:
+    return any(step.faulted for step in use.steps)

@@ -24,7 +24,9 @@ Change = Literal["delete", "replace", "overwrite", "append"]
 _SENDS = frozenset(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect"))
 _WATCHED = _SENDS | {"open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree", "sqlite3.connect"}
 _DATA_SUFFIXES = (".bin", ".npy", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".json", ".gz", ".zst")
+_MODEL_FILES = ("pytorch_model", "tokenizer", "vocab", "merges", "config")
 _MOST_DATA_FILES = 256
+_NAMED_DATA_FILES = 4
 _GIVE_A_COPY = "give `replay.preflight(model, loader)` a loader that leaves its files alone"
 
 
@@ -37,7 +39,7 @@ class FileWatch:
         self.scratch = scratch
         self.on_output: Callable[[], None] = lambda: None  # before anything leaves the process
         self.on_halt: Callable[[], None] = lambda: None
-        self.data_files: dict[str, None] = {}  # that the job has read
+        self._read: dict[str, None] = {}  # files that may be its data
         self._keeper = Keeper(scratch)
         self._thread = _Thread()
 
@@ -63,10 +65,10 @@ class FileWatch:
         if flags & (os.O_WRONLY | os.O_RDWR):
             overwrites = flags & os.O_TRUNC or (flags & os.O_WRONLY and not flags & (os.O_APPEND | os.O_EXCL))
             self.changing(target, "overwrite" if overwrites else "append")
-        if not flags & os.O_WRONLY and len(self.data_files) < _MOST_DATA_FILES:
+        if not flags & os.O_WRONLY and len(self._read) < _MOST_DATA_FILES:
             path = _path_of(target)
             if path and path.endswith(_DATA_SUFFIXES) and not path.startswith((sys.prefix, self.scratch.run_dir)):
-                self.data_files[path] = None
+                self._read[path] = None
 
     def changing(self, target: Any, change: Change, is_move: bool = False) -> None:
         """``target`` is a path, or anything else that the job may write to."""
@@ -79,6 +81,9 @@ class FileWatch:
         if path.startswith(self.scratch.run_dir + os.sep) or not is_worth_keeping(path):
             return
         self.on_output()
+        if change == "delete" and (self.scratch.run_dir + os.sep).startswith(path + os.sep):
+            what = f"the job was about to remove {os.path.relpath(path)}, which holds the preflight's own folder"
+            self.scratch.halt(what, "give --dir a folder outside it")
         self._thread.is_looking = True
         try:
             for each in _files_at(path, whole_tree=change == "delete"):
@@ -97,10 +102,13 @@ class FileWatch:
             self.on_halt()
             verb = "move" if is_move else "delete" if change == "delete" else "overwrite"
             self.scratch.halt(f"reading on would have made the job {verb} {os.path.relpath(path)}", _GIVE_A_COPY)
-        if is_move or (change == "append" and status.st_size > LARGEST_PRECAUTION):
+        if is_move:
             return
         try:
-            self._keeper.set_aside(path, status, by_copy=change in ("overwrite", "append"))
+            if change == "append" and status.st_size > LARGEST_PRECAUTION:
+                self._keeper.link(path, status)  # as for a mapped file of tokens, which is seldom written to
+            else:
+                self._keeper.set_aside(path, status, by_copy=change in ("overwrite", "append"))
         except (FileNotFoundError, PermissionError):
             pass  # another rank has kept and deleted it, or the job cannot read it either
         except OSError as error:
@@ -119,6 +127,17 @@ class FileWatch:
             return True
         is_temporary = os.path.dirname(path) == os.path.realpath(os.environ.get("TMPDIR", "/tmp"))
         return change != "delete" and status.st_size > 0 and not is_temporary
+
+    def likeliest_data(self) -> list[str]:
+        """The largest file that the job has read and that is no part of a model, and a few of its kind."""
+        sizes = {}
+        for path in self._read:
+            with contextlib.suppress(OSError):
+                if not os.path.basename(path).startswith(_MODEL_FILES) and "site-packages" not in path:
+                    sizes[path] = os.path.getsize(path)
+        ranked = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        suffix = os.path.splitext(ranked[0])[1] if ranked else ""
+        return [path for path in ranked if path.endswith(suffix)][:_NAMED_DATA_FILES]
 
     def watch_writer(self, owner: Any, name: str, keyword: str) -> None:
         """For a function that writes natively to the path in its second argument."""

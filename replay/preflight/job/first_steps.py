@@ -262,7 +262,8 @@ class FirstSteps(Observer):
         if self._end.is_substituting:
             return self._tracer.current
         known = (self._step_of_fetch.get(fetch.number) for fetch in reversed(call.record.fetches))
-        return next(filter(None, known), None)
+        step = next(filter(None, known), None)
+        return None if step and step.has_trained and not call.record.grad else step
 
     def _step_began(self, step: RealStep, call: RecordedCall, frame: FrameType) -> None:
         use, record = step.use, call.record
@@ -365,6 +366,7 @@ class FirstSteps(Observer):
         step = self._last_step
         if step is None:
             return
+        step.reached_backward = True
         use = step.use
         use.trains = True
         self._training_iterator = use.iterator()

@@ -15,7 +15,7 @@ from ...shadow.run import Pass
 from ...store.records import TappedOp
 from ..findings import WATCH_THE_RUN, Unchecked
 from ..program import Callee, Constant, Node, Program, Value, layout_of
-from ..structure import Leaves, instances_in, leaves_of
+from ..structure import Leaves, instances_in
 from .statistics import is_statistic
 from .trace import Event, Memory, Place, RealStep, Traced
 
@@ -178,17 +178,12 @@ def _program(lesson: Lesson, fixed: set[Any], is_constant: _Constants) -> Progra
             constants[value] = value.was
     # Where a value was overwritten unseen, what made it must not bring it back.
     nodes = [_without(event.node, lesson.unknown) for event in lesson.events]
-    on_device = frozenset(path for path, leaf in leaves_of(step.batch.value).items() if _is_on_device(leaf))
     plain = {path: leaves[path] for path in fixed if path in leaves}
-    return Program(layout_of(leaves), inputs, nodes, constants, plain, on_device)
+    return Program(layout_of(leaves), inputs, nodes, constants, plain, step.on_device)
 
 
 def _without(node: Node, unknown: set[Traced]) -> Node:
     return replace(node, results={path: Value() if v in unknown else v for path, v in node.results.items()})
-
-
-def _is_on_device(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and not leaf.is_cpu
 
 
 def unexplained(seen: list[TappedOp], run: Pass) -> TappedOp | None:

@@ -28,6 +28,7 @@ class RealStep:
     use: Any  # the `LoaderUse` that it came from
     is_substitute: bool = False  # the loop was handed it out of turn
     inputs: dict[Path, Traced] = field(default_factory=dict)
+    on_device: frozenset[Path] = frozenset()  # the leaves that the loop got on the GPU
     roots: list[Event] = field(default_factory=list)  # its model calls, checks and guards
     seen_in_models: list[TappedOp] = field(default_factory=list)
     ran: bool = False  # a model was called on it
@@ -35,7 +36,15 @@ class RealStep:
     faulted: bool = False  # the guard stopped an op, which then ran on other values
     is_over: bool = False  # the loop has asked for another batch since
     is_cut: bool = False  # the job was cancelled within it
-    reached_backward: bool = False  # and not before its backward pass
+    reached_backward: bool = False
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether a backward pass has followed a call on the batch's own tensors.
+
+        What the loop does next without the batch, such as sampling or an evaluation by hand, is no part of the step.
+        """
+        return self.reached_backward and any(event.node.kind == "call" and event.owner for event in self.roots)
 
     @property
     def callees(self) -> list[Callee]:

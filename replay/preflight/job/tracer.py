@@ -130,7 +130,11 @@ class Tracer:
         return len(self.events) >= _MOST_EVENTS
 
     def handed(self, step: RealStep, batch: Any) -> None:
-        for path, leaf in leaves_of(batch).items():
+        leaves = leaves_of(batch)
+        step.on_device = frozenset(
+            path for path, leaf in leaves.items() if isinstance(leaf, Tensor) and not leaf.is_cpu
+        )
+        for path, leaf in leaves.items():
             if isinstance(leaf, Tensor):
                 step.inputs[path] = self._tensors[leaf] = Traced(step, _outline(leaf))
             elif type(leaf) not in _SCALARS and type(leaf) is not str:
@@ -246,7 +250,9 @@ class Tracer:
         step = event.owner or self.current
         if event.owner and event.node.kind != "guard":
             self.current = step
-        if step is not None and not step.generates:
+        if step is None or step.generates:
+            return
+        if event.owner or event.node.kind == "call" or not step.has_trained:
             step.roots.append(event)
 
     def _keep_results(self, event: Event, given: Arguments, result: Any, weighted: bool) -> None:
