@@ -13,7 +13,7 @@ from .protocol import USE_GUARD, Outcome, Stop, Tally
 from .run import Pass
 from .stops import branch_that_raised
 
-_MAX_ALTERNATIVES = 12
+_MAX_ALTERNATIVES = 16
 _MAX_FAILED_CHECKS = 16
 _MAX_KERNEL_CALLS = 200
 AtSite = TypeVar("AtSite", Finding, Undecided)
@@ -58,8 +58,15 @@ def passes_under_all_guesses(first: Pass, rerun: Callable[[Guesses], Pass]) -> l
     if not first.guesses or (first.ledger.faults and not first.ledger.faults[0].after_guess):
         return [first]
     first = _past_checks(first, rerun)
-    others = first.guesses.alternatives()[:_MAX_ALTERNATIVES]
-    return [first, *(_past_checks(rerun(guesses), rerun) for guesses in others)]
+    runs = [first]
+    untried = first.guesses.alternatives()
+    explored = first.guesses.met()
+    while untried and len(runs) <= _MAX_ALTERNATIVES:
+        runs.append(_past_checks(rerun(untried.pop(0)), rerun))
+        untried += runs[-1].guesses.alternatives(explored)
+        explored |= runs[-1].guesses.met()
+    first.guesses.has_untried_alternatives = bool(untried)
+    return runs
 
 
 def _past_checks(run: Pass, rerun: Callable[[Guesses], Pass]) -> Pass:
@@ -101,9 +108,7 @@ def outcome_of_all(runs: list[Pass]) -> Outcome:
     # Extreme stand-ins often contradict each other, so their errors say nothing about the model.
     unfinished = [run for run in runs if run not in finished and not run.guesses.lean]
     broken = [run.stop for run in unfinished if not _ended_on_a_check(run)]
-    met = first.guesses.branches.keys()
-    new_branches = any(run.guesses.branches.keys() - met - run.guesses.checks for run in finished)
-    unexplored = new_branches or len(first.guesses.alternatives()) > _MAX_ALTERNATIVES
+    unexplored = first.guesses.has_untried_alternatives
     unsized = next((run.guesses.unsized for run in finished if run.guesses.unsized), None)
 
     outcomes = [outcome_of(run) for run in finished]
@@ -123,16 +128,22 @@ def outcome_of_all(runs: list[Pass]) -> Outcome:
         outcome.stop = Stop(Gap("weights", what, USE_GUARD))
     elif unexplored:
         outcome.stop = Stop(Gap("unreplayable", f"too many branches depend on the weights, as at {line}", USE_GUARD))
-    cut = [run for run in finished if run.guesses.cut_a_loop]  # the count of its rounds is a guessed number
-    if (first.guesses.numbers or cut) and not outcome.fault:
-        undecided += _sized_by_guesses([run for run in finished if run in cut or _forces_only_checks(run, first)])
+    if not outcome.fault:
+        for alike in _differing_in_numbers(finished, first):
+            undecided += _sized_by_guesses(alike)
     outcome.undecided = _distinct(undecided)
     outcome.unchecked_kernels = list(dict.fromkeys(name for other in outcomes for name in other.unchecked_kernels))
     return outcome
 
 
-def _forces_only_checks(run: Pass, first: Pass) -> bool:
-    return run.guesses.forced.keys() <= run.guesses.checks | first.guesses.checks
+def _differing_in_numbers(runs: list[Pass], first: Pass) -> list[list[Pass]]:
+    """Groups of runs that took one path with different guessed numbers. A loop's count of rounds is one."""
+    by_path: dict[object, list[Pass]] = {}
+    for run in runs:
+        path = first.guesses.path() if run.guesses.cut_a_loop else run.guesses.path()
+        by_path.setdefault(path, []).append(run)
+    guessed_from_the_start = first.guesses.path() if first.guesses.numbers else None
+    return [alike for path, alike in by_path.items() if len(alike) > 1 or path == guessed_from_the_start]
 
 
 def _sized_by_guesses(runs: list[Pass]) -> list[Undecided]:

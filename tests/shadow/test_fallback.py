@@ -1,5 +1,6 @@
 """One op never ends a replay, and what stands in for it never changes a verdict."""
 
+import functools
 import sys
 import types
 
@@ -215,3 +216,26 @@ def test_a_loop_that_runs_until_it_converges_is_cut_short(report_of, counts, ver
         return error.repeat(99, 1)[index + rounds * counts]
 
     assert report_of(lambda: Custom(body)(torch.tensor([3])))["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "not-reproduced"), (9, "inconclusive")])
+def test_a_branch_inside_a_branch_is_tried_both_ways(report_of, shift, verdict):
+    def body(self, index):
+        scores = self.router(X)
+        if torch.equal(scores, scores * 2):  # noqa: SIM102
+            if torch.equal(scores, scores * 3):
+                index = index + shift
+        return self.table(index)
+
+    assert report_of(lambda: Custom(body)(torch.tensor([3])))["verdict"] == verdict
+
+
+def shifted(index, by):
+    return index + by
+
+
+@pytest.mark.parametrize("wrap", [torch.autocast("cpu", enabled=False), torch.compile(backend="eager")])
+def test_a_model_keeps_a_function_that_torch_has_wrapped(report_of, wrap):
+    model = Custom(lambda self, index: self.table(self.shift(index)))
+    model.shift = functools.partial(wrap(shifted), by=1)
+    assert report_of(lambda: model(torch.tensor([3])))["fault"]["value"] == 4

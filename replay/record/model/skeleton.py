@@ -408,9 +408,12 @@ def _is_cuda_object(value: object) -> bool:
 
 
 def _plain_function(value: Any) -> Any:
-    """The user's function behind torch.jit.script, torch.compile or functools.cache."""
-    compiled = type(value) is types.FunctionType and (is_plumbing(value) or _ORIGINALS[0] in vars(value))
-    if compiled or type(value).__name__ in ("ScriptFunction", "_lru_cache_wrapper"):
+    """The function behind torch.compile, or the user's behind torch.jit.script or functools.cache."""
+    is_function = type(value) is types.FunctionType
+    if is_function and type(compiled := vars(value).get(_ORIGINALS[0])) is types.FunctionType:
+        return compiled
+    is_wrapper = is_function and (is_plumbing(value) or _ORIGINALS[0] in vars(value))
+    if is_wrapper or type(value).__name__ in ("ScriptFunction", "_lru_cache_wrapper"):
         return next((found for name in _ORIGINALS if is_user_function(found := vars(value).get(name))), None)
     return None
 
@@ -421,4 +424,11 @@ def _identity(value: Any) -> Any:
 
 
 def _is_framework_state(value: Any) -> bool:
-    return not issubclass(type(value), (dict, torch.Tensor, Module, *SCALARS)) and is_plumbing(value)
+    if issubclass(type(value), (dict, torch.Tensor, Module, *SCALARS)) or not is_plumbing(value):
+        return False
+    # A function under torch.compile or autocast is still the model's own.
+    wrapper = next(functions_in(value), None)
+    if wrapper is None or package_of(wrapper.__globals__.get("__name__")) != "torch":
+        return True
+    wrapped = vars(wrapper).get("__wrapped__")
+    return wrapped is None or is_plumbing(wrapped)

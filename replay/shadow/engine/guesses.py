@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class Guesses:
     checks: frozenset[str] = frozenset()  # forced lines at which the other answer raises
     unsized: str | None = None  # the first op whose result has a size that no guess covers
     latest: dict[Line, Branch] = field(default_factory=dict)  # at each line outside torch, in order
+    has_untried_alternatives: bool = False  # set on a replay's first guesses
     cut_a_loop: bool = False  # one that went on and on, with no asserting op in it
     _idle_rounds: Counter[tuple[str, int]] = field(default_factory=Counter)
     _reads: Counter[str] = field(default_factory=Counter)
@@ -94,21 +96,28 @@ class Guesses:
             return torch.full(like.shape, high if self.lean > 0 else low).to(like.dtype)
         return torch.randint(int(low), int(high) + 1, like.shape, generator=self._generator).to(like.dtype)
 
-    def alternatives(self) -> list[Guesses]:
-        """The other ways to go, judging by what this run met."""
+    def met(self) -> set[tuple[str, bool]]:
+        """Each line at which this run guessed, and whether it guessed a number there."""
+        return {(key, False) for key in self.branches} | {(line, True) for line in self.numbers}
+
+    def alternatives(self, explored: Set[tuple[str, bool]] = frozenset()) -> list[Guesses]:
+        """The other ways to go at the lines that this run met, and that are not yet ``explored``."""
         others = []
-        for key in self.open_branches():
+        for key, given in self.branches.items():
+            if key in self.forced or (key, False) in explored:
+                continue
             for answer in (False, True):
-                if self.branches[key] != {answer}:
-                    others.append(Guesses({**self.forced, key: answer}, checks=self.checks))
-        if self.numbers:
+                if given != {answer}:
+                    others.append(Guesses({**self.forced, key: answer}, self.lean, self.seed, checks=self.checks))
+        has_new_numbers = any((line, True) not in explored for line in self.numbers)
+        if has_new_numbers and not (self.lean or self.seed):
             for lean, seed in ((0, 1), (1, 0), (-1, 0)):
                 others.append(Guesses(self.forced, lean, seed, checks=self.checks))
         return others
 
-    def open_branches(self) -> list[str]:
-        """Those that this run met, and that were not forced."""
-        return [key for key in self.branches if key not in self.forced]
+    def path(self) -> frozenset[tuple[str, bool]]:
+        """The answers that were forced to explore them. Runs with one path differ only in their numbers."""
+        return frozenset(item for item in self.forced.items() if item[0] not in self.checks)
 
 
 def _readers() -> tuple[FrameType, FrameType]:
