@@ -110,7 +110,7 @@ def test_the_long_sample_is_named_however_it_is_collated(launch, investigate, co
     assert picked(report, "verdict ended") == ("inconclusive", "out-of-memory") and not investigation.has_run
     assert leads(report) == [(0, 9, [37])] and report["samples"] == [] and report["cause"] is None
     assert words(report).startswith("OUT OF MEMORY: ") and "This is a lead" in words(report)
-    assert 16 < investigation.long_rows.limit < 4000 and report["scan_command"]
+    assert 16 < investigation.long_rows.limit < 4000 and investigation.long_rows.tokens and report["scan_command"]
 
 
 def test_a_replay_can_still_be_asked_for(launch, investigate):

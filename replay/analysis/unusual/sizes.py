@@ -47,7 +47,7 @@ class LongRows:
     field: str | None  # the samples' own name for it, before collation
     input: str  # the batch's name for it
     limit: int  # a row is listed if it has more elements than this
-    tokens: bool  # the elements are a tokenizer's ids
+    tokens: bool  # the elements may be a tokenizer's ids, so a file may hold them as text
 
 
 class Oversize(NamedTuple):
@@ -131,7 +131,8 @@ def _large_samples(row: Row, feature: Feature, spread: Spread, others: Others) -
         return [], None
     halfway = int(spread.largest + size) // 2
     is_sequence = feature.axis == 1 and Feature(feature.path, "size", 2) not in row.features
-    by_input = LongRows(None, feature.input, halfway, tokens=False) if is_sequence else None
+    is_integer = isinstance(row.features.get(Feature(feature.path, "highest")), int)
+    by_input = LongRows(None, feature.input, halfway, tokens=is_integer) if is_sequence else None
     if found := _grown_field(row, feature, spread, others):
         field, sizes, limit = found
         numbers = [number for number, own in sizes.items() if own > limit]
@@ -143,7 +144,7 @@ def _large_samples(row: Row, feature: Feature, spread: Spread, others: Others) -
             return samples, None
         if field.kind == "int":
             samples = [replace(sample, length=sizes[number]) for number, sample in zip(numbers, samples)]
-        return samples, LongRows(name, feature.input, limit, tokens=False)
+        return samples, LongRows(name, feature.input, limit, tokens=field.kind == "int")
     if row.fetch.size == 1:
         return row.samples([0]), by_input if row.fetch.collation != "none" else None
     numbers = _unpadded_beyond(row, feature, halfway)
