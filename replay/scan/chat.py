@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Message = dict[str, Any]
 
+CHAT_COLUMNS = ("tools", "chat_template_kwargs")  # a template reads these beside the messages
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 
 

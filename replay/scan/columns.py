@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from .chat import CHAT_COLUMNS
 from .chunks import Chunk, FlatRows, starts_of
 from .records import BATCH_CHARACTERS, BATCH_ROWS, RowReader, no_value
 from .request import ScanRequest
 
 _BATCH_VALUES = 1 << 18  # small enough to stay in the CPU's cache between decoding and testing
 _MOST_BATCH_ROWS = 1 << 16
-_CHAT_COLUMNS = ("tools", "chat_template_kwargs")
 
 
 def column_paths(fields: Iterable[Any], parents: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
@@ -44,8 +44,12 @@ class TableReader:
         self._records = None
         if len(self.paths) > 1 or _may_be_text(schema, self.paths[0]):
             self._records = RowReader(request, paths)
-            extras = [name for name in _CHAT_COLUMNS if name in paths]
+            extras = [name for name in CHAT_COLUMNS if name in paths]
             self.paths = [(name,) for name in dict.fromkeys([*(path[0] for path in self.paths), *extras])]
+            unread = [name for name in schema.names if (name,) not in self.paths]
+            if request.column is None and not request.find(set(paths) & set(request.criterion.stored_columns)):
+                # Whether these hold text too decides whether the list is complete.
+                self.paths += [(name,) for name in unread if _may_be_text(schema, (name,))]
 
     @property
     def reads_rows(self) -> bool:

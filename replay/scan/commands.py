@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..store.capture import Capture
 
+_NAMES_DATA = re.compile(r"data|train|valid|eval|corpus|input", re.IGNORECASE)
+
 
 def copy_command(capture: Capture, directory: Path, data: Sequence[Path], options: Sequence[str]) -> str:
     """Return the scan again with --clean-copy, on what the job's command names where that holds the data."""
-    holders = [path for path in map(_path_in, _job_command(capture)) if path and _holds(path, data)]
-    paths = holders[-1:] or list(data)
+    folders = {path.resolve().parent for path in data}
+    holders = [path for path in _data_arguments(_job_command(capture)).values() if {path.resolve()} == folders]
+    paths = holders[:1] or list(data)
     # Not beside the data, where a loader that reads the whole folder would find both.
     name = f"clean-{paths[0].resolve().name}" if len(paths) == 1 else "clean-data"
     numbered = (name if not number else name.replace("clean", f"clean{number + 1}", 1) for number in range(1000))
@@ -27,14 +31,11 @@ def rerun_command(capture: Capture, data: Sequence[Path], copy: Path) -> str | N
     if len(data) != 1:
         return None
     command = _job_command(capture)
-    changed = []
-    for word in command:
-        path = _path_in(word)
-        if path is None or not path.resolve().is_relative_to(data[0].resolve()):
-            changed.append(word)
-            continue
-        option, equals, _ = word.rpartition("=")
-        changed.append(f"{option}{equals}{copy / path.resolve().relative_to(data[0].resolve())}")
+    changed = list(command)
+    for at, path in _data_arguments(command).items():
+        if path.resolve().is_relative_to(data[0].resolve()):
+            option, equals, _ = command[at].rpartition("=")
+            changed[at] = f"{option}{equals}{copy / path.resolve().relative_to(data[0].resolve())}"
     return shlex.join(changed) if changed != command else None
 
 
@@ -42,13 +43,19 @@ def _job_command(capture: Capture) -> list[str]:
     return list(capture.jobs[0].command) if capture.jobs else []
 
 
-def _path_in(word: str) -> Path | None:
-    """Return what an argument, or its part after "=", names. The working folder is no dataset."""
-    value = word.rpartition("=")[2]
-    if not value or not os.path.exists(value) or Path.cwd().is_relative_to(Path(value).resolve()):
-        return None
-    return Path(value)
+def _data_arguments(command: list[str]) -> dict[int, Path]:
+    """Return the paths that a command gives as data, by their place in it.
 
-
-def _holds(path: Path, data: Sequence[Path]) -> bool:
-    return all(entry.resolve().is_relative_to(path.resolve()) for entry in data)
+    The working folder is no dataset, and neither is a script or what an option such as
+    --output_dir names.
+    """
+    found = {}
+    for at, word in enumerate(command[1:], 1):
+        option, _, value = word.rpartition("=")
+        if not option and command[at - 1].startswith("-"):
+            option = command[at - 1]
+        if not os.path.exists(value) or value.endswith(".py") or (option and not _NAMES_DATA.search(option)):
+            continue
+        if not Path.cwd().is_relative_to(Path(value).resolve()):
+            found[at] = Path(value)
+    return found

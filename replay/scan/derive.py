@@ -27,7 +27,8 @@ def criteria_for(investigation: Investigation) -> list[Criterion]:
         columns = tuple(dict.fromkeys(filter(None, (rows.field, rows.input, *TOKEN_COLUMNS))))
         return [Criterion("length", columns, rows.limit, field=rows.input, tokens=rows.tokens, note=_OUT_OF_MEMORY)]
     if study := investigation.study:
-        return [criterion_for(study)]
+        criterion = criterion_for(study)
+        return [criterion, *_other_side(study, criterion)]
     needs = needs_of(investigation)
     if not needs:
         raise _nothing_to_test(investigation)
@@ -36,6 +37,19 @@ def criteria_for(investigation: Investigation) -> list[Criterion]:
     if own := sorted({op.op for op in tapped if not op.in_model}):
         note += f" The loop's own ops ({', '.join(own)}) were not tested."
     return [dataclasses.replace(need, note=note, is_of_a_fault=False) for need in needs]
+
+
+def _other_side(study: FaultStudy, criterion: Criterion) -> list[Criterion]:
+    """An encoder and a decoder that share a vocabulary both crash on a token outside it."""
+    model = study.model
+    sizes = {model.setting("vocab_size"), model.setting("decoder_vocab_size")} - {None}
+    is_shared = model.config.get("is_encoder_decoder") and sizes == {criterion.bound}
+    if not (is_shared and criterion.kind == "range" and study.is_vocabulary):
+        return []
+    is_of_source = criterion.columns[0] == "input_ids"
+    field, ignore = ("labels", -100) if is_of_source else ("input_ids", None)
+    other = Criterion("range", (field,), criterion.high, ignore=ignore, field=field, bound=criterion.bound)
+    return [dataclasses.replace(other, tokens=False, needs_own_column=True, wrong_mend=criterion.wrong_mend)]
 
 
 def _nothing_to_test(investigation: Investigation) -> ReplayError:

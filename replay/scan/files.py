@@ -128,7 +128,9 @@ class _Pass:
     def _all_chunks(self) -> Iterator[Chunk]:
         for shard in self._scan.shards:
             with contextlib.suppress(Unusable):  # the scan itself names it
-                yield from self._chunks(shard)
+                for chunk in self._chunks(shard):
+                    self._scan.show_progress()
+                    yield chunk
 
     def _chunks(self, shard: Shard) -> Iterator[Chunk]:
         if shard.left_out:
@@ -261,4 +263,5 @@ def scan_file(
 def tests_of_column(tests: list[Criterion], column: str) -> list[Criterion]:
     """Return the tests of the input that a column is named after, or else of the first input."""
     named = [test for test in tests if column in test.stored_columns]
+    named = [test for test in named if test.field == named[0].field]
     return named or [test for test in tests if not test.needs_own_column]

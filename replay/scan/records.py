@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ReplayError
 from .cells import Unreadable, looks_numeric, may_be_one_number, parse_cell, read_as_thousands
-from .chat import is_chat
+from .chat import CHAT_COLUMNS, is_chat
 from .chunks import Chunk, FlatRow, flatten, from_lists
 from .request import Choice, ScanRequest, listed
 from .tokenizing import tokenize_rows
@@ -125,11 +125,15 @@ class RowReader:
             else:
                 parts[at] = sequences
         chunk = tokenize_rows(parts, records, count, choice, self._request)
-        read = {column.partition(".")[0] for column in choice.columns}
+        read = {*CHAT_COLUMNS, *(column.partition(".")[0] for column in choice.columns)}
         unread = [name for name in self._available or () if name and "." not in name and name not in read]
         if unread and self._request.column is None:
             note = f"Only {choice.label} was read, not {listed(unread)}. --column a+b reads others."
-            return chunk._replace(notes=(*chunk.notes, note))
+            chunk = chunk._replace(notes=(*chunk.notes, note))
+            probed = list(records.values())[:_PROBED_ROWS]
+            if prose := [name for name in unread if any(_is_prose(record.get(name)) for record in probed)]:
+                doubt = f"{listed(prose)} also holds text. If the job reads that, name it with --column."
+                chunk = chunk._replace(doubts=(*chunk.doubts, doubt))
         return chunk
 
     def _numbers(
@@ -198,6 +202,11 @@ def _cell_or_none(text: str) -> Any:
 
 def _is_empty(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _is_prose(value: Any) -> bool:
+    """Whether a field holds words, and not only an id or a category."""
+    return is_chat(value) or (isinstance(value, str) and len(value.split(maxsplit=2)) > 2 and not looks_numeric(value))
 
 
 def _is_text(value: Any) -> bool:

@@ -1,7 +1,10 @@
 """The tests that real captures give: lengths with all that the job adds, and a model's needs without a fault."""
 
+import os
 import random
 import shlex
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import replay
 from replay.cli import main
+from replay.scan.commands import copy_command, rerun_command
 from tests.scan.scanning import write
 from tests.scan.test_text import chat, jsonl, make_tokenizer
 from tests.support import SAMPLE, SILENT_DEATH, SIMGPU, run
@@ -163,6 +167,30 @@ def test_only_a_table_of_positions_limits_the_length(crash_of, tmp_path, name, s
     found = crash.scan(jsonl(tmp_path / "a.jsonl", [{"input_ids": [2, 3, 4, 5], "label": 3}]))
     assert len(found) == 1 and len(found.attrs["tests"]) == len(tests)
     assert all(test["test"].endswith(ending) for test, ending in zip(found.attrs["tests"], tests))
+
+
+def test_a_token_outside_a_shared_vocabulary_is_sought_on_both_sides(crash_of, tmp_path):
+    config = transformers.T5Config(vocab_size=16, d_model=4, d_kv=2, d_ff=4, num_layers=1, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config)
+    crash = crash_of(lambda: model(input_ids=torch.tensor([[3, 16]]), labels=torch.tensor([[4, 5]])))
+    rows = [{"input_ids": [3, source], "labels": [target, -100]} for source, target in ((1, 1), (16, 1), (1, 16))]
+    assert list(crash.scan(jsonl(tmp_path / "a.jsonl", rows)).dataset_index) == [1, 2]
+
+
+def test_only_the_arguments_that_name_the_data_are_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = [write(Path("set/a.jsonl"), "")]
+    write(Path("set/run.py"), "")
+
+    def job(command):
+        return SimpleNamespace(jobs=[SimpleNamespace(command=command.split())])
+
+    command = job("python set/run.py --output_dir set --train_file=set/a.jsonl")
+    assert copy_command(command, Path("c"), data, []) == "replay scan c set/a.jsonl --clean-copy clean-a.jsonl"
+    assert rerun_command(command, [Path("set")], Path("x y")).endswith("--output_dir set '--train_file=x y/a.jsonl'")
+    os.mkdir("clean-set")
+    assert copy_command(job("trl --dataset_name set"), Path("c"), data, []).endswith("c set --clean-copy clean2-set")
+    assert rerun_command(job("python set/run.py"), data, Path("b")) is None
 
 
 def test_labels_that_count_from_one_are_not_to_be_dropped(crash_of, tmp_path):

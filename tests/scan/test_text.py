@@ -111,6 +111,16 @@ def test_chats_go_through_the_template_as_transformers_renders_it(captured, tmp_
     assert "no such role" in scanned.gaps[0].reason
 
 
+def test_unread_text_leaves_the_list_open(captured, tmp_path):
+    crash = captured(make_tokenizer())
+    frame = pd.DataFrame({"id": ["x-1"], "title": ["a b <tool>"], "text": ["a"]})
+    frame.to_csv(tmp_path / "a.csv")
+    frame.to_parquet(tmp_path / "a.parquet")
+    for path in tmp_path.glob("a.*"):
+        assert totals(path, TOKENS, capture=crash).doubts[0].startswith("title also holds text")
+        assert not totals(path, TOKENS, capture=crash, column="text").doubts
+
+
 def test_both_answers_of_a_preference_pair_are_read(captured, tmp_path):
     rows = [{"prompt": "a ", "chosen": "b", "rejected": answer} for answer in ("c", "<tool>")]
     assert hits(jsonl(tmp_path / "a.jsonl", rows), TOKENS, capture=captured(make_tokenizer())) == [(1, [1, 2], 8, 1)]
