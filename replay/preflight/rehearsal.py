@@ -135,7 +135,7 @@ class _Rehearsal:
 
     @contextlib.contextmanager
     def _in_loop(self, caller: Caller | None) -> Iterator[None]:
-        """The stack shows where the loader was taken over, so the op's own line is put in afterwards."""
+        """The stack shows where the job was cancelled, so the op's own line is put in afterwards."""
         ledger = self._engine.ledger
         checks, faults, undecided = len(ledger.checks), len(ledger.faults), len(ledger.undecided)
         caller = caller or Caller(None, None, None)

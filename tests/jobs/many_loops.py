@@ -122,6 +122,15 @@ def sampled():
                 torch.multinomial(scores(torch.ones(1, 3).long()).softmax(1), 1)
 
 
+def by_grad():
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for ids, labels in labelled():
+        loss = F.cross_entropy(scores(ids), labels.to(device))
+        for weight, gradient in zip(model.head.parameters(), torch.autograd.grad(loss, list(model.head.parameters()))):
+            weight.grad = gradient
+        optimizer.step()
+
+
 def from_text():
     pairs = [(torch.randint(50, (5,)), "49" if n < 100 else "50") for n in range(120)]
     for ids, names in DataLoader(pairs, 4):

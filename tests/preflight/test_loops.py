@@ -37,6 +37,7 @@ def test_a_fault_in_the_first_step_is_reported_and_not_suffered(tmp_path):
         slow("rewritten", [121]),
         slow("wrapped", [77]),
         slow("sized", []),
+        slow("by_grad", []),
         slow("sampled", []),
         slow("restarted", [99]),
     ],

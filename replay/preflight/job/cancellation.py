@@ -50,8 +50,11 @@ class _SparePackages:
 
 
 class Cancellation:
+    """How far this process has got, and its way from running to checked."""
+
     def __init__(self, session: Session, files: FileWatch, loaders: Loaders, tracer: Tracer) -> None:
         self.updates = 0  # backward passes
+        self.global_step: int | None = None  # of the latest model call
         self.means_to_train = False
         self.is_fed_by_a_peer = False
         self.fetching_thread: int | None = None  # that is inside a loader
@@ -132,7 +135,7 @@ class Cancellation:
             if is_stalled and not self.is_checking and any(self._scratch.values(CANCELLED)):
                 self.cancel(is_mid_step=True)
 
-    def guard_stopped(self, error: BaseException, global_step: int | None) -> None:
+    def guard_stopped(self, error: BaseException) -> None:
         """The recorder's capture is now the one that the crash would leave, unless a value was substituted before."""
         with self.our_work():
             findings, step = self.findings(), self.tracer.current
@@ -143,7 +146,7 @@ class Cancellation:
                 folder = self.session.recorder.journal.ring.folder
                 shutil.copytree(folder, os.path.join(findings.folder, CRASH_FOLDER))
                 number = getattr(error, "fault", {}).get("step", 0)
-                findings.first = FirstFault(number, global_step, findings.rank)
+                findings.first = FirstFault(number, self.global_step, findings.rank)
                 findings.save()
                 self._begin_substitution()
 

@@ -15,18 +15,15 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ... import torchapi
-from ...errors import GuardError
-from ...frameworks.schedules import Schedule, dispatch_of, handing_loaders, schedule_of
+from ...frameworks.schedules import Schedule, schedule_of
 from ...record.observer import Observer, RecordedCall
 from ...record.operands import locate
 from ...record.patches import Patches
@@ -37,12 +34,13 @@ from ..batches import Batch
 from ..findings import FIX_IT, WATCH_THE_RUN, Moment, Unchecked, headline
 from ..program import Callee, StoredModel
 from ..structure import mapped
+from .accelerate_loaders import AccelerateLoaders
 from .cancellation import Cancellation
 from .compiling import Compiling
 from .files import FileWatch
 from .loaders import FIRST_STEPS, Loaders, LoaderUse, Start
+from .loop_ops import LoopOps
 from .modes import Watcher
-from .substitution import BACKWARD, SafeOperands, lets_values_out
 from .trace import RealStep
 from .tracer import Arguments, Tracer, without_numbers
 
@@ -60,35 +58,34 @@ class FirstSteps(Observer):
         self._session = Session(settings, self)
         self._files = files
         self._patches = Patches()
-        self._watcher = Watcher(self._run_op)
+        self._watcher = Watcher(lambda *call: self._ops.run(*call))
         self._loaders = Loaders(self._session.root)
-        self._wrapped_feeds = False
+        self._accelerate = AccelerateLoaders(self, self._patches)
         self._reset()
 
     def _reset(self) -> None:
         self._loaders.uses.clear()
         self._tracer = Tracer(self._is_tracing, lambda frame: locate(self._session.recorder, frame))
-        self._end = Cancellation(self._session, self._files, self._loaders, self._tracer)
-        self._end.on_cut = lambda: self.call_returned(None)  # a model's call teaches without its output too
+        self.end = Cancellation(self._session, self._files, self._loaders, self._tracer)
+        self.end.on_cut = lambda: self.call_returned(None)  # a model's call teaches without its output too
         self._models: dict[str, StoredModel] = {}
         self._step_of_fetch: dict[int, RealStep] = {}
         self._call: tuple[RealStep | None, Arguments, RecordedCall] | None = None  # that is running
         self._last_step: RealStep | None = None
-        self._global_step: int | None = None
         self._fetching: LoaderUse | None = None
-        self._in_feed = False  # a library's loader is making its next batch
         self._training_iterator: Any = None  # an exception would drop it before it can be read on
-        self._loop_checks = 0
+        self._ops = LoopOps(self.end, self._is_tracing)
         self._idle_seconds = 0.0
         self._last_tick: float | None = None
         self._is_open = False
 
     def start(self) -> None:
         patches = self._patches  # the recorder's own wrappers go around these
-        self._loaders.follow(patches, self._is_in_the_loop, self._wrap_feeds)
-        Compiling(lambda: not self._end.is_checking, self._watcher.removed).install(patches)
+        self._loaders.follow(patches, self.is_in_the_loop, self._accelerate.wrap)
+        Compiling(lambda: not self.end.is_checking, self._watcher.removed).install(patches)
         patches.wrap(sys, "excepthook", self._excepthook)
         patches.wrap(Optimizer, "__init__", self._optimizer_init)
+        register_optimizer_step_post_hook(self._optimizer_stepped)
         os.register_at_fork(after_in_child=self._forked)
         self._session.start()
 
@@ -96,17 +93,17 @@ class FirstSteps(Observer):
         self._watcher.uninstall()
         self._reset()
 
-    def _is_in_the_loop(self) -> bool:
+    def is_in_the_loop(self) -> bool:
         return self._session.listener() is not None
 
     def _is_tracing(self) -> bool:
-        return self._is_in_the_loop() and not (self._tracer.is_full or torchapi.in_backward())
+        return self.is_in_the_loop() and not (self._tracer.is_full or torchapi.in_backward())
 
-    def _open(self) -> None:
+    def open(self) -> None:
         """At the first fetch, model call or backward pass, so that launchers and helpers leave nothing."""
-        self._end.job_moved()
+        self.end.job_moved()
         self._watcher.install()
-        self._end.watch_peers()
+        self.end.watch_peers()
         if not self._is_open:
             self._is_open = True
             # A process that multiprocessing started runs the second, and never gets to the first.
@@ -116,32 +113,32 @@ class FirstSteps(Observer):
     # Loaders
 
     def before_fetch(self, iterator: Any) -> tuple[Any] | None:
-        self._open()
-        with self._end.our_work():
+        self.open()
+        with self.end.our_work():
             use = self._loaders.use_of(iterator, sys._getframe())
-        substitute = None if self._in_feed else self._next_batch_wanted(use, iterator=iterator)
+        substitute = None if self._accelerate.is_fetching else self.next_batch_wanted(use)
         self._fetching = None if substitute else use
-        self._end.fetching_thread = None if substitute else threading.get_ident()
+        self.end.fetching_thread = None if substitute else threading.get_ident()
         return substitute
 
-    def _next_batch_wanted(self, use: LoaderUse | None, iterator: Any = None) -> tuple[Any] | None:
+    def next_batch_wanted(self, use: LoaderUse | None) -> tuple[Any] | None:
         """The loop asks for a batch. Returns a substitute, if the checks need one to run."""
         if use is not None and not use.looks_ahead:
             for step in use.steps:
                 step.is_over |= step.batch.position < use.fetched - use.held
         self._tick(_WEIGHT_OF_FETCHES)
-        if self._end.loop_thread not in (None, threading.get_ident()):
+        if self.end.loop_thread not in (None, threading.get_ident()):
             return None  # this thread prefetches, and the loop is in the middle of a step
-        if not (self._end.is_substituting or self._has_seen_enough()):
+        if not (self.end.is_substituting or self._has_seen_enough()):
             return None
-        if self._end.is_substituting and self._tracer.current:
+        if self.end.is_substituting and self._tracer.current:
             self._tracer.current.is_over = True
         can_hand = use is not None and use.trains and not use.looks_ahead
-        batch = self._end.cancel_at_fetch(use if can_hand else None)
+        batch = self.end.cancel_at_fetch(use if can_hand else None)
         assert use is not None
-        with self._end.our_work():
+        with self.end.our_work():
             value = batch.value
-            if iterator is None and use.device is not None:
+            if use.device is not None:
                 value = mapped(value, Tensor, lambda tensor: tensor.to(use.device))
             step = self._tracer.current = RealStep(batch.copy(), use, is_substitute=True)
             use.steps.append(step)
@@ -150,7 +147,7 @@ class FirstSteps(Observer):
 
     def batch_fetched(self, iterator: Any, batch: Any, origin: FetchRecord, is_held: bool) -> None:
         use, self._fetching = self._fetching, None
-        self._end.fetching_thread = None
+        self.end.fetching_thread = None
         if use is None:
             return
         use.held = int(is_held)
@@ -165,101 +162,48 @@ class FirstSteps(Observer):
 
     def loader_ended(self, iterator: Any, is_held: bool) -> None:
         use, self._fetching = self._fetching, None
-        self._end.fetching_thread = None
+        self.end.fetching_thread = None
         if use is None:
             return
         use.is_exhausted = True
         use.held = 0
-        if self._in_feed:
+        if self._accelerate.is_fetching:
             return
         if (
-            use.trains and use.ran_whole and self._end.loop_thread == threading.get_ident()
+            use.trains and use.ran_whole and self.end.loop_thread == threading.get_ident()
         ):  # the job must not go on to what it does after an epoch
-            self._end.cancel_at_fetch(None)
+            self.end.cancel_at_fetch(None)
         self._tracer.current = None
-
-    def _wrap_feeds(self) -> None:
-        if not self._wrapped_feeds:
-            for feed in handing_loaders():
-                self._patches.wrap(feed, "__iter__", self._feed)
-                self._wrapped_feeds = True
-
-    def _feed(self, original: Function) -> Function:
-        """Accelerate reads ahead, and may send batches from rank 0. The loop's fetch is from its loader."""
-
-        def __iter__(loader: Any) -> Iterator[Any]:
-            batches = original(loader)
-            if not self._is_in_the_loop():
-                return (yield from batches)
-            with contextlib.closing(batches):
-                return (yield from self._fed(loader, batches))
-
-        return __iter__
-
-    def _fed(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        dispatch = dispatch_of(loader)
-        self._end.is_fed_by_a_peer |= bool(dispatch and not dispatch.is_reader)
-        position = loader.skip_batches * (dispatch.batches_a_step if dispatch else 1)
-        use = None
-        while True:
-            self._open()
-            while substitute := self._next_batch_wanted(use):
-                yield substitute[0]
-            self._in_feed = True
-            try:
-                batch = next(batches)
-            except StopIteration:
-                if use and use.trains and use.ran_whole:
-                    self._end.cancel_at_fetch(None)
-                return
-            finally:
-                self._in_feed = False
-            use = use or self._loaders.latest_use(loader.base_dataloader)
-            if use and dispatch:
-                use.dispatch = dispatch
-                self._arrived(use, position, batch)
-                position += dispatch.batches_a_step
-            elif use:
-                use.device = loader.device
-            yield batch
-
-    def _arrived(self, use: LoaderUse, position: int, batch: Any) -> None:
-        """The batch has gone through a broadcast, and is still the one that was fetched."""
-        use.looks_ahead = True
-        for step in use.steps:
-            if step.batch.position == position:
-                with self._end.our_work():
-                    self._tracer.handed(step, batch)
 
     # Model calls
 
     def plain_arguments(self, arguments: Any) -> Any:
-        with self._end.our_work():
+        with self.end.our_work():
             return without_numbers(arguments)
 
     def call_recorded(self, args: Any, kwargs: dict[str, Any], call: RecordedCall) -> None:
         frame = sys._getframe()
-        self._open()
-        self._end.loop_thread = threading.get_ident()
-        with self._end.our_work():
-            self._end.findings().save_now_and_then()
+        self.open()
+        self.end.loop_thread = threading.get_ident()
+        with self.end.our_work():
+            self.end.findings().save_now_and_then()
             given = self._tracer.arguments(args, kwargs, frame)
             step = given.owner or self._step_by_recorder(call)
         self._tick(1.0)
         is_new = step is not None and not step.ran
         is_between_steps = is_new or step is None
-        if not self._end.is_substituting and self._has_seen_enough(is_new=is_between_steps):
-            self._end.cancel(is_mid_step=not is_between_steps)
-        with self._end.our_work():
+        if not self.end.is_substituting and self._has_seen_enough(is_new=is_between_steps):
+            self.end.cancel(is_mid_step=not is_between_steps)
+        with self.end.our_work():
             if step and is_new:
                 self._step_began(step, call, frame)
             self._tracer.current = self._last_step = step
-            self._global_step = call.record.global_step
+            self.end.global_step = call.record.global_step
             self._call = step, given, call
 
     def _step_by_recorder(self, call: RecordedCall) -> RealStep | None:
         """For a call that takes no tensor of a batch, as when the loop tokenises text."""
-        if self._end.is_substituting:
+        if self.end.is_substituting:
             return self._tracer.current
         known = (self._step_of_fetch.get(fetch.number) for fetch in reversed(call.record.fetches))
         step = next(filter(None, known), None)
@@ -282,17 +226,17 @@ class FirstSteps(Observer):
             use.was_preloaded = use.is_exhausted and use.last_dropped >= 0
 
     def call_returned(self, output: Any) -> None:
-        self._end.job_moved()
+        self.end.job_moved()
         running, self._call = self._call, None
         if running is None:
             return
         step, given, call = running
         if step is None or step.generates:
             return
-        with self._end.our_work():
+        with self.end.our_work():
             if call.record.model is None:
                 what = "the job makes new models too often for each one to be described"
-                self._end.findings().note(Unchecked(what, WATCH_THE_RUN))
+                self.end.findings().note(Unchecked(what, WATCH_THE_RUN))
                 return
             self._tracer.called(Callee(self._stored_model(call), call.record, call.blobs), given, output)
             step.generates = call.record.phase == "generate"  # the trace then ends at the prompt
@@ -300,67 +244,26 @@ class FirstSteps(Observer):
     def _stored_model(self, call: RecordedCall) -> StoredModel:
         """A copy, since the recorder lets go of a model that is no longer called."""
         if call.model_file not in self._models:
-            name = os.path.join(self._end.findings().folder, f"model-{len(self._models)}")
+            name = os.path.join(self.end.findings().folder, f"model-{len(self._models)}")
             self._models[call.model_file] = StoredModel(shutil.copy(call.model_file, name))
         return self._models[call.model_file]
 
-    # Ops
-
     def op_checked(self, where: Where, passed: list[TappedOp]) -> None:
-        self._loop_checks += where == "loop"
+        self._ops.loop_checks += where == "loop"
         step = self._call and self._call[0]
         if where == "model" and step and not step.generates:
             step.seen_in_models += passed
 
-    def _run_op(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._session.thread.busy:
-            return function(*args, **kwargs)
-        self._end.job_moved()
-        if self._end.is_substituting:
-            self._end_before_it_leaves(function, args)
-        if not self._is_tracing():
-            return self._guarded(function, args, kwargs)
-        with self._end.our_work():
-            follows = self._tracer.follows(args, kwargs)
-            given = self._tracer.arguments(args, kwargs, sys._getframe()) if follows else None
-        checks = self._loop_checks
-        result = self._guarded(function, args, kwargs)
-        was_checked = self._loop_checks != checks
-        if given is None and not was_checked:
-            return result
-        with self._end.our_work():
-            given = given or self._tracer.arguments(args, kwargs, sys._getframe())
-            return self._tracer.ran(function, given, result, was_checked)
-
-    def _end_before_it_leaves(self, function: Any, args: tuple[Any, ...]) -> None:
-        if function in BACKWARD:
-            self._end.cancel(is_mid_step=self._call is not None, at_backward=True)
-        with self._end.our_work():
-            leaves = self._call is None and lets_values_out(function, args) and not self._tracer.is_exact(args[0])
-        if leaves:
-            self._end.cancel(is_mid_step=True)
-
-    def _guarded(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        run = _one_hot if function is F.one_hot else function
-        try:
-            return run(*args, **kwargs)
-        except GuardError as error:
-            self._end.guard_stopped(error, self._global_step)
-        if self._session.thread.inside != "loader":
-            with contextlib.suppress(Exception), SafeOperands():
-                return run(*args, **kwargs)
-        self._end.cancel(is_mid_step=True)
-
     # Progress
 
     def backward_began(self) -> None:
-        self._open()
-        if self._end.is_substituting or self._end.updates >= 2 * _MOST_UPDATES:
-            self._end.cancel(is_mid_step=False, at_backward=True)
+        self.open()
+        if self.end.is_substituting or self.end.updates >= 2 * _MOST_UPDATES:
+            self.end.cancel(is_mid_step=False, at_backward=True)
 
     def backward_ended(self) -> None:
-        self._end.job_moved()
-        self._end.updates += 1
+        self.end.job_moved()
+        self.end.updates += 1
         self._idle_seconds = 0.0
         self._last_tick = None
         step = self._last_step
@@ -373,7 +276,13 @@ class FirstSteps(Observer):
         assert use.start is not None
         left = use.start.schedule.left
         if use.start.trainer and (use.ran_whole or (left is not None and use.steps_run >= left)):
-            self._end.cancel(is_mid_step=False)  # a trainer would now save, and call its run complete
+            self.end.cancel(is_mid_step=False)  # a trainer would now save, and call its run complete
+
+    def _optimizer_stepped(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """A job that takes its gradients from `autograd.grad` trains with no backward pass that we hear of."""
+        if self._last_tick is not None and self._is_open and self.is_in_the_loop():
+            self.backward_began()
+            self.backward_ended()
 
     def _tick(self, weight: float) -> None:
         now = time.monotonic()
@@ -387,7 +296,7 @@ class FirstSteps(Observer):
         return 1.0 if step and step.batch.position >= step.use.fetched - step.use.held - 1 else weight
 
     def _has_seen_enough(self, is_new: bool = True) -> bool:
-        end = self._end
+        end = self.end
         if self._idle_seconds > _SECONDS_WITHOUT_TRAINING or self._tracer.is_full:
             return True
         training = [use for use in self._loaders.uses.values() if use.trains]
@@ -402,24 +311,24 @@ class FirstSteps(Observer):
     # Endings
 
     def recorder_failed(self, error: Exception) -> None:
-        self._end.fail(error)
+        self.end.fail(error)
 
     def _optimizer_init(self, original: Function) -> Function:
         def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
-            self._end.means_to_train = True
+            self.end.means_to_train = True
 
         return __init__
 
     def _excepthook(self, original: Function) -> Function:
         def excepthook(kind: type, error: BaseException, trace: Any) -> None:
             if self._is_open and _GUARDS_WORDS in str(error):
-                self._end.guard_stopped(error, self._global_step)
-                self._end.cancel(is_mid_step=True)
-            if not (self._end.is_substituting or isinstance(error, KeyboardInterrupt)):
+                self.end.guard_stopped(error)
+                self.end.cancel(is_mid_step=True)
+            if not (self.end.is_substituting or isinstance(error, KeyboardInterrupt)):
                 original(kind, error, trace)
             if self._is_open and not isinstance(error, KeyboardInterrupt):
-                self._end.cancel(is_mid_step=True, why=self._death(error))
+                self.end.cancel(is_mid_step=True, why=self._death(error))
 
         return excepthook
 
@@ -430,12 +339,4 @@ class FirstSteps(Observer):
 
     def _exited(self, pid: int) -> None:
         if pid == os.getpid():
-            self._end.process_ends()
-
-
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """As on CUDA, where scatter asserts. The CPU would raise before the guard saw it."""
-    if not tensor.is_cpu or num_classes < 0 or tensor.dtype != torch.long:
-        return F.one_hot(tensor, num_classes)
-    zeros = tensor.new_zeros(*tensor.shape, num_classes)
-    return zeros.scatter_(-1, tensor.unsqueeze(-1), 1)
+            self.end.process_ends()
