@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -80,9 +81,22 @@ class Criterion:
         """Return this length test for samples that gain so many more tokens."""
         return dataclasses.replace(self, high=self.high - tokens, added=self.added + tokens)
 
+    def marker_meaning(self, value: float) -> str | None:
+        """Return what an offender most likely is, if it is a marker that no table should grow for."""
+        if self.kind != "range":
+            return None
+        for bits, negative in itertools.product((16, 32, 64), (-1, -100)):
+            if value == 2**bits + negative and self.high < 0.99 * value:
+                return f"{negative} stored as uint{bits}"
+        if value == 255 and self.high < 200 and set(self.columns) & set(LABEL_COLUMNS):
+            return "the usual mark of a label to ignore, or of a mask's foreground"
+        return None
+
     def size_needed(self, largest: float | None) -> int | None:
         """The bound that would let ``largest`` pass, where a larger one would."""
         if self.bound is None or largest is None or not self.high < largest < math.inf:
+            return None
+        if self.marker_meaning(largest):
             return None
         return self.bound + int(largest - self.high)
 

@@ -83,6 +83,8 @@ def _sizes(test: Totals) -> list[str]:
             lines.append(f"{lowest}, so the values seem to count from {show(test.lowest)}: subtract 1 from each.")
         else:
             lines.append(f"{lowest}.")
+    if meaning := criterion.marker_meaning(extremes.highest):
+        lines.append(f"{show(extremes.highest)} is {meaning}, so a larger size is not the fix.")
     if size := test.size_needed:
         lines.append(f"To take {show(extremes.highest)} as it is, the size must grow from {criterion.bound} to {size}.")
     return lines

@@ -279,6 +279,11 @@ def test_a_flat_file_that_leaves_its_type_open_needs_dtype(tmp_path):
     assert "not a type of number" in failure(foreign, TOKENS, dtype="object")
 
 
+@pytest.mark.parametrize(("offender", "size"), [(600, 601), (65535, None), (65436, None)])
+def test_no_table_is_to_grow_for_a_wrapped_negative(tmp_path, offender, size):
+    assert totals(flat_file(tmp_path / "a.bin", "uint16", offender), replace(TOKENS, bound=512)).size_needed == size
+
+
 def test_the_header_of_a_flat_shard_is_no_offender(tmp_path):
     header = np.array([20240520, 1, 600_000, *[0] * 253], np.int32).tobytes()
     assert hits(flat_file(tmp_path / "a.bin", "uint16", 512, header=header), TOKENS, ("offset",)) == [(550_001,)]
