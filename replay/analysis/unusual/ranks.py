@@ -41,7 +41,8 @@ def _waited_in(rank: Rank) -> str:
     own_files = {os.path.basename(line.file) for line in sources_of(rank).lines}
     own = [place for place, _, _ in frames if place.rpartition(":")[0] in own_files]
     innermost = frames[-1][0]
-    function = next((name for _, _, name in reversed(frames) if not name.startswith("_")), "a collective")
+    functions = [name for _, _, name in frames]
+    function = "backward" if "backward" in functions else functions[-1]  # below it lie only hooks and the engine
     if own and own[-1] != innermost:
         return f"in {function}, called from {own[-1]}"
     return f"at {innermost}"
