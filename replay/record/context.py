@@ -1,4 +1,4 @@
-"""What surrounds a model call: the process, the trainer, generation and the random generators."""
+"""Describe the job's process: its rank, its libraries and its GPU."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from .. import torchapi
-from ..cuda.failures import is_device_failure as is_device_failure
 from ..frameworks.launchers import JOB_VARIABLES, RANK_VARIABLES, RESTART_VARIABLES, SIZE_VARIABLES
 from ..frameworks.libraries import LIBRARIES
 from ..store.records import Gpu, RankRecord

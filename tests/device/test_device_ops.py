@@ -35,6 +35,23 @@ def test_each_draw_on_the_device_is_a_suspect(on_device, investigate):
     assert {suspect["module"] for suspect in report["suspects"]} == {f"tables.{name}" for name in DRAWS}
 
 
+def test_a_draw_on_the_default_device_is_a_suspect(on_device, investigate):
+    job = """
+        class Noisy(Net):
+            def forward(self, ids):
+                return super().forward(ids), self.table(torch.randint(5001, (2,)))
+
+        torch.set_default_device("cuda")
+        model = Noisy()
+        model.table = nn.Embedding(5000, 1)
+        for batch in ids.cuda().split(4):
+            model(batch)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    on_device(job, env=SILENT_DEATH)
+    assert [suspect["module"] for suspect in investigate().report()["suspects"]] == ["table"]
+
+
 def test_calls_that_concern_only_the_device_change_no_verdict(on_device, investigate):
     job = """
         class Streamed(Net):

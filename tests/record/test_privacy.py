@@ -132,3 +132,17 @@ def test_a_config_keeps_no_variable(monkeypatch, report_of, folder):
     model = llama(mirrors=[os.environ["THING"]])
     assert report_of(lambda: model(token_rows(bad=[1])))["verdict"] == "reproduced"
     assert b"PLANTED" not in stored_bytes(folder)
+
+
+def test_a_call_keeps_no_secret_in_its_inputs_or_its_state(monkeypatch, report_of, folder):
+    monkeypatch.setenv("THING", "PLANTED-variable")
+    model = Custom(lambda self, batch: self.table(batch["ids"] * bool(self.held)))
+    model.held = "nothing yet"
+
+    def job():
+        model({"ids": torch.tensor([3]), "url": "https://example.invalid/1.png?sig=PLANTED"})
+        model.held = f"db/{os.environ['THING']}"
+        model({"ids": torch.tensor([4]), "api_key": "PLANTED-input"})
+
+    assert report_of(job)["verdict"] == "reproduced"
+    assert b"PLANTED" not in stored_bytes(folder)

@@ -95,7 +95,7 @@ def dump_skeleton(
     inputs = sorted(input_classes, key=repr)
     classes = {*map(own_class, modules.values()), *inputs}
     others = [model for step in steps for model in map(unwrap, models_in(step)) if model is not modules[""]]
-    patched = patched_methods(classes)
+    patched = [*patched_methods(classes), *_default_device()]
     names = {*_ENTRY_POINTS, *(cls.__name__ for cls in inputs)}
     siblings = {name: module for name, module in list(sys.modules.items()) if is_user_module(name)}
     with contextlib.ExitStack() as cleanup:
@@ -170,7 +170,7 @@ class _CappedFile(io.BytesIO):
 
 
 class _Reducer:
-    """Mixed in above cloudpickle's pickler."""
+    """Decides how each value of a model is pickled. It is mixed in above cloudpickle's pickler."""
 
     def prepare(self, names: set[str], parameters_of: Callable[[Module], dict[str, Any]], root: str) -> None:
         self.skeleton = Skeleton()
@@ -370,6 +370,13 @@ class _Reducer:
 def _raw(cls: Any, base: type, state: RawState) -> Any:
     """A reduction that runs none of the class's own code, here or when it loads."""
     return Provided("new"), (cls, base), tuple(state), None, None, Provided("set state")
+
+
+def _default_device() -> list[tuple[Any, str, Any]]:
+    """Where torch keeps what `set_default_device` was given. It decides where a draw is made."""
+    devices = sys.modules.get("torch.utils._device")
+    device = getattr(devices, "CURRENT_DEVICE", None)
+    return [(devices, "CURRENT_DEVICE", device)] if device and device.type == "cuda" else []
 
 
 def _named_custom_ops(names: set[str]) -> list[tuple[Any, str, Any]]:

@@ -107,7 +107,7 @@ def _is_available(depth: int = 1) -> bool:
 
 @contextlib.contextmanager
 def pretend_cuda(gpu: Gpu | None) -> Iterator[None]:
-    """Without ``gpu`` the job had none, and only calls that are harmless there too are answered."""
+    """Patch `torch.cuda` for one pass. Without ``gpu``, only calls that need none are answered."""
     answers: dict[str, Any] = dict(LEGACY_TYPES)
     answers |= dict.fromkeys(_functions_named(_IDLE), _nothing)
     answers |= dict.fromkeys(("device", "device_of", "stream", "Stream", "current_stream", "default_stream"), Stream)

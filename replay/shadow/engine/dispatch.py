@@ -18,7 +18,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,6 +31,16 @@ from .conditions import implications_of
 from .fallback import Answer, Fallback
 from .guesses import Guesses
 from .ledger import Ledger
+from .op_facts import (
+    HOST_TESTS,
+    calls_asserting_ops,
+    facts_of,
+    is_mask,
+    is_sized_by_data,
+    only_computes,
+    sizing_operands,
+)
+from .op_facts import OpFacts as OpFacts
 from .placement import Placement
 from .ranges import RANGES, Call, dtype_range, fit, union
 from .shapes import TensorMeta, Unreplayable, hands_on, map_leaves, predict, tensors_in
@@ -49,46 +58,7 @@ _SHAPED_LIKE = {
     **dict.fromkeys(("ones_like", "new_ones"), 1),
     **dict.fromkeys(("full_like", "new_full"), None),
 }
-_SIZED_BY_DATA = frozenset(
-    ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount", "_pack_padded_sequence")
-)
-# Their kernels call asserting ops, on CUDA if not here. The job's recorder sees those, and a replay does not.
-_INDEX_INSIDE = (
-    *("_unique", "unique_", "isin", "median", "nanmedian", "mode", "topk", "sort", "kthvalue", "randperm"),
-    *("linalg_", "_linalg_", "_embedding_bag", "_ctc", "masked_select", "_pack_padded", "mkldnn_rnn"),
-    *("_sparse", "_coalesce", "_to_sparse", "_to_dense", "_unsafe_index", "_unsafe_masked"),
-)
-# In deterministic mode, torch computes these by indexing on CUDA alone.
-_INDEX_INSIDE_IF_DETERMINISTIC = ("upsample_", "replication_pad", "reflection_pad")
 _HALF = (torch.float16, torch.bfloat16)
-_HOST_TESTS = frozenset(("equal", "allclose", "is_nonzero", "is_set_to"))
-
-
-@dataclass(frozen=True)
-class OpFacts:
-    name: str  # without the underscore of an in-place op
-    arguments: list[str]
-    written: list[str]
-    is_view: bool
-    is_random: bool
-    is_composite: bool
-    is_foreign: bool  # a library registered it
-
-
-@functools.cache
-def facts_of(op: torchapi.Op) -> OpFacts:
-    name = torchapi.op_name(op)
-    is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name and "rnn" not in name
-    names, written = torchapi.argument_names(op), torchapi.written_arguments(op)
-    return OpFacts(
-        name.rstrip("_"),
-        names,
-        written,
-        torchapi.returns_view(op),
-        is_random,
-        torchapi.is_composite(op),
-        op.namespace not in ("aten", "prim", "prims", "profiler"),
-    )
 
 
 def extremes(tensor: Tensor) -> Range | None:
@@ -99,6 +69,8 @@ def extremes(tensor: Tensor) -> Range | None:
 
 
 class Engine(torchapi.TorchDispatchMode):
+    """The dispatch mode of one pass. Every op of the model goes through it."""
+
     def __init__(self, ledger: Ledger, guesses: Guesses, tape: Tape, on_host: bool, gpu: int = 0) -> None:
         self.placement = Placement(None if on_host else gpu)
         self.zeroes_empty = False  # otherwise `torch.empty` holds a filler
@@ -120,7 +92,7 @@ class Engine(torchapi.TorchDispatchMode):
         return False  # otherwise torch wraps the handler, and imports Dynamo to do it
 
     def contents(self, tensor: Tensor) -> Contents | None:
-        """None for an exact tensor."""
+        """What is known of the tensor's values. None for an exact tensor."""
         if isinstance(tensor, Unknown):
             return tensor.contents
         if tensor.is_meta:
@@ -174,7 +146,7 @@ class Engine(torchapi.TorchDispatchMode):
                 self.placement.put(tensors_in(result), any(map(self.placement.is_on_device, inputs)))
             if facts.is_foreign:
                 self.step_over(op.name(), dict(zip(facts.arguments, args), **kwargs))
-            elif _calls_asserting_ops(facts):
+            elif calls_asserting_ops(facts):
                 self.ledger.stepped_over(None, may_assert=False)
             return result
 
@@ -218,7 +190,7 @@ class Engine(torchapi.TorchDispatchMode):
         return result
 
     def forget_values(self, tensor: Tensor) -> None:
-        """For memory that a kernel may have written, which did not run."""
+        """Make a tensor unknown, since a kernel that did not run here may have written to it."""
         with torchapi.unobserved():
             contents = self._made_unknown(tensor)
             self._count_writes([tensor])
@@ -259,7 +231,7 @@ class Engine(torchapi.TorchDispatchMode):
             exact = all(self.contents(tensor) is None for tensor in inputs)
         rule = rules_by_op().get(op)
         if self.has_spared and not facts.is_view and any(map(is_spared, inputs)):
-            if rule or facts.written or not _only_computes(facts, args, kwargs):
+            if rule or facts.written or not only_computes(facts, args, kwargs):
                 raise ValuesNeeded
             return self._spare(op, args, kwargs, inputs)
         if rule:
@@ -314,7 +286,7 @@ class Engine(torchapi.TorchDispatchMode):
         if facts.name in EMPTY_OPS:  # leftover memory would make a replay differ from run to run
             op = functools.partial(_filled, self._filler(result.dtype), op)
             result.fill_(self._filler(result.dtype))
-        self.tape.add_op(op, referred, inputs, result, _is_sized_by_data(facts, args, kwargs))
+        self.tape.add_op(op, referred, inputs, result, is_sized_by_data(facts, args, kwargs))
         return result
 
     def _filler(self, dtype: torch.dtype) -> int:
@@ -334,10 +306,10 @@ class Engine(torchapi.TorchDispatchMode):
     def _run_on_shapes(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         if facts.name == "_local_scalar_dense":
             return self.read_scalar(args[0])
-        if facts.name in _HOST_TESTS:
+        if facts.name in HOST_TESTS:
             return self._branch(False)
         named = dict(zip(facts.arguments, args), **kwargs)
-        sizers = _sizing_operands(facts, named) if _is_sized_by_data(facts, args, kwargs) else []
+        sizers = sizing_operands(facts, named) if is_sized_by_data(facts, args, kwargs) else []
         if sizers:
             return self._run_sized_by_data(op, facts, args, kwargs, named, sizers)
         if facts.name == "_is_all_true" and self.range_of(args[0]) != (0, 0):
@@ -530,12 +502,6 @@ def _results_if_large(op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tens
     return metas
 
 
-def _calls_asserting_ops(facts: OpFacts) -> bool:
-    if facts.name.startswith(_INDEX_INSIDE_IF_DETERMINISTIC):
-        return torch.are_deterministic_algorithms_enabled()
-    return facts.name.startswith(_INDEX_INSIDE)
-
-
 def has_indices(value: Any) -> bool:
     return any(tensor.dtype in (torch.int64, torch.int32) and tensor.numel() for tensor in tensors_in(value))
 
@@ -547,14 +513,8 @@ def _end_of_offsets(vector: Tensor) -> int | None:
     return int(vector[-1])
 
 
-def _only_computes(facts: OpFacts, args: Any, kwargs: Any) -> bool:
-    """Whether the op's values go nowhere but into the values of its result."""
-    is_read = facts.name == "_local_scalar_dense" or facts.name in _HOST_TESTS
-    return not (is_read or facts.is_random or facts.is_foreign or _is_sized_by_data(facts, args, kwargs))
-
-
 def _may_be_spared(op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> bool:
-    if facts.is_view or facts.written or len(inputs) < 2 or not _only_computes(facts, args, kwargs):
+    if facts.is_view or facts.written or len(inputs) < 2 or not only_computes(facts, args, kwargs):
         return False
     return is_worth_sparing(_results_if_large(op, args, kwargs, inputs, FEWEST_SPARED_ELEMENTS), inputs)
 
@@ -572,22 +532,6 @@ def _count_true(mask: Tensor) -> int:
     return int(mask.count_nonzero())
 
 
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _is_sized_by_data(facts: OpFacts, args: Any, kwargs: Any) -> bool:
-    if facts.name == "index":
-        return any(map(_is_mask, args[1]))
-    return facts.name in _SIZED_BY_DATA or (facts.name == "repeat_interleave" and kwargs.get("output_size") is None)
-
-
-def _sizing_operands(facts: OpFacts, named: dict[str, Any]) -> list[Tensor]:
-    if facts.name == "index":
-        return list(filter(_is_mask, named["indices"]))
-    return [named.get("mask", named.get("lengths", next(iter(named.values()))))]
-
-
 @hands_on
 def _masked_meta(facts: OpFacts, named: dict[str, Any], stand_in: Callable[[Tensor], Tensor]) -> TensorMeta:
     table = named["self"]
@@ -597,7 +541,7 @@ def _masked_meta(facts: OpFacts, named: dict[str, Any], stand_in: Callable[[Tens
         return TensorMeta.dense([_count_true(mask) * copies], table.dtype)
     indices: list[Tensor | None] = []
     for index in named["indices"]:
-        if _is_mask(index):
+        if is_mask(index):
             if index.shape != table.shape[len(indices) : len(indices) + index.dim()]:
                 raise IndexError(f"a mask of shape {list(index.shape)} does not fit a tensor of {list(table.shape)}")
             indices += [torch.empty(_count_true(stand_in(index)), dtype=torch.long, device="meta")] * index.dim()

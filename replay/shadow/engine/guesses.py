@@ -1,4 +1,9 @@
-"""Where Python reads an unknown value, the replay must guess. Guesses are logged, so that others can be tried."""
+"""Answer Python where it reads an unknown value, as in ``if scores.max() > 0``.
+
+The answer is a guess, so nothing that follows from it is evidence. Each guess is logged by its line,
+and the pass runs again with the other answer there, or with the ends of the number's range. A result
+stands only if every such pass leads to it: see outcomes.py.
+"""
 
 from __future__ import annotations
 

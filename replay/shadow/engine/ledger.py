@@ -25,6 +25,8 @@ class WouldAssert(BaseException):
 
 @dataclass
 class Ledger:
+    """The asserting ops of one pass, each with what its rule decided."""
+
     module_names: dict[int, str]
     stop_at_fault: bool = True
     checks: list[Passed] = field(default_factory=list)  # those that passed, and then the fault's site
@@ -50,7 +52,7 @@ class Ledger:
         tape: Tape,
         on_host: bool,
     ) -> bool:
-        """Whether the op's CPU kernel may run."""
+        """Enter one operand, and return whether the op's CPU kernel may run."""
         site = Site(self.renamed or rule.op, *self._place(), limit.name)
         if not is_exact:
             self._judge_range(rule, limit, limit.span_of_values(known), site, guessed)
@@ -96,7 +98,7 @@ class Ledger:
         self.checks.append(check)
 
     def stepped_over(self, name: str | None, may_assert: bool) -> None:
-        """``name`` is None for a kernel that is not worth a mention."""
+        """Enter a kernel whose inner ops the replay does not see. Without a ``name``, no report mentions it."""
         self.trail.append(None)
         self.hiding_lines.add(nearest_source(sys._getframe(), ""))
         if name is not None:

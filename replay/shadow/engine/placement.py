@@ -16,11 +16,11 @@ from .unknown import Unknown
 
 
 class Placement:
-    """It goes by storage, so views and aliases agree. For a job without a GPU, nothing is ever on the device."""
+    """Where each tensor lay in the job. It goes by storage, so views and aliases agree."""
 
     def __init__(self, gpu: int | None) -> None:
         self.device = None if gpu is None else torch.device("cuda", gpu)
-        # Autocast's dtype for the ops that are arriving. The stage reads it, since the dispatcher hides it from them.
+        # Autocast's dtype for the arriving ops. The function mode sets it, as the dispatcher hides it.
         self.lower_dtype: torch.dtype | None = None
         self._on_device: dict[int, StorageWeakRef] = {}  # a weak reference keeps a storage's id from being reused
 

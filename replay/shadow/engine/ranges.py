@@ -1,7 +1,13 @@
-"""Carry value ranges through ops on unknown tensors: ``argmax`` over 8 experts is within 0..7, whatever the weights.
+"""Carry value ranges through ops on unknown tensors.
 
-Each entry maps an op to the range of its outputs. None means that anything is possible, NaN included.
-A range that is too narrow clears a faulty job, so tests/shadow/test_ranges.py demands a case for every entry.
+Many indices depend on the weights and still cannot be out of bounds: ``argmax`` over 8 experts is
+within 0..7, whatever the weights are. So each unknown tensor has the least and the greatest value that
+it can hold, and each entry here maps an op's arguments to the range of its outputs. None means that
+anything is possible, NaN included, and is what an op without an entry gives.
+
+A range may be too wide, which only leaves an op undecided. One that is too narrow clears a faulty job.
+So the entries allow for rounding and wrapping (arithmetic.py), and tests/shadow/test_ranges.py demands
+a case for each.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ class Contents:
 
 
 class Unknown(Tensor):
-    """It claims the CPU, so that ``arange(n, device=h.device)`` and ``labels.to(h.device)`` stay exact."""
+    """A tensor without values. It claims the CPU, so that ``labels.to(h.device)`` stays exact."""
 
     contents: Contents
     stand_in: Tensor | None = None  # plausible integers, for where a shape depends on them. Never evidence.

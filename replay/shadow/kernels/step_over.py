@@ -1,9 +1,15 @@
-"""Where a module cannot run here, give its output's shape. What it computes from weights is unknown anyway."""
+"""Step over a module that cannot run here, such as a quantised layer or a fused norm.
+
+What such a module computes from its weights is unknown anyway, so only its output's shape is needed.
+That comes from the outline which the job recorded of its first call, or else from the sizes that the
+module states. A module that runs index code, or gets indices, leaves a gap.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,11 +27,13 @@ from ..engine.shapes import Unreplayable
 from ..engine.unknown import unknown
 from ..model.inputs import Decoder
 from ..model.rebuild import Shadow
-from ..stops import describe_stop, headline
+from ..stops import branch_that_raised, describe_stop, headline
+
+_ABOUT_THE_MACHINE = re.compile(r"cuda|gpu|cpu|device|kernel|triton|install|compil|extension|^$", re.IGNORECASE)
 
 
-class Stepper:
-    """Wraps the forward of each foreign module."""
+class KernelFallback:
+    """Wraps the forward of each module that may hold a kernel, and answers for it where it fails."""
 
     def __init__(self, shadow: Shadow) -> None:
         self._outlines = shadow.outlines
@@ -52,8 +60,8 @@ class Stepper:
                 if self._pass is None:
                     raise
                 engine, target, job_error = self._pass
-                step = _Step(module, name, self._outlines.get(name), engine, job_error)
-                output = None if name == target else step.over((*args, *kwargs.values()), error)
+                call = _FailedCall(module, name, self._outlines.get(name), engine, job_error)
+                output = None if name == target else call.output((*args, *kwargs.values()), error)
                 if output is None:
                     raise
                 return output
@@ -61,14 +69,19 @@ class Stepper:
         return run
 
 
-class _Step:
+class _FailedCall:
+    """One call of a module, which raised."""
+
     def __init__(
         self, module: Module, name: str, outline: Outline | None, engine: Engine, job_error: str | None
     ) -> None:
-        self._module, self._name, self._outline = module, name, outline
-        self._engine, self._job_error = engine, job_error
+        self._module = module
+        self._name = name
+        self._outline = outline
+        self._engine = engine
+        self._job_error = job_error
 
-    def over(self, arguments: tuple[Any, ...], error: Exception) -> Any:
+    def output(self, arguments: tuple[Any, ...], error: Exception) -> Any:
         """The module's output, or None where ``error`` must stand."""
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         output = self._output_for(tensors, error) if tensors and self._is_the_replays_fault(error) else None
@@ -76,11 +89,15 @@ class _Step:
         return output
 
     def _is_the_replays_fault(self, error: Exception) -> bool:
-        """Not if the job raised it too, nor if the model's own code did so on purpose."""
+        """Whether ``error`` comes from running here, and is not one that the job would raise too."""
         if self._job_error and self._job_error.startswith(headline(error)):
             return False
         stop = describe_stop(error)
-        return stop.gap.kind != "internal" and not (stop.raised and not _came_from_a_foreign_library(error))
+        if stop.gap.kind == "internal":
+            return False
+        if stop.raised:
+            return _came_from_a_foreign_library(error) and _misses_a_kernel(error)
+        return branch_that_raised(error, False, self._engine.guesses.latest) is None
 
     def _output_for(self, tensors: list[Tensor], error: Exception) -> Any:
         state = vars(self._module)
@@ -102,6 +119,14 @@ class _Step:
             return None
         self._engine.step_over(self._name, {str(n): tensor for n, tensor in enumerate(tensors)}, ran_index_code)
         return output
+
+
+def _misses_a_kernel(error: BaseException) -> bool:
+    """Whether a library's `raise` is about this machine, as opposed to the model's input."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(package_of(frame.f_globals.get("__name__")) in KERNEL_LIBRARIES for frame in frames):
+        return True
+    return isinstance(error, (ImportError, NotImplementedError)) or bool(_ABOUT_THE_MACHINE.search(str(error)))
 
 
 def _came_from_a_foreign_library(error: BaseException) -> bool:
@@ -149,3 +174,6 @@ def _resized(shape: list[int], before: Sequence[list[int]], now: Sequence[list[i
             return [*new[:-1], shape[-1]]
     only_the_batch_changed = all(old[1:] == new[1:] for old, new in zip(before, now))
     return [now[0][0], *shape[1:]] if only_the_batch_changed and shape[:1] == before[0][:1] else None
+
+
+Stepper = KernelFallback  # until rig.py has moved
