@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from ..finding import Extremes, Finding, Gap, Site, Undecided
 from ..store.records import AuditRecord, CallRecord, Gpu
 from .derivation.result import Derivation
 from .edits import Edit
+from .kernel_calls import KernelArgument as KernelArgument
+from .kernel_calls import KernelCall as KernelCall
 
 if TYPE_CHECKING:
     import numpy as np
@@ -111,23 +113,6 @@ class Difference:
 
     what: str
     site: Site | None  # the replay's op, where that is what differs
-
-
-class KernelArgument(NamedTuple):
-    """A tensor that a custom kernel was given."""
-
-    name: str  # of the parameter, or "" where that is unknown
-    shape: tuple[int, ...]
-    offsets_end: int | None  # its last value, if it is known to be a row of integers that never decrease
-
-
-class KernelCall(NamedTuple):
-    """A call of a kernel that cannot run here."""
-
-    kernel: str
-    module: str | None
-    source: str | None
-    arguments: tuple[KernelArgument, ...]
 
 
 @dataclass

@@ -115,14 +115,14 @@ def dump_skeleton(
             pickler.prepare(names, parameters_of, root)
             imported = {name: module for name, module in siblings.items() if name in names and "main__" not in name}
             bundle = {"model": modules[""], "classes": inputs, "imports": imported}
-            bundle["patched"] = [*patched, *_named_custom_ops(names)]
-            pickler.dump(bundle | {"steps": list(steps), "others": others})
+            custom_ops = _named_custom_ops(names)
+            pickler.dump(bundle | {"patched": [*patched, *custom_ops], "steps": list(steps), "others": others})
             pickler.dump(list(pickler.skeleton.functions))
             classes |= pickler.classes
             names |= pickler.mentioned
             close_over(names, classes)
             left_out = pickler.trimmed | siblings.keys() - imported.keys() - {"__main__", "__mp_main__"}
-            if not left_out & names and len(bundle["patched"]) == len(patched) + len(_named_custom_ops(names)):
+            if not left_out & names and len(custom_ops) == len(_named_custom_ops(names)):
                 break
     skeleton, masker = pickler.skeleton, pickler.masker
     for name in modules:

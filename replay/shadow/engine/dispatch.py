@@ -26,7 +26,7 @@ from torch import Tensor
 from ... import torchapi
 from ...cuda.autocast import POLICIES
 from ...cuda.rules import rules_by_op
-from ..protocol import KernelArgument
+from ..kernel_calls import KernelArgument
 from .conditions import implications_of
 from .fallback import Answer, Fallback
 from .guesses import Guesses

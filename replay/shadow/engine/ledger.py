@@ -14,7 +14,7 @@ from ...cuda.rules import Rule
 from ...cuda.summary import total_of
 from ...finding import Extremes, Finding, Passed, Site, Undecided
 from ...frameworks.callsite import nearest_source, running_modules, user_source
-from ..protocol import KernelArgument, KernelCall
+from ..kernel_calls import KernelArgument, KernelCall
 from .tape import Tape
 from .unknown import Range
 

@@ -1,1 +1,1 @@
-"""Step over kernels that cannot run here, and still run the index code around them."""
+"""Stand-ins for kernels that cannot run here, so that the index code around them still does."""
