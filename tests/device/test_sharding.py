@@ -1,5 +1,6 @@
 """FSDP2 and tensor parallelism under the real torchrun, on two ranks, or on one where there is one GPU."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,11 @@ def command(strategy, fault):
     return ["torchrun", "--standalone", f"--nproc_per_node={RANKS}", *DEVICE_RUNNER, JOB, strategy, fault]
 
 
+def losses(done):
+    """gloo and NCCL may print too, in any order."""
+    return re.findall(r"loss (0x\S+)", done.stdout)
+
+
 @pytest.mark.slow
 @pytest.mark.wheel
 @pytest.mark.parametrize("strategy", ["fsdp2", "tensor-parallel"])
@@ -22,7 +28,7 @@ def test_a_healthy_job_has_the_same_losses_and_is_cleared(strategy, tmp_path, in
     bare = run(command(strategy, "none"), tmp_path, DEVICE_ENVIRONMENT)
     captured = capture(command(strategy, "none"), tmp_path, "--keep", env=DEVICE_ENVIRONMENT)
     assert (bare.returncode, captured.returncode) == (0, 0), bare.stderr + captured.stderr
-    assert "loss 0x" in bare.stdout and captured.stdout == bare.stdout
+    assert losses(bare) and losses(captured) == losses(bare)
     report = investigate().report()
     assert report["verdict"] == "not-reproduced", report["summary"]
     assert len(report["ranks"]) == RANKS
