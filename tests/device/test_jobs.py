@@ -228,7 +228,7 @@ AUTOCAST_CALLS = (
 def test_autocast_is_cudas(tmp_path):
     """The device runs torch's own autocast kernels, so it is the oracle for our table."""
     from replay.shadow.device.cuda_calls import pretend_cuda
-    from replay.shadow.device.stage import Stage
+    from replay.shadow.device.fake_cuda import FakeCudaMode
     from replay.shadow.engine.dispatch import Engine
     from replay.shadow.engine.guesses import Guesses
     from replay.shadow.engine.ledger import Ledger
@@ -246,6 +246,6 @@ def test_autocast_is_cudas(tmp_path):
     name = script(tmp_path, f"{source}    print(*dtypes, sep='\\n')")
     real = run(["python", *DEVICE_RUNNER, name], tmp_path, DEVICE_ENVIRONMENT)
     engine, replayed = Engine(Ledger({}), Guesses(), Tape({}), on_host=False), {"print": lambda *_, **__: None}
-    with pretend_cuda(Gpu()), engine, Stage(engine):
+    with pretend_cuda(Gpu()), engine, FakeCudaMode(engine):
         exec((tmp_path / name).read_text(), replayed)
     assert replayed["dtypes"] == real.stdout.splitlines(), real.stderr
