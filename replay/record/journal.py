@@ -142,7 +142,7 @@ class Journal:
         step pushes an old one out of the ring. None runs for bytes behind an assert.
         """
         device = first_device(tensors)
-        stream = None if device is None else torchapi.current_stream_of(device)
+        stream = torchapi.current_stream_of(device) if device and device.type == "cuda" else None
         self._deferred.append((tensors, receive, stream, is_awaited))
         del self._deferred[:-_MAX_DEFERRED]
 

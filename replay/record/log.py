@@ -2,8 +2,8 @@
 
 An event must be on the disk before the work that it describes, since an assert may end the process
 with no handler running. But turning it into a record is dear, and nearly every record is dropped
-unread a few steps later. So a step only appends the event to a file. Every few seconds, or few
-hundred events, they are filed together, and only the records that are still in the ring then are
+unread a few steps later. So a step only appends the event to a file. Every few seconds, or every
+thousand events, they are filed together, and only the records that are still in the ring then are
 written. While events wait, the filing state from before them is on the disk too, so `store.settle`
 can finish the work of a process that was killed.
 
@@ -47,8 +47,8 @@ from .hostcopy import Payload, host_bytes, joined, wait_until
 from .segment import Segment
 from .space import Space
 
-_MAX_UNFILED = 256
-_SEGMENT_BYTES = 4 << 20
+_MAX_UNFILED = 1024
+_SEGMENT_BYTES = 8 << 20
 _LOG_SHARE = 4  # the log takes one part in so many of the process's bytes
 _NO_STAMP = bytes(STAMP_SIZE)
 

@@ -20,6 +20,13 @@ class Spread(NamedTuple):
     second: list[int] | None = None
 
 
+class Divergence(NamedTuple):
+    """Losses that grew until the numbers overflowed."""
+
+    since: int  # the first step with a raised loss
+    losses: list[float]  # the one before that, and the latest
+
+
 @dataclass(frozen=True)
 class Birth:
     stage: Stage

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from ..finding import DerivationLine, Extremes, Finding, Phase
 from ..jsonform import Json, to_json
 from .format import MAX_RANKS
-from .nan import Birth, Lasted
+from .nan import Birth, Divergence, Lasted
 from .origin import Origin
 from .tree import StoredTensors, Tree, check_shape, check_tree
 
@@ -410,7 +410,7 @@ class NanRecord(Record):
     since: int | None = None  # an earlier step that it may belong to
     fault_step: int | None = None
     spoiled: list[str] = field(default_factory=list)  # weights or running statistics
-    rising_losses: list[float] = field(default_factory=list)  # where training diverged before it
+    divergence: Divergence | None = None
 
 
 @dataclass(eq=False, kw_only=True)

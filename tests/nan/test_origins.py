@@ -1,10 +1,12 @@
 """Each kind of birth. Under --no-sync the graph has gone by the time that a flag is read."""
 
 import json
+import types
 
 import pytest
 
 import replay
+from replay.record.nan.tracker import NanTracker
 from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, JOBS, picked, rows, run
 
 RUNS = {"host": ([], [], {}), "device": (DEVICE_RUNNER, [], DEVICE_ENVIRONMENT)}
@@ -79,6 +81,24 @@ def test_a_nan_after_growing_losses_is_divergence(scenes, investigate):
     origin = investigate(scenes[0] / "diverged").report()["nan_origin"]
     assert "Training diverged" in origin["summary"] and "learning rate" in origin["fixes"][0]
     assert origin["samples"] == []
+
+
+@pytest.mark.parametrize(
+    ("losses", "since"),
+    [
+        ([3, 2, 50, 900], 2),
+        ([3, 1e9], 1),
+        ([3, 2, 2, 900], None),
+        ([1e-9, 1e-8, 0.5, 2], None),
+        ([65536 * 3] * 9, None),
+    ],
+)
+def test_what_counts_as_divergence(losses, since):
+    tracker = NanTracker(types.SimpleNamespace(step_of_call=lambda call: call))
+    for call, loss in enumerate(losses):
+        tracker.backward_ran(call, loss, None, call, None, True)
+    divergence = tracker.divergence()
+    assert (divergence and divergence.since) == since
 
 
 @pytest.mark.parametrize("name", ["healthy", "skipped", "overflows"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...diagnosis import NanOrigin, Remedy, Sample
 from ...finding import show
+from ...store.nan import Divergence
 from ..causes.cause import Cause, Fix
 from ..causes.proof import as_sentence
 from ..causes.study import FaultStudy
@@ -63,8 +64,8 @@ def cause_from(origin: Origin, study: FaultStudy) -> Cause | None:
         title, lead = f"{study.op} got index {value}, which follows from a NaN", "The index was computed from a NaN."
     else:
         title, lead = f"{study.op} got {value}", f"It was not {study.op} that made the {value}."
-    if origin.rising_losses:
-        why_now = "This batch is innocent: the loss had been growing for several batches."
+    if origin.divergence:
+        why_now = "This batch is innocent: the loss had grown before it."
     elif origin.batch is study.fault.batch:
         why_now = "It was born in this very batch."
     else:
@@ -95,8 +96,8 @@ def _how(origin: Origin) -> str:
         return f"It came in with {batch}: the model's input {birth.input} already held it."
     if birth.stage == "loaded":
         return "The weights held NaN before the first update, as they were loaded or initialised."
-    if origin.rising_losses:
-        return _diverged(origin)
+    if origin.divergence:
+        return _diverged(origin, origin.divergence)
     if birth.stage == "update":
         return _in_update(origin)
     if birth.came_in:
@@ -116,11 +117,11 @@ def _how(origin: Origin) -> str:
     return text + (" The loss was still finite." if birth.stage == "backward" else "")
 
 
-def _diverged(origin: Origin) -> str:
-    first, *latest = (f"{loss:.3g}" for loss in origin.rising_losses)
+def _diverged(origin: Origin, divergence: Divergence) -> str:
+    first, *latest = (f"{loss:.3g}" for loss in divergence.losses)
     return (
-        f"Training diverged: the loss grew from {first} to {', then '.join(latest)}, until the numbers overflowed in "
-        f"batch {origin.step}. That points at the learning rate, and at no sample."
+        f"Training diverged: from batch {divergence.since} on, the loss grew from {first} to {', then '.join(latest)}, "
+        f"until the numbers overflowed in batch {origin.step}. The usual cause is too high a learning rate."
     )
 
 
@@ -165,9 +166,14 @@ def _fixes(origin: Origin) -> list[Fix]:
         return [Fix(f"Repair or drop the samples with non-finite {field}, or fill those cells before they are used")]
     if birth.stage == "loaded":
         return [Fix("Load a checkpoint with finite weights, and initialise any parameter that it lacks")]
-    if origin.rising_losses:
+    if origin.divergence:
         clip = "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
-        return [Fix("Lower the learning rate, or warm it up"), Fix("Clip the gradients before each update", clip)]
+        outliers = Fix(f"If the rate is sound, look for extreme values in batch {origin.divergence.since}")
+        return [
+            Fix("Lower the learning rate, or warm it up"),
+            Fix("Clip the gradients before each update", clip),
+            outliers,
+        ]
     calls = origin.batch.calls if origin.batch else []
     if birth.stage == "update" and origin.watched:
         if any(sample.dtype == "float16" for call in calls for sample in call.weights):

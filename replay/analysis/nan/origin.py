@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ...diagnosis import SampleRef
 from ...store.capture import Capture
-from ...store.nan import Birth, Lasted
+from ...store.nan import Birth, Divergence, Lasted
 from ...store.rank import Batch, Rank
 from ...store.records import NanRecord
 from ..causes.study import FaultStudy
@@ -30,7 +30,7 @@ class Origin:
     samples: list[SampleRef] = field(default_factory=list)
     data: SpoiledData | None = None
     spoiled: list[str] = field(default_factory=list)  # weights or statistics
-    rising_losses: list[float] = field(default_factory=list)  # where training diverged: an early one, and the last
+    divergence: Divergence | None = None
     watched: bool = True  # the recorder saw the birth. Otherwise it is inferred from the batches.
 
 
@@ -96,7 +96,7 @@ def _first_of(recorded: list[tuple[Rank, NanRecord]], spoiled: list[str], world_
 def _described(rank: Rank, record: NanRecord, lasted: Lasted, spoiled: list[str]) -> Origin:
     birth, batch = record.birth, next((batch for batch in rank.batches if batch.step == record.step), None)
     plain = Origin(birth, rank.number, record.step, lasted, batch, record.since, spoiled=spoiled)
-    diverged = replace(plain, rising_losses=record.rising_losses)
+    diverged = replace(plain, divergence=record.divergence)
     if batch is None or birth.stage in ("loaded", "update"):
         return diverged
     samples = samples_of(batch, birth.spreads)
@@ -106,7 +106,7 @@ def _described(rank: Rank, record: NanRecord, lasted: Lasted, spoiled: list[str]
         in_these_rows = (d for d in spoiled_data(batch) if samples and set(samples) <= set(d.samples))
         anywhere = iter(spoiled_data(batch) if birth.input else () if samples else unusual_data(rank, batch))
         data = next(in_these_rows, None) or next(anywhere, None)
-    if record.rising_losses and not (data or birth.input or birth.came_in):
+    if record.divergence and not (data or birth.input or birth.came_in):
         return diverged  # the rows that overflow first are as sound as any
     return replace(plain, samples=samples or (data.samples if data else []), data=data)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import sys
@@ -10,7 +11,7 @@ from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...store.nan import FAULT_RECORD, LASTING_RECORD, NAN_MARKER, Birth, Lasted
+from ...store.nan import FAULT_RECORD, LASTING_RECORD, NAN_MARKER, Birth, Divergence, Lasted
 from ...store.records import NanRecord
 from ..journal import Journal
 from ..model.weights import Slot
@@ -21,14 +22,14 @@ _MOST_SCANS_IN_DOUBT = 1024
 _NAMES_KEPT = 20
 _LOSSES_KEPT = 64
 _MOST_SUMS = 64
-_DIVERGED = 100.0  # times the earlier losses
+_RAISED, _DIVERGED, _DIVERGED_AT_ONCE = 10.0, 100.0, 1e4  # times the earlier losses
 
 
 class Candidate(NamedTuple):
     birth: Birth
     step: int
     since: int | None = None  # an earlier step that it may belong to
-    rising_losses: tuple[float, ...] = ()
+    divergence: Divergence | None = None
 
 
 class NanTracker:
@@ -51,7 +52,7 @@ class NanTracker:
         self._streak_length = self._scans_in_doubt = 0
         self._last_backward = 0  # its call
         self._first_since_update: int | None = None
-        self._losses: deque[float] = deque(maxlen=_LOSSES_KEPT)  # the finite ones
+        self._losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES_KEPT)  # the finite ones, after their calls
         self._sums: dict[int, float] = {}  # by the slot's id
         self._weights: dict[Entry, float] = {}
         self._never_finite: set[str] = set()  # as a CRF's forbidden transitions
@@ -74,7 +75,7 @@ class NanTracker:
         if born and not loss_is_finite:
             born = self._allowing_for_weights(born)
         if loss_is_finite:
-            self._losses.append(loss)
+            self._losses.append((call, loss))
         self.has_seen_a_pass = True
         self._last_backward = call
         if self._first_since_update is None:
@@ -106,13 +107,17 @@ class NanTracker:
         if self._pending and total != before and (self._spoils_all or slot is self._pending_flag):
             self._seems_skipped = True
 
-    def rising_losses(self) -> tuple[float, ...]:
-        """If the latest losses are far above the earlier ones: one of those, and the latest."""
-        sizes = list(map(abs, self._losses))
-        usual = max(sizes[: max(1, len(sizes) // 3)], default=0.0)
-        if len(sizes) < 3 or sizes[-1] < _DIVERGED * max(usual, 1.0) or sizes[-2] < math.sqrt(_DIVERGED) * usual:
-            return ()
-        return self._losses[0], *list(self._losses)[1:][-3:]
+    def divergence(self) -> Divergence | None:
+        """None unless the latest losses are far above the earlier ones."""
+        sizes = [abs(loss) for _, loss in self._losses]
+        if len(sizes) < 2:
+            return None
+        usual = max(1.0, *sizes[: max(1, len(sizes) // 3)])
+        rising = list(itertools.takewhile(lambda entry: abs(entry[1]) >= _RAISED * usual, reversed(self._losses)))
+        if sizes[-1] < usual * (_DIVERGED if len(rising) > 1 else _DIVERGED_AT_ONCE):
+            return None
+        before = self._losses[-len(rising) - 1][1]
+        return Divergence(self._step_of(rising[-1][0]), [before, *(loss for _, loss in reversed(rising[:3]))])
 
     def _step_of(self, call: int) -> int:
         return self.journal.step_of_call(call) or 0
@@ -120,7 +125,7 @@ class NanTracker:
     def _candidate(self, birth: Birth, call: int, since: int | None = None) -> Candidate:
         step = self._step_of(call)
         earlier = None if since is None else self._step_of(since)
-        return Candidate(birth, step, earlier if earlier != step else None, self.rising_losses())
+        return Candidate(birth, step, earlier if earlier != step else None, self.divergence())
 
     def _allowing_for_weights(self, born: Candidate) -> Candidate:
         if self._loaded_with_nan and not self._losses and not born.birth.input:
@@ -221,7 +226,7 @@ class NanTracker:
             birth=born.birth,
             lasted=lasted,
             spoiled=loaded,
-            rising_losses=list(born.rising_losses),
+            divergence=born.divergence,
         )
 
     def _write(self, born: Candidate | None, lasted: Lasted | None = None, spoiled: list[str] | None = None) -> None:

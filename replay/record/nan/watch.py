@@ -309,7 +309,7 @@ class NanWatch:
         call = self._journal.calls - 1
         if found:
             self._tracker.reached_a_fault(found.birth, found.trace.call if found.trace else call)
-        elif value is not None and self._tracker.rising_losses():
+        elif value is not None and self._tracker.divergence():
             self._tracker.reached_a_fault(Birth("forward"), call)
 
 
