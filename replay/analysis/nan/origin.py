@@ -101,11 +101,16 @@ def _described(rank: Rank, record: NanRecord, lasted: Lasted, spoiled: list[str]
         return diverged
     samples = samples_of(batch, birth.spreads)
     data = None
-    if birth.from_outside or birth.stage == "backward" or not (birth.module or birth.spreads):
+    if birth.from_outside or birth.stage == "backward":
         # A NaN target that the loss masks still spoils the gradient. But some jobs mask theirs safely in each batch.
         in_these_rows = (d for d in spoiled_data(batch) if samples and set(samples) <= set(d.samples))
         anywhere = iter(spoiled_data(batch) if birth.input else () if samples else unusual_data(rank, batch))
         data = next(in_these_rows, None) or next(anywhere, None)
+    elif birth.module is None and not (birth.spreads or birth.in_loop):
+        # Only the batch is known. Data that holds NaN in other batches too may be masked safely.
+        others = [] if lasted == "losses" else [other for other in rank.batches if other is not batch]
+        usual = {found.field for other in others for found in spoiled_data(other)}
+        data = next((found for found in unusual_data(rank, batch) if found.field not in usual), None)
     if record.divergence and not (data or birth.input or birth.came_in):
         return diverged  # the rows that overflow first are as sound as any
     return replace(plain, samples=samples or (data.samples if data else []), data=data)
