@@ -172,8 +172,10 @@ def _distinct(samples: list[Offender]) -> list[Offender]:
 def _with_samples_of(first: Report, samples: list[Offender], loaders: list[LoaderCount]) -> list[Offender]:
     """A fault that took real weights to find was stopped by the guard, and only the diagnosis names its samples."""
     fault = first.fault
-    named = {sample.batch_row for sample in samples if (sample.rank, sample.step) == (fault.rank, fault.step)}
-    loader = next((count.name for count in loaders if count.phase == fault.phase), "")
+    in_step = [sample for sample in samples if (sample.rank, sample.step) == (fault.rank, fault.step)]
+    named = {sample.batch_row for sample in in_step}
+    alike = [count.name for count in loaders if count.phase == fault.phase]
+    loader = next(iter([*(sample.loader for sample in in_step), *alike, *(count.name for count in loaders)]), "")
     added = [
         Offender(
             **{field.name: getattr(sample, field.name) for field in fields(SampleRef)},
