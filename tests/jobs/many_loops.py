@@ -131,6 +131,12 @@ def by_grad():
         optimizer.step()
 
 
+def zipped():
+    for (ids, labels), (other_ids, other_labels) in zip(labelled(bad={50: 50}), labelled(bad={90: 50})):
+        loss = F.cross_entropy(scores(ids), labels.to(device))
+        (loss + F.cross_entropy(scores(other_ids), other_labels.to(device))).backward()
+
+
 def from_text():
     pairs = [(torch.randint(50, (5,)), "49" if n < 100 else "50") for n in range(120)]
     for ids, names in DataLoader(pairs, 4):

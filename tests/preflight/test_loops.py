@@ -91,3 +91,9 @@ def test_flex_attention_is_still_compiled(tmp_path):
     report = preflight(["python", *DEVICE_RUNNER, script(tmp_path, FLEX)], tmp_path, env=DEVICE_ENVIRONMENT)
     assert report["verdict"] == "clean", (report["summary"], report["output"])
     assert "flex_attention" in report["output"].partition("compiled")[2]
+
+
+@pytest.mark.slow
+def test_a_step_that_takes_two_loaders(tmp_path):
+    report = report_of("zipped", tmp_path)
+    assert (report["verdict"], rows(report), open_questions(report)) == ("will-assert", [50, 90], [])

@@ -73,10 +73,12 @@ class FirstSteps(Observer):
         self._call: tuple[RealStep | None, Arguments, RecordedCall] | None = None  # that is running
         self._last_step: RealStep | None = None
         self._fetching: LoaderUse | None = None
-        self._training_iterator: Any = None  # an exception would drop it before it can be read on
+        self._before_backward: dict[LoaderUse, RealStep] = {}  # steps whose calls await their backward pass
+        self._training_iterators: dict[LoaderUse, Any] = {}  # an exception would drop them before they are read on
         self._ops = LoopOps(self.end, self._is_tracing)
         self._idle_seconds = 0.0
         self._last_tick: float | None = None
+        self._last_tick_was_a_call = False
         self._is_open = False
 
     def start(self) -> None:
@@ -126,13 +128,15 @@ class FirstSteps(Observer):
         if use is not None and not use.looks_ahead:
             for step in use.steps:
                 step.is_over |= step.batch.position < use.fetched - use.held
-        self._tick(_WEIGHT_OF_FETCHES)
+        self._tick(is_call=False)
         if self.end.loop_thread not in (None, threading.get_ident()):
             return None  # this thread prefetches, and the loop is in the middle of a step
         if not (self.end.is_substituting or self._has_seen_enough()):
             return None
-        if self.end.is_substituting and self._tracer.current:
-            self._tracer.current.is_over = True
+        current = self._tracer.current
+        if self.end.is_substituting and current:
+            current.is_over = current.use is use
+            current.is_cut = not current.is_over
         can_hand = use is not None and use.trains and not use.looks_ahead
         batch = self.end.cancel_at_fetch(use if can_hand else None)
         assert use is not None
@@ -169,10 +173,9 @@ class FirstSteps(Observer):
         use.held = 0
         if self._accelerate.is_fetching:
             return
-        if (
-            use.trains and use.ran_whole and self.end.loop_thread == threading.get_ident()
-        ):  # the job must not go on to what it does after an epoch
-            self.end.cancel_at_fetch(None)
+        is_the_loops = self.end.loop_thread == threading.get_ident()
+        if is_the_loops and use.trains and use.ran_whole:
+            self.end.cancel_at_fetch(None)  # the job must not go on to what it does after an epoch
         self._tracer.current = None
 
     # Model calls
@@ -189,7 +192,7 @@ class FirstSteps(Observer):
             self.end.findings().save_now_and_then()
             given = self._tracer.arguments(args, kwargs, frame)
             step = given.owner or self._step_by_recorder(call)
-        self._tick(1.0)
+        self._tick(is_call=True)
         is_new = step is not None and not step.ran
         is_between_steps = is_new or step is None
         if not self.end.is_substituting and self._has_seen_enough(is_new=is_between_steps):
@@ -197,7 +200,9 @@ class FirstSteps(Observer):
         with self.end.our_work():
             if step and is_new:
                 self._step_began(step, call, frame)
-            self._tracer.current = self._last_step = step
+            if step and call.record.grad and not step.reached_backward:
+                self._before_backward[step.use] = self._last_step = step
+            self._tracer.current = step
             self.end.global_step = call.record.global_step
             self._call = step, given, call
 
@@ -266,17 +271,21 @@ class FirstSteps(Observer):
         self.end.updates += 1
         self._idle_seconds = 0.0
         self._last_tick = None
-        step = self._last_step
-        if step is None:
-            return
-        step.reached_backward = True
-        use = step.use
-        use.trains = True
-        self._training_iterator = use.iterator()
-        assert use.start is not None
-        left = use.start.schedule.left
-        if use.start.trainer and (use.ran_whole or (left is not None and use.steps_run >= left)):
-            self.end.cancel(is_mid_step=False)  # a trainer would now save, and call its run complete
+        steps, self._before_backward = self._before_backward, {}
+        current = self._tracer.current
+        if not steps and current and current.ran:  # its models are frozen, and the loop holds the weights
+            steps[current.use] = self._last_step = current
+        for use, step in steps.items():  # a step may take a batch of each of several loaders
+            is_in_use = use.iterator() is not None and not (step.is_over or use.ran_whole)
+            if step is self._last_step or is_in_use:
+                step.reached_backward = use.trains = True
+                self._training_iterators[use] = use.iterator()
+        step = self._last_step if steps else None
+        start = step.use.start if step and step.use.trains else None
+        if step and start and start.trainer:
+            left = start.schedule.left
+            if step.use.ran_whole or (left is not None and step.use.steps_run >= left):
+                self.end.cancel(is_mid_step=False)  # the trainer would now save, and call its run complete
 
     def _optimizer_stepped(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """A job that takes its gradients from `autograd.grad` trains with no backward pass that we hear of."""
@@ -284,16 +293,14 @@ class FirstSteps(Observer):
             self.backward_began()
             self.backward_ended()
 
-    def _tick(self, weight: float) -> None:
+    def _tick(self, is_call: bool) -> None:
+        """Count the time since the last model call or fetch as time without training."""
         now = time.monotonic()
         if self._last_tick is not None:
-            self._idle_seconds += min(now - self._last_tick, _LONGEST_COUNTED_GAP) * self._tick_weight(weight)
+            weight = 1.0 if is_call or self._last_tick_was_a_call else _WEIGHT_OF_FETCHES
+            self._idle_seconds += min(now - self._last_tick, _LONGEST_COUNTED_GAP) * weight
         self._last_tick = now
-
-    def _tick_weight(self, weight: float) -> float:
-        """The time before a fetch is a model's, if one ran on the last batch."""
-        step = self._last_step
-        return 1.0 if step and step.batch.position >= step.use.fetched - step.use.held - 1 else weight
+        self._last_tick_was_a_call = is_call
 
     def _has_seen_enough(self, is_new: bool = True) -> bool:
         end = self.end
@@ -301,7 +308,9 @@ class FirstSteps(Observer):
             return True
         training = [use for use in self._loaders.uses.values() if use.trains]
         if training:
-            has_enough = any(use.steps_run >= FIRST_STEPS for use in training) or end.updates >= _MOST_UPDATES
+            # A loop may add up the losses of several batches, or be about to take another loader's batch.
+            needed = _MOST_UPDATES if self._before_backward else FIRST_STEPS
+            has_enough = any(use.steps_run >= needed for use in training) or end.updates >= _MOST_UPDATES
             return has_enough and is_new
         if end.is_fed_by_a_peer:
             return end.updates >= FIRST_STEPS
