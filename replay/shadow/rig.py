@@ -9,7 +9,7 @@ from typing import Any
 
 from ..store.records import CallRecord
 from .engine.dispatch import Engine
-from .kernels.step_over import Stepper
+from .kernel_fallback import KernelFallback
 from .model.rebuild import Shadow
 from .model.staging import Baseline, share_idle_hooks
 from .repeats.layers import Layer, Layers
@@ -20,7 +20,7 @@ class Rig:
     def __init__(self, shadow: Shadow) -> None:
         share_idle_hooks(shadow)
         self._layers = Layers(shadow)
-        self._stepper = Stepper(shadow)
+        self._fallback = KernelFallback(shadow)
         self._skipper: Skipper | None = None
         for layer in self._layers.repeated:
             vars(layer.module)["forward"] = self._skippable(layer, layer.module.forward)
@@ -42,7 +42,7 @@ class Rig:
         skipper = Skipper(self._layers, engine)
         self._skipper = None if engine.load_weight else skipper  # with real weights, no two layers are alike
         try:
-            with self._baseline.restored(call.training), self._stepper.serving(engine, call.target, job_error):
+            with self._baseline.restored(call.training), self._fallback.serving(engine, call.target, job_error):
                 yield skipper
         finally:
             self._skipper = None

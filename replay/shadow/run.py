@@ -18,7 +18,7 @@ from .checkpoint import Checkpoint
 from .derivation.history import History
 from .device.cluster import pretend_cluster
 from .device.cuda_calls import pretend_cuda
-from .device.stage import Stage
+from .device.fake_cuda import FakeCudaMode
 from .device.wrappers import shares_of
 from .edits import Edit
 from .engine.dispatch import Engine
@@ -82,7 +82,7 @@ class Running(NamedTuple):
 
     run: Pass
     engine: Engine
-    stage: Stage
+    stage: FakeCudaMode
 
 
 def prepare_pass(run: Pass, place: JobPlace, zeroes_empty: bool) -> Running:
@@ -91,7 +91,7 @@ def prepare_pass(run: Pass, place: JobPlace, zeroes_empty: bool) -> Running:
     engine = Engine(run.ledger, run.guesses, run.tape, place.gpu is None, gpu_index)
     engine.zeroes_empty = zeroes_empty
     torchapi.load_meta_kernels()
-    return Running(run, engine, Stage(engine))
+    return Running(run, engine, FakeCudaMode(engine))
 
 
 @contextlib.contextmanager
