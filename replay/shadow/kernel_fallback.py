@@ -93,11 +93,14 @@ class _FailedCall:
         if self._job_error and self._job_error.startswith(headline(error)):
             return False
         stop = describe_stop(error)
-        if stop.gap.kind == "internal":
+        guesses = self._engine.guesses
+        if stop.gap.kind == "internal" or branch_that_raised(error, False, guesses.latest):
             return False
         if stop.raised:
             return _came_from_a_foreign_library(error) and _misses_a_kernel(error)
-        return branch_that_raised(error, False, self._engine.guesses.latest) is None
+        if guesses.lean and guesses:  # extreme guesses contradict each other, and so make ops raise
+            return isinstance(error, Unreplayable) or _misses_a_kernel(error)
+        return True
 
     def _output_for(self, tensors: list[Tensor], error: Exception) -> Any:
         state = vars(self._module)
@@ -122,7 +125,7 @@ class _FailedCall:
 
 
 def _misses_a_kernel(error: BaseException) -> bool:
-    """Whether a library's `raise` is about this machine, as opposed to the model's input."""
+    """Whether an error is about this machine, as opposed to the model's input."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if any(package_of(frame.f_globals.get("__name__")) in KERNEL_LIBRARIES for frame in frames):
         return True
