@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -55,8 +56,10 @@ class FlatRow(NamedTuple):
 
 def flatten(value: Any) -> FlatRow:
     """Return the values under nested lists. A null among lists counts as an empty one."""
-    values = [value]
-    lengths = []
+    if not isinstance(value, list):
+        return FlatRow([value], [], {type(value)})
+    values = value
+    lengths = [[len(value)]]
     while list in (types := set(map(type, values))):
         if types - {list, type(None)}:
             raise Unreadable("lists stand beside numbers")
@@ -84,7 +87,7 @@ def from_lists(rows: Mapping[int, FlatRow], count: int) -> FlatRows:
     levels = [starts_of(level) for level in lengths]
     if all(row.types <= {int, bool} for row in rows.values()):
         try:
-            return FlatRows(np.array(values, np.int64), levels, None, axes)
+            return FlatRows(np.frombuffer(array.array("q", values), np.int64), levels, None, axes)
         except OverflowError:
             pass
     # Kept as objects, so that 10 beside 10.5 is still reported as 10.

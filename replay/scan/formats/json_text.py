@@ -17,6 +17,7 @@ from .reading import copy_without_lines, lines_of, reading_text
 # Joined files keep a byte-order mark at each seam; DOS tools end a file with Ctrl-Z.
 _PADDING = " \t\n\r\f\v\ufeff\x1a\xa0"
 _BARE = "row"  # the name of the one column of rows that are no objects
+_decode = json.JSONDecoder(strict=False).decode
 
 
 def read(request: ScanRequest) -> Iterator[Chunk]:
@@ -65,7 +66,7 @@ def _first_line(request: ScanRequest) -> tuple[Any, bool]:
             if line := line.strip(_PADDING):
                 rest = iter(lambda: text.readline(LONGEST_ROW), "")
                 try:
-                    return json.loads(line, strict=False), any(more.strip(_PADDING) for more in rest)
+                    return _decode(line), any(more.strip(_PADDING) for more in rest)
                 except (ValueError, RecursionError):
                     break
     return None, False
@@ -79,7 +80,7 @@ def _filled_lines(text: IO[str], request: ScanRequest) -> Iterator[tuple[int, st
 
 def _parse(line: str, number: int, request: ScanRequest) -> Item:
     try:
-        return Item(json.loads(line.removesuffix(","), strict=False), number, len(line))
+        return Item(_decode(line.removesuffix(",")), number, len(line))
     except (ValueError, RecursionError) as error:
         raise request.bad_line(number, parse_problem(error)) from None
 
