@@ -280,11 +280,11 @@ class FirstSteps(Observer):
             if step is self._last_step or is_in_use:
                 step.reached_backward = use.trains = True
                 self._training_iterators[use] = use.iterator()
-        step = self._last_step if steps else None
-        start = step.use.start if step and step.use.trains else None
-        if step and start and start.trainer:
+        last = self._last_step if steps else None
+        start = last.use.start if last and last.use.trains else None
+        if last and start and start.trainer:
             left = start.schedule.left
-            if step.use.ran_whole or (left is not None and step.use.steps_run >= left):
+            if last.use.ran_whole or (left is not None and last.use.steps_run >= left):
                 self.end.cancel(is_mid_step=False)  # the trainer would now save, and call its run complete
 
     def _optimizer_stepped(self, optimizer: Any, args: Any, kwargs: Any) -> None:
