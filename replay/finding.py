@@ -44,6 +44,8 @@ class Allowed:
         """A mask of the values that are not allowed."""
         wide = values.astype("float64")  # or the bounds would be rounded to the array's precision
         inside = (wide >= self.low) & (wide <= self.high)
+        if self.ignore is None:
+            return ~inside
         return ~inside & (wide != self.ignore)
 
     def describe(self) -> str:
