@@ -67,6 +67,11 @@ def context_of_call() -> Context:
     return "plain" if _C._functorch.peek_interpreter_stack() is None else "transform"
 
 
+def in_fake_kernel() -> bool:
+    """Whether a fake mode is running an op's meta kernel. The mode itself is off meanwhile."""
+    return _C._meta_in_tls_dispatch_include()
+
+
 def in_compiled_autograd() -> bool:
     """It traces the hooks of a graph's nodes."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")

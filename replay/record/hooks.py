@@ -281,6 +281,8 @@ def _tap(gate: Gate, graphs: GraphHooks, op: torchapi.Op, rule: OpRule) -> Funct
     def look(
         recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType, is_captured: bool
     ) -> Exception | None:
+        if torchapi.in_fake_kernel():  # as when DTensor works out an op's sharding in torch 2.10
+            return None
         where = thread.inside or "loop"
         if is_captured:
             graphs.remember_op(recorder, rule, args, kwargs, caller, where)
