@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 
 import replay
 from tests.logs.pieces import ASSERT, ERROR, explain, traceback
-from tests.support import ROOT
+from tests.support import ROOT, SIMGPU, skip_without_its_device
 
 LOG = ASSERT + traceback()
 
@@ -108,6 +108,7 @@ model = Net().cuda()
 
 
 def test_in_a_kernel_whose_device_is_dead(tmp_path, monkeypatch):
+    skip_without_its_device([SIMGPU])
     monkeypatch.delenv("PYTEST_CURRENT_TEST")  # under pytest, ipykernel leaves the driver's stderr out of the cells
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS.values())))
     NotebookClient(notebook, timeout=300, allow_errors=True, resources={"metadata": {"path": str(tmp_path)}}).execute()

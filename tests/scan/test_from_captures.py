@@ -19,7 +19,7 @@ from replay.cli import main
 from replay.scan.commands import copy_command, rerun_command
 from tests.scan.scanning import write
 from tests.scan.test_text import chat, jsonl, make_tokenizer
-from tests.support import SAMPLE, SILENT_DEATH, SIMGPU, run
+from tests.support import SAMPLE, SILENT_DEATH, SIMGPU, run, skip_without_its_device
 
 LENGTHS = {9: 40, 20: 24, 30: 25}
 
@@ -226,6 +226,7 @@ def printed(output, start):
 
 
 def test_from_a_crashing_trl_sft_to_a_run_that_passes_by_the_printed_commands(tmp_path):
+    skip_without_its_device([SIMGPU])
     tokenizer = make_tokenizer("{% for m in messages %}{{ m.role }} {{ m.content }} {{ eos_token }} {% endfor %}")
     tokenizer.save_pretrained(tmp_path / "model")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
