@@ -29,7 +29,7 @@ from .model.inputs import Decoder
 from .model.rebuild import Shadow
 from .stops import branch_that_raised, describe_stop, headline
 
-_ABOUT_THE_MACHINE = re.compile(r"cuda|gpu|cpu|device|kernel|triton|install|compil|extension|^$", re.IGNORECASE)
+_ABOUT_THE_MACHINE = re.compile(r"cuda|gpu|cpu|device|kernel|triton|install|compil|extension", re.IGNORECASE)
 
 
 class KernelFallback:
@@ -129,7 +129,9 @@ def _misses_a_kernel(error: BaseException) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if any(package_of(frame.f_globals.get("__name__")) in KERNEL_LIBRARIES for frame in frames):
         return True
-    return isinstance(error, (ImportError, NotImplementedError)) or bool(_ABOUT_THE_MACHINE.search(str(error)))
+    if isinstance(error, (ImportError, NotImplementedError)) or _ABOUT_THE_MACHINE.search(str(error)):
+        return True
+    return isinstance(error, AssertionError) and not error.args  # a bare assert, which may be either
 
 
 def _came_from_a_foreign_library(error: BaseException) -> bool:
