@@ -192,7 +192,6 @@ def compare(step: Step, mode: Mode, seconds: float) -> tuple[np.ndarray, float]:
         _timed(step, mode, 1)
         once = _timed(step, mode, 1)
     block = max(1, min(4, round(0.25 / once)))
-    settling = int(once < 0.1)  # a step that refills caches after the switch, where that would show
     gc.collect(), gc.freeze()
     pairs: list[list[float]] = []
     mode.own_seconds, deadline = 0.0, time.monotonic() + seconds * mode.share_of_time
@@ -200,11 +199,10 @@ def compare(step: Step, mode: Mode, seconds: float) -> tuple[np.ndarray, float]:
         times = {}
         for side in (bare, mode) if len(pairs) % 2 else (mode, bare):
             with side.on():
-                if settling:
-                    _timed(step, side, 1)
+                _timed(step, side, 1)  # which refills Python's caches after the switch
                 times[side] = _timed(step, side, block)
         pairs.append([times[bare], times[mode]])
-    return np.array(pairs), mode.own_seconds / len(pairs) / (block + settling)
+    return np.array(pairs), mode.own_seconds / len(pairs) / (block + 1)
 
 
 def report(name: str, mode: str, pairs: np.ndarray, own_seconds: float = 0) -> None:

@@ -28,6 +28,8 @@ CAN_TAP = "with_keyset" in inspect.signature(torch.library.Library.impl).paramet
 OP_TYPES: tuple[type, ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 without_function_modes: Any = _C.DisableTorchFunction
 is_any_autocast_on: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
+# Whether a fake mode is running an op's meta kernel. The mode itself is off meanwhile.
+in_fake_kernel: Callable[[], bool] = _C._meta_in_tls_dispatch_include
 is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 
@@ -65,11 +67,6 @@ def context_of_call() -> Context:
     if _cuda._initialized and _cuda.is_current_stream_capturing():
         return "graph-capture"
     return "plain" if _C._functorch.peek_interpreter_stack() is None else "transform"
-
-
-def in_fake_kernel() -> bool:
-    """Whether a fake mode is running an op's meta kernel. The mode itself is off meanwhile."""
-    return _C._meta_in_tls_dispatch_include()
 
 
 def in_compiled_autograd() -> bool:

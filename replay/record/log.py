@@ -106,7 +106,11 @@ class Log:
         is_due = len(self._unfiled) >= _MAX_UNFILED or time.monotonic() >= self._budget.due
         if is_due or self._place + size + HEAD_SIZE > self._room:
             self._make_room(size, may_wait=True)
-        self._write(head, body, size)
+        self._used[-1].write(head, body, self._place, self._place + size)
+        self._place += size
+        self._entries += 1
+        if not self._has_saved_state:
+            self._save_state(self._entries - 1)
         self._unfiled.append((event, chunks, backward_passes))
         return True
 
@@ -157,7 +161,11 @@ class Log:
                 offset += start + area_starts[area]
                 chunks.append(slice(offset, offset + size))
         entry = _InFlight(self._entries, event, backward_passes, segment, chunks, stamps, is_urgent, landed)
-        self._write(head, body, entry_size)
+        self._used[-1].write(head, body, self._place, self._place + entry_size)
+        self._place += entry_size
+        self._entries += 1
+        if not self._has_saved_state:
+            self._save_state(self._entries - 1)
         self.in_flight.append(entry)
         for offset, source in copies:
             segment.tensor[offset : offset + source.numel()].copy_(source, non_blocking=True)
@@ -266,13 +274,6 @@ class Log:
         contents.max_bytes = self.allowance - self._log_bytes
         if has_shrunk:
             self._writer.retention.make_room({})
-
-    def _write(self, head: bytes, body: bytes, size: int) -> None:
-        self._used[-1].write(head, body, self._place, self._place + size)
-        if not self._has_saved_state:
-            self._save_state(self._entries)
-        self._place += size
-        self._entries += 1
 
     def _save_state(self, next_entry: int) -> None:
         writer = self._writer
