@@ -9,6 +9,7 @@ import tempfile
 import textwrap
 
 import pytest
+import torch
 
 from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, HAS_GPU, capture, picked, rows, run, script
 
@@ -128,9 +129,13 @@ def test_an_assert_in_a_compiled_kernel(job, investigate):
 
 def test_a_negative_id_is_a_fault_only_if_the_compiled_kernel_asserted(job, investigate):
     done = job("ids[95, 2] = -1; train(compiled(Net().cuda())); 1 / 0", ending="Error")
-    wrapped_around = "ZeroDivisionError" in done.stderr
     report = investigate().report()
-    assert (report["verdict"] == "reproduced") != wrapped_around, report["summary"]
+    if "ZeroDivisionError" in done.stderr:  # the id wrapped around, as Inductor has it before torch 2.13
+        assert report["verdict"] != "reproduced", report["summary"]
+    elif torch.__version__ < "2.13" and not HAS_GPU:  # it only traced, and so asserted where Inductor would not
+        assert report["verdict"] != "not-reproduced", report["summary"]
+    else:
+        assert (report["verdict"], rows(report)) == ("reproduced", [95]), report["summary"]
 
 
 HEALTHY = {

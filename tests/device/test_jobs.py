@@ -71,7 +71,7 @@ def test_mixed_precision_with_a_pinned_loader_and_a_side_stream(command_for, tmp
 
 
 @simulated_only
-def test_one_blocking_copy_a_call_and_one_an_op(on_device):
+def test_one_blocking_copy_for_a_call_an_op_and_a_backward_pass(on_device):
     done = on_device(
         """
         import simgpu
@@ -82,7 +82,7 @@ def test_one_blocking_copy_a_call_and_one_an_op(on_device):
             print(simgpu.counts()["syncs"] - before)
         """
     )
-    assert done.stdout.split() == ["3", "2", "2", "2"]  # a model's first call is also waited for
+    assert done.stdout.split() == ["5", "3", "3", "3"]  # a new model costs two more
 
 
 def test_a_job_may_forbid_syncs(on_device, investigate):
