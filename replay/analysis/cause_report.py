@@ -42,7 +42,7 @@ def report_cause(study: FaultStudy, scanned: Scanned | None, origin: Origin | No
 def _with_scan(study: FaultStudy, scanned: Scanned) -> FaultStudy:
     """Return the study with what the whole dataset holds. Every size in a fix follows the largest value."""
     finding = replace(study.finding, max=max(study.finding.max, scanned.size_needed - 1))
-    return replace(study, fault=replace(study.fault, finding=finding), lowest_in_data=getattr(scanned, "lowest", None))
+    return replace(study, fault=replace(study.fault, finding=finding), lowest_in_data=scanned.lowest)
 
 
 def _which_model(study: FaultStudy) -> str | None:
