@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .. import torchapi
-from ..record.data.loaders import LoaderTrails, Trail
+from ..record.data.loaders import LoaderTrails, Trail, follow_loaders
 from ..record.data.witness import Witness
 from ..record.encode import Encoder
 from ..record.hostcopy import host_bytes
-from ..record.patches import Patches, follow_loaders
+from ..record.patches import Patches
 from ..store.records import FetchRecord, SampleField
 from ..store.writer import Blob
 from .structure import Leaves, Path, instances_in, leaves_of, mapped

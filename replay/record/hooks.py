@@ -24,13 +24,14 @@ from ..torchapi import is_dynamo_tracing
 from . import context
 from .calls import Invocation, RunningCall, call_ended, record_call
 from .data.lineage import follow_datasets
+from .data.loaders import follow_loaders
 from .gate import NO_SPANS, Gate
 from .graph_hooks import GraphHooks
 from .model.outlines import may_hold_a_kernel
 from .model.reach import is_user_function, models_in
 from .nan.autograd import next_number
 from .operands import check_limits, readable_limits
-from .patches import Patches, follow_loaders
+from .patches import Patches
 from .recorder import Recorder
 
 Function = Callable[..., Any]

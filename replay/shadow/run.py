@@ -32,8 +32,8 @@ from .model.edits import edit_inputs, edit_model
 from .model.inputs import Decoder, input_tensors
 from .model.rebuild import Shadow
 from .model.staging import apply_state, host_random_state, surroundings
+from .prepared_model import prepared
 from .protocol import Request, Stop
-from .rig import rig_of
 from .stops import describe_stop
 
 
@@ -133,7 +133,7 @@ def at_call(
     ``blobs`` has the call's random states. What ``decoder`` has decoded is placed as it was in the job.
     """
     run, engine, _ = running
-    with rig_of(shadow).serving(engine, call, job_error) as skipper:
+    with prepared(shadow).serving(engine, call, job_error) as skipper:
         apply_state(shadow, call, decoder)
         edit_model(shadow, edits)
         engine.placement.put((t for t in shadow.constants if id(t) not in shadow.on_host), on_device=True)
@@ -150,12 +150,12 @@ def at_call(
 
 def sparing_first(shadows: list[Shadow], guesses: Guesses, run_once: Callable[[Guesses, bool], P]) -> P:
     """Run a pass that may spare large masks, and another that does not if it raises ValuesNeeded."""
-    rigs = list(map(rig_of, shadows))
-    if rigs and all(rig.may_spare for rig in rigs):
+    models = list(map(prepared, shadows))
+    if models and all(model.may_spare for model in models):
         with contextlib.suppress(ValuesNeeded):
             return run_once(guesses, True)
-        for rig in rigs:
-            rig.may_spare = False
+        for model in models:
+            model.may_spare = False
         guesses = Guesses(guesses.forced, guesses.lean, guesses.seed)
     return run_once(guesses, False)
 

@@ -6,6 +6,7 @@ import itertools
 import numbers
 import types
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from ...frameworks.peek import defines, peek
 from ...store.origin import Origin
 from ...store.records import Collation, FetchRecord
 from ..encode import qualified_name
+from ..patches import Patches
 from .lineage import origins_of
 from .witness import Witness
 
@@ -165,3 +167,42 @@ class LoaderTrails:
                 trail.requested.clear()
             # A batch sampler may reuse one list.
             trail.requested[torchapi.next_task(iterator)] = list(indices) if type(indices) is list else indices
+
+
+def follow_loaders(patches: Patches, safely: Callable[..., Any], restarted: Callable[[Trail], None]) -> None:
+    """Keep loader trails up to date. ``safely(action, *args)`` must run ``action(trails, *args)``."""
+
+    def start(trails: LoaderTrails, iterator: Any, loader: Any) -> None:
+        restarted(trails.started(iterator, loader))
+
+    def restart(trails: LoaderTrails, iterator: Any) -> None:
+        trail = trails.of(iterator)
+        if trail is not None:
+            trail.restart()
+            restarted(trail)
+
+    def wrap_init(original: Any) -> Any:
+        def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, loader, *args, **kwargs)
+            safely(start, self, loader)
+
+        return __init__
+
+    def wrap_reset(original: Any) -> Any:
+        def _reset(self: Any, *args: Any, **kwargs: Any) -> None:
+            safely(restart, self)
+            original(self, *args, **kwargs)
+
+        return _reset
+
+    def wrap_next_index(original: Any) -> Any:
+        def _next_index(self: Any) -> Any:
+            indices = original(self)
+            safely(LoaderTrails.requested, self, indices)
+            return indices
+
+        return _next_index
+
+    patches.wrap(torchapi.LoaderIterator, "__init__", wrap_init)
+    patches.wrap(torchapi.LoaderIterator, "_reset", wrap_reset)
+    patches.wrap(torchapi.LoaderIterator, "_next_index", wrap_next_index)

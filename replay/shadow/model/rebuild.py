@@ -7,7 +7,7 @@ import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -25,9 +25,6 @@ from ..device.wrappers import cast_like_fsdp
 from ..engine.unknown import unknown, unknown_parameter
 from .inputs import tensors_of, transformers_class
 from .loading import SkeletonLoader
-
-if TYPE_CHECKING:
-    from ..rig import Rig
 
 
 class CannotRebuild(Exception):
@@ -50,7 +47,7 @@ class Shadow:
     others: list[Module] = field(default_factory=list)  # further models that those run
     outlines: dict[str, Outline] = field(default_factory=dict)
     on_host: set[int] = field(default_factory=set)  # ids of the constants that were not on the GPU
-    rig: Rig | None = None  # the first pass sets it up
+    prepared: object = None  # its `PreparedModel`, which lives and dies with it
 
     def __post_init__(self) -> None:
         self.modules = dict(self.root.named_modules())

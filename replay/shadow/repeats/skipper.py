@@ -28,7 +28,7 @@ from .reads import reads_noted
 from .results import Materials, Recipe, Recipes
 from .tensors import RealTensors
 
-_CALL_A_FORWARD = (f"{OURS}.shadow.rig", "torch.nn.modules.module", "transformers.modeling_layers")
+_CALL_A_FORWARD = (f"{OURS}.shadow.prepared_model", "torch.nn.modules.module", "transformers.modeling_layers")
 _MAX_FRUITLESS_NOTES = 6  # for one kind of layer
 
 

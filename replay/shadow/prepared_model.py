@@ -16,7 +16,7 @@ from .repeats.layers import Layer, Layers
 from .repeats.skipper import Skipper
 
 
-class Rig:
+class PreparedModel:
     def __init__(self, shadow: Shadow) -> None:
         share_idle_hooks(shadow)
         self._layers = Layers(shadow)
@@ -48,7 +48,8 @@ class Rig:
             self._skipper = None
 
 
-def rig_of(shadow: Shadow) -> Rig:
-    if shadow.rig is None:
-        shadow.rig = Rig(shadow)
-    return shadow.rig
+def prepared(shadow: Shadow) -> PreparedModel:
+    """Return what is set up around ``shadow``. The first pass sets it up."""
+    if not isinstance(shadow.prepared, PreparedModel):
+        shadow.prepared = PreparedModel(shadow)
+    return shadow.prepared
