@@ -171,9 +171,11 @@ def computed_index(
         fixes.insert(0, Fix(f"Compute the index in integers or in float32, and not in {dtype}"))
     if study.trace.made_by == "loop":
         sentences.append("No sample holds it: the loop writes it over the loader's values.")
-    elif study.trace.samples and not difference and not state:
+    elif study.trace.samples and study.trace.source and not difference and not state:
         fixes.append(Fix("Correct or drop the samples that this report names"))
     fixes.append(_change_the_line(study, is_first=not fixes))
+    if not study.can_be_replayed and study.trace.source is None and study.finding.max == study.bound:
+        fixes.append(Fix(f"Or, if {study.index} is a choice that the code means to make, give it a place of its own"))
     cause = _cause(study, sentences, [*fixes, *_growth(study)], why_now or unconfirmed_difference(study))
     return Cause(cause_id, cause.title, cause.summary, cause.fixes, cause.why_now)
 
