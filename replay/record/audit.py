@@ -24,7 +24,7 @@ from ..store.records import AuditedOp, AuditRecord
 from .budget import EVIDENCE_SHARE, TimeBudget
 
 _MAX_OPS, _MAX_OPS_WITH_VALUES = 1024, 48
-_FIRST_STEPS = 3
+_FIRST_STEPS = 6  # a job that dies early has evidence of every batch
 
 
 @dataclass
