@@ -71,6 +71,4 @@ def test_a_healthy_job_is_cleared_and_says_on_what_evidence(on_device, investiga
     on_device("train(Net().cuda()); os.kill(os.getpid(), signal.SIGKILL)", env=DEVICE_ENVIRONMENT)
     report = investigate().report()
     assert report["verdict"] == "not-reproduced"
-    agreed, in_values, differed = picked(report["self_check"], "agreed agreed_in_values differed")
-    # The first three calls always leave evidence, and the others as the time budget allows.
-    assert 3 <= in_values <= agreed <= 6 and differed == 0
+    assert picked(report["self_check"], "agreed agreed_in_values differed") == (6, 6, 0)
