@@ -127,6 +127,18 @@ def test_a_setting_from_the_environment_still_steers_the_replay(monkeypatch, rep
     assert report["verdict"] == "not-reproduced", report["summary"]
 
 
+def test_a_job_that_is_named_after_its_script_keeps_that_files_name(tmp_path):
+    source = """
+        import torch
+        class Net(torch.nn.Embedding):
+            def forward(self, ids):
+                return super().forward(ids)
+        Net(3, 1)(torch.tensor([7]))
+    """
+    capture(["python", script(tmp_path, source, "nightly-tuning.py")], tmp_path, env={"JOB_NAME": "nightly-tuning"})
+    assert diagnose(tmp_path)["fault"]["source"] == "nightly-tuning.py:5"
+
+
 def test_a_config_keeps_no_variable(monkeypatch, report_of, folder):
     monkeypatch.setenv("THING", "PLANTED-variable")
     model = llama(mirrors=[os.environ["THING"]])

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import os
 import re
 import sys
 import types
@@ -42,6 +43,7 @@ class Masker:
         self._texts: set[str] = set()
         self._literals: set[str] = set()
         self._identifiers: set[str] = set()
+        self._code_files: set[str] = set()
 
     def note_text(self, text: str) -> None:
         if SHORTEST_SECRET <= len(text) <= _LONGEST_PARSED:
@@ -56,6 +58,7 @@ class Masker:
 
     def note_code(self, code: types.CodeType) -> None:
         """Bytecode does not show which name a literal has, so the source is read for that."""
+        self._code_files.add(code.co_filename)
         for constant in code.co_consts:
             for item in constant if isinstance(constant, (tuple, frozenset)) else (constant,):
                 if type(item) is str:
@@ -97,6 +100,10 @@ class Masker:
     def _is_setting(self, value: str) -> bool:
         if not reads_as_words(value):
             return False
+        # A job is often named after its script or its folder, and a report must still name those.
+        folders = {os.path.dirname(text) for text in self._texts if value in text}
+        if any(value in path for path in (*self._code_files, *filter(os.path.isdir, folders))):
+            return True
         tested = (literal for literal in self._literals if len(literal) >= _SHORTEST_TESTED)
         return _is_in_loaded_code(value) or any(literal in value for literal in tested)
 
