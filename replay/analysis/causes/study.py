@@ -181,6 +181,8 @@ class FaultStudy:
     @functools.cached_property
     def output_derivation(self) -> Derivation:
         """How the model's scores got the bound as their size, if they have it."""
+        if self.can_be_replayed and not self.is_table:
+            return self.derivation  # the call ends at this fault, so another replay would show the same
         table = self.derivation.layer if self.is_table else None
         edits = () if table is None else (Grow((table,), self.bound, self.size_needed),)
         # With the table grown, the call returns its scores, or fails in a loss that has them.
