@@ -6,11 +6,11 @@ import signal
 import struct
 import subprocess
 import sys
-import sysconfig
 import termios
 from pathlib import Path
 
 import pytest
+import torch
 
 from replay.launch.relay import Tail
 from tests.support import capture, diagnose, finish, run, script, start
@@ -110,7 +110,7 @@ def test_another_interpreter_and_a_rerun_that_keeps_the_first_crash(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
     (site,) = (tmp_path / "other").glob("lib/*/site-packages")
     for pattern in ("torch", "torchgen", "torch-*", "typing_extensions.py", "sympy", "mpmath", "nvidia"):
-        for path in Path(sysconfig.get_path("purelib")).glob(pattern):
+        for path in Path(torch.__file__).parents[1].glob(pattern):
             (site / path.name).symlink_to(path)
     train = """
         import sys, torch
