@@ -107,6 +107,7 @@ FIXABLE = [name for name in CASES if "--fixed" in (CRASHES / name / "train.py").
 # What a replay cannot know even of the fixed script: thread-local state, a sharded table, or what the weights choose.
 UNDECIDED = ("server-draft-rope-cache", "vocab-parallel-labels", "tabnet-nan-guarded", "tabnet-nan-sparsemax")
 UNDECIDED += ("keras-embedding",)  # killed this early, its ring still holds the symbolic calls that built the model
+UNDECIDED += ("hf-detr-category",)  # SciPy matches boxes to queries by the weights, and its result indexes both
 
 
 @pytest.mark.parametrize("name", chosen(FIXABLE, KILLED_EVERY_RUN))
