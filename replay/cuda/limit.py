@@ -6,7 +6,7 @@ It calls only tensors' own methods, so that the table of rules can be read witho
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..finding import Allowed, Extremes, Finding, LimitKind, Site
@@ -58,6 +58,29 @@ class Limit:
             return None
         span = span_of_operand()
         return None if span is None else self.derive_span(span)
+
+    def blank_finding(self, site: Site) -> Finding:
+        """Return what is known of a breach before any value is read. What the values tell is 0."""
+        return Finding(
+            op=site.op,
+            module=site.module,
+            source=site.source,
+            operand=self.name,
+            kind=self.kind,
+            shape=tuple(self.operand.shape),
+            dtype=str(self.operand.dtype).removeprefix("torch."),
+            derived=self.derive is not None,
+            value=0,
+            position=(),
+            bound=self.bound,
+            low=self.low,
+            high=self.high,
+            ignore=self.ignore,
+            count=0,
+            min=0,
+            max=0,
+            unchecked=self.unchecked,
+        )
 
     def offenders(self) -> Tensor:
         values = self.values()
@@ -112,23 +135,11 @@ def describe_breach(limit: Limit, extremes: Extremes, site: Site) -> Finding:
     for size in reversed(values.shape):
         first, index = divmod(first, size)
         position.insert(0, index)
-    return Finding(
-        op=site.op,
-        module=site.module,
-        source=site.source,
-        operand=limit.name,
-        kind=limit.kind,
-        shape=tuple(limit.operand.shape),
-        dtype=str(limit.operand.dtype).removeprefix("torch."),
-        derived=limit.derive is not None,
+    return replace(
+        limit.blank_finding(site),
         value=values[tuple(position)].item(),
         position=tuple(position),
-        bound=limit.bound,
-        low=limit.low,
-        high=limit.high,
-        ignore=limit.ignore,
         count=int(offenders.sum()),
         min=extremes.lowest,
         max=extremes.highest,
-        unchecked=limit.unchecked,
     )

@@ -67,10 +67,6 @@ def has_gpu() -> bool:
     return torch.cuda.device_count() > 0  # unlike is_available(), this leaves the process free to fork
 
 
-def is_capturing_graph() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def current_device() -> int:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..cuda.limit import Limit, extremes_on_device, without_repeats
-from ..finding import Finding, Site
+from ..finding import Site
 from ..store.filing.events import Operand
 from ..store.filing.measurements import extremes_of, numbers_in
 from ..store.filing.pieces import Piece
@@ -87,29 +87,9 @@ def describe_operand(
     limit: Limit, values: Tensor, chunks: list[Tensor], pieces: dict[str, Tensor], site: Site
 ) -> Operand:
     """What a reader must know of the results of `gather`."""
-    finding = Finding(
-        op=site.op,
-        module=site.module,
-        source=site.source,
-        operand=limit.name,
-        kind=limit.kind,
-        shape=tuple(limit.operand.shape),
-        dtype=dtype_name(limit.operand.dtype),
-        derived=limit.derive is not None,
-        value=0,
-        position=(),
-        bound=limit.bound,
-        low=limit.low,
-        high=limit.high,
-        ignore=limit.ignore,
-        count=0,
-        min=0,
-        max=0,
-        unchecked=limit.unchecked,
-    )
     is_copied = chunks[-1] is values
     return Operand(
-        finding,
+        limit.blank_finding(site),
         shape=tuple(values.shape),
         repeats=1 if limit.derive else limit.operand.numel() // values.numel(),
         floating=values.is_floating_point(),

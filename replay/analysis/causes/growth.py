@@ -23,7 +23,7 @@ def is_plausible_id(study: FaultStudy) -> bool:
     if study.tokenizer and study.is_vocabulary and study.tokenizer.token(study.index) is not None:
         return True
     is_given = trace.source.copied if trace.source else trace.role.kind in ("label", "token", "token-type")
-    is_a_bucket = trace.in_loader is not None and not trace.in_loader.copied and trace.in_loader.held.dtype.kind == "f"
+    is_a_bucket = trace.in_loader is not None and trace.in_loader.is_bucketed
     if not is_given or is_a_bucket:
         return False
     if study.size_needed <= _NEAR_FACTOR * study.bound + _NEAR_MARGIN:

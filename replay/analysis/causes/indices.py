@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...diagnosis import CauseId
 from ...finding import show
@@ -18,6 +19,8 @@ from .phrases import describe_bound, describe_index, quoted
 from .study import FaultStudy
 
 _LARGEST_REAL_INDEX = 1 << 32
+_SKIP_THE_OP = Fix("Skip the op where there is nothing to index, as for an empty sample")
+_WRITTEN_BY_THE_LOOP = "No sample holds it: the loop writes it over the loader's values."
 _IN_PLACE_STATEMENT = re.compile(r"([\w.]+) ([-+*%]|//)= (.+)")
 
 
@@ -55,7 +58,7 @@ def _given_index(study: FaultStudy) -> Cause:
     assert trace.source is not None
     sentences: list[str | None] = [f"`{trace.source.first}` holds {study.index}.", describe_bound(study)]
     if trace.made_by == "loop":
-        sentences.append("No sample holds it: the loop writes it over the loader's values.")
+        sentences.append(_WRITTEN_BY_THE_LOOP)
         return _cause(study, sentences, [Fix(f"Make the loop write a value below {study.bound}"), *_growth(study)])
     if trace.in_loader and not trace.in_loader.copied:
         field = trace.in_loader
@@ -72,7 +75,7 @@ def _given_index(study: FaultStudy) -> Cause:
         )
         return _cause(study, sentences, [Fix(f"Give this model a row for each id that {trace.maker.name} can return")])
     if study.bound == 0:
-        return _cause(study, sentences, [Fix("Skip the op where there is nothing to index, as for an empty sample")])
+        return _cause(study, sentences, [_SKIP_THE_OP])
     if replicas := _replicas_that_share_the_bound(study):
         sentences.append(f"That is one replica's part: DataParallel splits the batch among {replicas}.")
         fix = Fix(f"Compute `{trace.source.name}` inside `forward`, for the part that it gets, or use DDP")
@@ -170,14 +173,14 @@ def computed_index(
         sentences.append(f"On its way the index is held in {dtype}, which rounds whole numbers of this size.")
         fixes.insert(0, Fix(f"Compute the index in integers or in float32, and not in {dtype}"))
     if study.trace.made_by == "loop":
-        sentences.append("No sample holds it: the loop writes it over the loader's values.")
+        sentences.append(_WRITTEN_BY_THE_LOOP)
     elif study.trace.samples and study.trace.source and not difference and not state:
         fixes.append(Fix("Correct or drop the samples that this report names"))
     fixes.append(_change_the_line(study, is_first=not fixes))
     if not study.can_be_replayed and study.trace.source is None and study.finding.max == study.bound:
         fixes.append(Fix(f"Or, if {study.index} is a choice that the code means to make, give it a place of its own"))
     cause = _cause(study, sentences, [*fixes, *_growth(study)], why_now or unconfirmed_difference(study))
-    return Cause(cause_id, cause.title, cause.summary, cause.fixes, cause.why_now)
+    return replace(cause, id=cause_id)
 
 
 def _keep_within(study: FaultStudy, difference: Difference) -> Fix:
@@ -196,7 +199,7 @@ def _change_the_line(study: FaultStudy, is_first: bool) -> Fix:
     maker = f"the line at {line.source}" if line else "the code that computes the index"
     text = f"{'Change' if is_first else 'Or change'} {maker} so that it gives 0..{study.bound - 1}"
     if study.bound == 0:
-        return Fix("Skip the op where there is nothing to index, as for an empty sample")
+        return _SKIP_THE_OP
     if study.finding.max == study.bound:
         text += ". It is one too high, as with numbering from 1, rounding up, or an inclusive upper limit"
     elif study.index == -1:

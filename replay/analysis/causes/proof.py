@@ -12,7 +12,6 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from ..facts.inputs import call_inputs
 from ..survey.verdicts import BatchVerdict, Fault
 from .cause import Fix
 from .loop_ops import Change, OutputChange, integer_fields, loop_ops_of
-from .study import FaultStudy
+from .study import FaultStudy, Trial
 
 _SECONDS_A_FIX = 60
 _READ_SCORES = ("gather", "index", "index_select")
@@ -38,13 +37,6 @@ _SENTENCES: dict[Proof, str] = {
     "untested": "Untested.",
 }
 _WORST_FIRST: list[Proof] = ["failed", "second-fault", "untested", "passed"]
-
-
-class Trial(NamedTuple):
-    """What trying a fix showed."""
-
-    proof: Proof
-    next_fault: NextFault | None = None
 
 
 def prove(study: FaultStudy, fixes: list[Fix]) -> tuple[list[Remedy], NextFault | None]:
@@ -75,6 +67,12 @@ def try_edits(study: FaultStudy, edits: tuple[Edit, ...]) -> Trial:
     """Return the worst that any recorded batch shows with ``edits``. The failing batch goes first."""
     if not edits:
         return Trial("untested")
+    if edits not in study.trials:
+        study.trials[edits] = _worst_trial(study, edits)
+    return study.trials[edits]
+
+
+def _worst_trial(study: FaultStudy, edits: tuple[Edit, ...]) -> Trial:
     prover = _Prover(study, edits)
     deadline = time.monotonic() + _SECONDS_A_FIX
     worst = Trial("passed")

@@ -6,14 +6,13 @@ import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...diagnosis import WeightsReport
+from ...diagnosis import NextFault, Proof, WeightsReport
 from ...finding import Extremes, Finding
 from ...frameworks.option_names import FlagPurpose, flag_for
 from ...shadow.derivation.result import Derivation
 from ...shadow.edits import Edit, Grow
 from ...shadow.protocol import Derive, InternalError, Outcome
-from ...store.rank import Rank
-from ...store.records import CallRecord
+from ...store.records import CallRecord, SourcesRecord
 from ...store.sources import sources_of
 from ...store.tree import TreePath
 from ..facts.fingerprint import Fingerprint
@@ -32,6 +31,13 @@ class PassingCall(NamedTuple):
     outcome: Outcome
 
 
+class Trial(NamedTuple):
+    """What trying a fix showed."""
+
+    proof: Proof
+    next_fault: NextFault | None = None
+
+
 @dataclass
 class FaultStudy:
     fault: Fault
@@ -43,6 +49,8 @@ class FaultStudy:
     trace: Trace = field(default_factory=Trace)
     derivation: Derivation = field(default_factory=Derivation)
     lowest_in_data: float | None = None  # of the operand's values, once the whole dataset has been scanned
+    # A rule may try a fix before the report does.
+    trials: dict[tuple[Edit, ...], Trial] = field(default_factory=dict, init=False)
 
     @property
     def finding(self) -> Finding:
@@ -141,11 +149,15 @@ class FaultStudy:
     def paths_holding(self, value: int) -> tuple[TreePath, ...]:
         return tuple(given.path for given in self.trace.inputs if given.is_integer and (given.values == value).any())
 
+    @functools.cached_property
+    def sources(self) -> SourcesRecord:
+        return sources_of(self.surveyor.capture.rank(self.fault.batch.rank))
+
     def derive(self, edits: tuple[Edit, ...] = (), output_size: int | None = None) -> Derivation:
         """Replay the failing call, and return how its fault was made, or else that size of its output."""
         if self.fault.call is None:
             return Derivation()
-        lines = sources_of(self.surveyor.capture.rank(self.fault.batch.rank)).lines
+        lines = self.sources.lines
         wanted = Derive({(line.file, line.number): line.text for line in lines}, output_size)
         outcome = self.surveyor.replay(self.fault.batch, self.fault.call, edits=edits, derive=wanted)
         if outcome.stop and outcome.stop.traceback:
@@ -154,7 +166,7 @@ class FaultStudy:
 
     def flag(self, purpose: FlagPurpose) -> str | None:
         """Return the flag of the job's own command that sets this, if it has one."""
-        return flag_for(purpose, sources_of(self.surveyor.capture.rank(self.fault.batch.rank)).flags)
+        return flag_for(purpose, self.sources.flags)
 
     @property
     def is_computed(self) -> bool:
@@ -197,10 +209,10 @@ class FaultStudy:
         return self.model.head_of(self.bound)
 
 
-def _recorded_derivation(rank: Rank, fault: Fault) -> Derivation:
+def _recorded_derivation(sources: SourcesRecord, fault: Fault) -> Derivation:
     """Return the lines that the job noted as the operand broke its rule."""
     finding = fault.finding
-    for noted in sources_of(rank).faults:
+    for noted in sources.faults:
         if (noted.op, noted.source, noted.extremes) == (finding.op, finding.source, finding.extremes):
             names = [noted.index.rpartition(".")[2]] if noted.index else []
             return Derivation(noted.lines, index_names=names, indexed=noted.indexed)
@@ -218,7 +230,7 @@ def study_fault(surveyor: Surveyor, fault: Fault, verdicts: list[BatchVerdict], 
         if study.can_be_replayed:
             study.derivation = study.derive()
         else:
-            study.derivation = _recorded_derivation(rank, fault)
+            study.derivation = _recorded_derivation(study.sources, fault)
         attributor = Attributor(surveyor, fault, tokenizer, weights_are_bad=weights.finite is False)
         study.trace = Tracer(attributor, model, verdicts, study.derivation).trace()
     return study

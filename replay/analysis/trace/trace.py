@@ -33,6 +33,11 @@ class Source:
         return self.copied and not self.offset
 
     @property
+    def is_bucketed(self) -> bool:
+        """Whether the op saw whole numbers that were computed from these floats."""
+        return not self.copied and self.held.dtype.kind == "f"
+
+    @property
     def first(self) -> str:
         return cell(self.name, tuple(int(n) for n in np.unravel_index(self.cells[0], self.tensor.values.shape)))
 

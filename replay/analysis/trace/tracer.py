@@ -150,7 +150,7 @@ class Tracer:
         if not rows_are_samples(self.lineage, sources, attribution):
             return replace(trace, source=None)
         in_loader = attribution.in_loader if attribution else None
-        if in_loader and not in_loader.copied and in_loader.held.dtype.kind == "f" and trace.role.evidence == "seems":
+        if in_loader and in_loader.is_bucketed and trace.role.evidence == "seems":
             trace = replace(trace, role=Role())  # buckets of a measurement only look like tokens
         return replace(trace, attribution=attribution, rounded_to=self._rounded_to(sources[0], attribution))
 
