@@ -30,7 +30,7 @@ import replay
 from replay.analysis.facts.ending import read_ending
 from replay.analysis.nan.advice import report_origin
 from replay.analysis.nan.origin import find_origin
-from replay.diagnosis import NanOrigin
+from replay.results.diagnosis import NanOrigin
 from replay.store.capture import open_capture
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -10,10 +10,10 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .api.crash import Crash, load
+    from .api.diagnosis import Check, Diagnosis
     from .api.explain import explain
     from .api.notebook import capture
     from .api.preflight import Preflight, preflight
-    from .api.results import Check, Diagnosis
 
 __all__ = [
     "Check",
@@ -30,9 +30,9 @@ __all__ = [
 
 # Imported on first use: a job that only catches GuardError must not pay for pandas.
 _HOMES = {
-    "Check": "results",
+    "Check": "diagnosis",
     "Crash": "crash",
-    "Diagnosis": "results",
+    "Diagnosis": "diagnosis",
     "capture": "notebook",
     "explain": "explain",
     "load": "crash",

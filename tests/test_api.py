@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import replay
 from replay.analysis.investigation import Investigation
-from replay.api.debugger import debug_fault
+from replay.postmortem.debugger import debug_fault
 from tests.models import Lookup, token_loader, token_rows, train
 from tests.support import SAMPLE, picked, run, script
 

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import replay
 import replay.logs
 from replay.cli import main
-from replay.diagnosis import Report
+from replay.results.diagnosis import Report
 from tests.report.test_keys import keys_of
 from tests.support import ROOT
 

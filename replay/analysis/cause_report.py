@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..diagnosis import CauseReport, FaultReport
-from ..finding import DerivationLine, show
+from ..results.diagnosis import CauseReport, FaultReport
+from ..results.finding import DerivationLine, show
 from .causes import find_cause, usual_why_now
 from .causes.proof import as_sentence, prove
 from .causes.study import FaultStudy

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..diagnosis import (
+from ..results.diagnosis import (
     BatchReport,
     BatchStatus,
     CheckedOp,
@@ -26,7 +26,7 @@ from ..diagnosis import (
     Verdict,
     WeightsReport,
 )
-from ..finding import Finding, Gap
+from ..results.finding import Finding, Gap
 from ..store.capture import Capture
 from ..store.occasion import occasion_of
 from ..store.rank import Rank

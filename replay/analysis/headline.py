@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..diagnosis import CauseReport, NanOrigin
-from ..finding import Gap
+from ..results.diagnosis import CauseReport, NanOrigin
+from ..results.finding import Gap
 from ..text import number_ranges
 from .causes.study import FaultStudy
 from .facts.ending import Ending

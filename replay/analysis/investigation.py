@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from ..diagnosis import CheckpointReport
 from ..errors import ReplayError
+from ..results.diagnosis import CheckpointReport
 from ..shadow.client import DEFAULT_TIMEOUT, ShadowClient
 from ..store.capture import Capture
 from ..store.rank import Batch

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ..finding import Finding, cell
+from ..results.finding import Finding, cell
 from .causes.study import FaultStudy
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..diagnosis import Sample
+from ..results.diagnosis import Sample
 from .causes.study import FaultStudy
 from .trace.trace import Sequence
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..diagnosis import Sample, Suspect
-from ..finding import Site, Undecided
+from ..results.diagnosis import Sample, Suspect
+from ..results.finding import Site, Undecided
 from ..shadow.edits import Replace
 from ..store.records import CallRecord
 from .facts.fingerprint import Fingerprint

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..finding import Extremes
+from ..results.finding import Extremes
 
 
 def possible_values(extremes: Extremes, bound: int) -> str:

@@ -13,15 +13,15 @@ from ..analysis.facts.scanned import Scanned
 from ..analysis.investigation import Investigation
 from ..errors import ReplayError
 from ..frameworks.cells import running_shell
+from ..postmortem.progress import progress_shown
 from ..report.occasion import describe_occasion
 from ..store.capture import Capture, open_capture
 from ..store.latest import latest_directory
 from ..store.occasion import occasion_of
 from ..store.rank import Batch
 from ..text import counted, number_ranges, printable
-from .progress import progress_shown
+from .diagnosis import Check, Diagnosis
 from .recording import say, unrecorded
-from .results import Check, Diagnosis
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +59,7 @@ class Crash:
     @property
     def batches(self) -> pd.DataFrame:
         """A row for each recorded batch."""
-        from .tables import batches_table
+        from ..postmortem.tables import batches_table
 
         return batches_table(self._capture)
 
@@ -69,7 +69,7 @@ class Crash:
 
         That takes a replay. A notebook runs it now; elsewhere the column is null until a method has.
         """
-        from .tables import samples_table
+        from ..postmortem.tables import samples_table
 
         if not (self._latest.has_run or running_shell()):
             return samples_table(self._capture, None)
@@ -120,7 +120,7 @@ class Crash:
 
     def bisect(self) -> pd.DataFrame:
         """A row for each batch, and for a failing batch one for each sample that is to blame."""
-        from .tables import bisection_table
+        from ..postmortem.tables import bisection_table
 
         with self._investigation() as investigation:
             return bisection_table(investigation)
@@ -185,7 +185,7 @@ class Crash:
 
     def debug(self) -> None:
         """Open the debugger at the failing op. The model's code runs in this process, if it is trusted."""
-        from .debugger import debug_fault
+        from ..postmortem.debugger import debug_fault
 
         with self._investigation() as investigation, unrecorded():
             debug_fault(investigation)

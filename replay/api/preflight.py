@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import ReplayError
 from ..jsonform import Json
 from ..preflight.findings import PreflightReport
-from .results import Diagnosis, Fields
+from .diagnosis import Diagnosis, Fields
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -64,7 +64,7 @@ def preflight(
     """
     from ..preflight.direct import preflight_directly
     from ..preflight.given import model_from
-    from ..scan.progress import progress_bar
+    from ..progress import progress_bar
     from .recording import unrecorded
 
     if max_batches is not None and max_batches < 1:

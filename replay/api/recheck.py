@@ -14,12 +14,12 @@ from ..analysis.facts.scanned import Scanned
 from ..analysis.investigation import Investigation
 from ..analysis.naming import describe_fault
 from ..errors import ReplayError
-from ..finding import BriefFinding, Finding
 from ..jsonform import to_json
+from ..results.finding import BriefFinding, Finding
 from ..scan.loader import field_of
 from ..store.records import CallRecord
 from ..text import counted
-from .results import Check, Fields
+from .diagnosis import Check, Fields
 from .trial import Trial
 
 

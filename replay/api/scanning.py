@@ -10,16 +10,16 @@ from typing import Any
 import pandas as pd
 
 from ..errors import ReplayError
+from ..postmortem.tables import table
+from ..progress import progress_bar
 from ..scan.clean_copy import CleanCopy
 from ..scan.criterion import Criterion
 from ..scan.files import scan_file, tests_of_column
 from ..scan.hits import HIT_FIELDS
 from ..scan.options import ScanOptions
-from ..scan.progress import progress_bar
 from ..scan.summary import caveats, describe_copy, summary_json
 from ..store.capture import Capture
 from .recording import say
-from .tables import table
 
 _LOADER_COLUMNS = ["dataset_index", "stream_position", "batch", "batch_row", "source_index", "name"]
 
@@ -49,7 +49,7 @@ def file_table(
 
 def loader_table(data: Iterable[Any], criteria: list[Criterion], column: str | None) -> pd.DataFrame:
     """Return a row for each offending sample. Each test takes a pass of its own."""
-    from ..scan.loader import scan_loader  # it needs torch, which a scan of files does not
+    from ..scan.loader import scan_loader
 
     if column is not None:
         criteria = tests_of_column(criteria, column)

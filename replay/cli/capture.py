@@ -102,7 +102,7 @@ def _put_away(folder: RunFolder, settings: Settings, command: tuple[str, ...], e
     """Move the capture to its directory or remove it. Returns whether it was kept."""
     from ..launch.job import write_ending
     from ..launch.survivors import surviving_ranks
-    from ..store.settle import is_unsettled, settle_ended_ranks
+    from ..store.recovery import is_unsettled, settle_ended_ranks
 
     settle_ended_ranks(folder.live, settings.share)
     if not folder.has_batches() and not any(map(is_unsettled, folder.live.glob("rank-*"))):
@@ -179,7 +179,7 @@ def _is_explicable(folder: RunFolder, ending: JobExit) -> bool:
 def _print_diagnosis(folder: RunFolder) -> None:
     from ..analysis.diagnose import diagnose
     from ..analysis.investigation import Investigation
-    from ..api.progress import progress_shown
+    from ..postmortem.progress import progress_shown
     from ..report.sections import view_of
     from ..report.terminal import print_view
     from ..store.capture import open_capture

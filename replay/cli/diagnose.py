@@ -67,7 +67,7 @@ def diagnose(
         client.start()  # importing torch is most of the wait, so it begins before anything else
         from ..analysis.diagnose import diagnose as diagnose_capture
         from ..analysis.investigation import Investigation
-        from ..api.progress import progress_shown
+        from ..postmortem.progress import progress_shown
         from ..store.capture import open_capture
 
         capture = open_capture(captures, attempt)
@@ -94,7 +94,7 @@ def diagnose(
         fault = investigation.fault
         _write(export, standalone_script(fault.finding if fault else None))
     if debug:
-        from ..api.debugger import debug_fault
+        from ..postmortem.debugger import debug_fault
 
         debug_fault(investigation)
 

@@ -33,7 +33,7 @@ def preflight(as_json: bool, max_batches: int | None, directory: Path, command: 
     0 for clean, 1 for will-assert and 3 for inconclusive.
     """
     from ..preflight.launch import preflight_command
-    from ..scan.progress import progress_bar
+    from ..progress import progress_bar
 
     with progress_bar("Preflight") as advance:
         report = preflight_command(list(command), directory, max_batches, advance)

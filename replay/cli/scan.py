@@ -59,12 +59,12 @@ def scan(
 
     from ..analysis.investigation import Investigation
     from ..overwriting import refuse_overwrite
+    from ..progress import progress_bar
     from ..scan.clean_copy import CleanCopy
     from ..scan.commands import copy_command, rerun_command
     from ..scan.derive import criteria_for
     from ..scan.files import distinct_shards, scan_file
     from ..scan.options import ScanOptions
-    from ..scan.progress import progress_bar
     from ..scan.summary import describe_copy, summary_json, summary_lines
     from ..store.capture import open_capture
 

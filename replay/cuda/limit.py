@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ..finding import Allowed, Extremes, Finding, LimitKind, Site
+from ..results.finding import Allowed, Extremes, Finding, LimitKind, Site
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor
 from torch.nn import Module
 
-from ..finding import show
+from ..results.finding import show
 from .peek import has_base, state_of
 from .statements import Name
 

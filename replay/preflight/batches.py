@@ -16,14 +16,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .. import torchapi
-from ..record.data.loaders import LoaderTrails, Trail, follow_loaders
-from ..record.data.witness import Witness
 from ..record.encode import Encoder
 from ..record.hostcopy import host_bytes
 from ..record.patches import Patches
+from ..record.samples.collate_spy import Witness
+from ..record.samples.loaders import LoaderTrails, Trail, follow_loaders
+from ..shadow.trees import Leaves, Path, instances_in, leaves_of, mapped
 from ..store.records import FetchRecord, SampleField
 from ..store.writer import Blob
-from .structure import Leaves, Path, instances_in, leaves_of, mapped
 
 _BUDGET = 1 << 30
 _WATCHED_FOR_DRAWS = 16  # batches

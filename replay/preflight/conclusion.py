@@ -12,7 +12,7 @@ from ..analysis.causes.study import FaultStudy
 from ..analysis.diagnose import diagnose
 from ..analysis.facts.scanned import Scanned
 from ..analysis.investigation import Investigation
-from ..diagnosis import Report, SampleRef
+from ..results.diagnosis import Report, SampleRef
 from ..shadow.client import ShadowClient
 from ..store.capture import open_capture
 from ..text import number_ranges

@@ -20,7 +20,7 @@ from ..store.tree import children
 from ..store.writer import Blob, record_path, write_record
 from .batches import Batch
 from .findings import Moment
-from .rehearsal import ModelCall, Rehearsed, state_tensors
+from .program_run import ModelCall, Rehearsed, state_tensors
 
 _BUDGET = 1 << 30
 

@@ -14,10 +14,10 @@ from torch.nn import Module
 from torch.utils.data import Dataset
 
 from ..errors import ReplayError
-from ..finding import Phase
 from ..record import context
-from ..record.data.tokenizers import Tokenizers
+from ..record.samples.tokenizers import Tokenizers
 from ..record.sources import Sources
+from ..results.finding import Phase
 from ..shadow.client import ShadowClient
 from ..shadow.run import JobPlace
 from ..store.records import Gpu

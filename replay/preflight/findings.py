@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..diagnosis import Report, SampleRef
-from ..finding import Phase
 from ..jsonform import INTERNAL, Json, from_json, to_json
 from ..launch.survivors import is_alive
+from ..results.diagnosis import Report, SampleRef
+from ..results.finding import Phase
 from ..store.secrets import known_secrets, redact
 from .scratch import Scratch
 

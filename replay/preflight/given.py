@@ -16,11 +16,11 @@ from ..frameworks.wrappers import named_modules, unwrap
 from ..record.encode import Encoder
 from ..record.sources import Sources
 from ..shadow.model.rebuild import parameters_on_meta
+from ..shadow.trees import Leaves, instances_in, with_leaves
 from ..store.records import CallRecord
 from .batches import Batch
 from .live_model import store_model
 from .program import Callee, Node, Program, StoredModel, Value, layout_of
-from .structure import Leaves, instances_in, with_leaves
 
 Step = Callable[[Any, Any], Any]
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)

@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 
-from ..diagnosis import SampleRef
-from ..finding import Finding
 from ..record.sources import Sources
+from ..results.diagnosis import SampleRef
+from ..results.finding import Finding
 from ..shadow.run import JobPlace
 from ..store.records import FetchRecord, RankRecord
 from .batches import Batch, Reader, draws_at_random
 from .crash import CrashWriter
-from .culprits import Culprits
 from .findings import (
     CRASH_FOLDER,
     WATCH_THE_RUN,
@@ -34,6 +33,7 @@ from .findings import (
     unnumbered,
 )
 from .judge import Breach, Judge, Judgement
+from .offenders import Culprits
 from .program import Program, layout_of
 
 # A loader without a length, or with more batches than anyone could wait for, is read only so far.

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from ..cuda.limit import Limit, describe_breach, measure
-from ..finding import Finding, Site, Undecided
+from ..results.finding import Finding, Site, Undecided
 from ..shadow.engine.guesses import Guesses
 from ..shadow.engine.tape import Check, Tape
 from ..shadow.full_replay import replay_fully
 from ..shadow.protocol import Outcome
 from ..shadow.run import JobPlace
 from ..shadow.tape_cache import TapeCache
+from ..shadow.trees import Leaves
 from .findings import FIX_IT, WATCH_THE_RUN, Unchecked
 from .program import Node, Program
-from .rehearsal import Rehearsed, rehearse, tape_inputs
-from .structure import Leaves
+from .program_run import Rehearsed, rehearse, tape_inputs
 
 _BYTES_A_PATH = 4000
 _TAPE_BYTES = 128 << 20

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..record.operands import Caller
+from ..shadow.trees import Leaves, Path, instances_in
 from ..store.records import CallRecord, ModelRecord
 from ..store.writer import Blob
-from .structure import Leaves, Path, instances_in
 
 Layout = tuple[tuple[Path, int], ...]  # a batch's tensors, and how many dimensions each has
 

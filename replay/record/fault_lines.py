@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import torchapi
-from ..finding import DerivationLine, DerivationPart, Extremes
 from ..frameworks.callsite import first_outside_torch, is_user_file, library_place, stack
 from ..frameworks.statements import Name, Statement, statement_of
 from ..frameworks.variables import Variable, describe_numbers, describe_span, look_up
+from ..results.finding import DerivationLine, DerivationPart, Extremes
 from ..store.records import FaultLines
 
 _MOST_LINES: dict[DerivationPart, int] = {"index": 8, "bound": 3}

@@ -23,8 +23,6 @@ from ..frameworks.wrappers import is_transparent, wrapper_kind
 from ..torchapi import is_dynamo_tracing
 from . import context
 from .calls import Invocation, RunningCall, call_ended, record_call
-from .data.lineage import follow_datasets
-from .data.loaders import follow_loaders
 from .gate import NO_SPANS, Gate
 from .graph_hooks import GraphHooks
 from .model.outlines import may_hold_a_kernel
@@ -33,6 +31,8 @@ from .nan.autograd import next_number
 from .operands import check_limits, readable_limits
 from .patches import Patches
 from .recorder import Recorder
+from .samples.lineage import follow_datasets
+from .samples.loaders import follow_loaders
 
 Function = Callable[..., Any]
 

@@ -29,9 +29,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..store.filing.event_writer import EventWriter
-from ..store.filing.events import Called, Ended, Event
-from ..store.landing import (
+from ..store.event_log import (
     ALIGNMENT,
     HEAD_SIZE,
     LOCK_NAME,
@@ -42,6 +40,8 @@ from ..store.landing import (
     encode_entry,
     last_word,
 )
+from ..store.filing.event_writer import EventWriter
+from ..store.filing.events import Called, Ended, Event
 from .budget import EVIDENCE_SHARE, TimeBudget
 from .hostcopy import Payload, host_bytes, joined, wait_until
 from .segment import Segment

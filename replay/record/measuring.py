@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..cuda.limit import Limit, extremes_on_device, without_repeats
-from ..finding import Site
+from ..results.finding import Site
+from ..store.filing.chunks import extremes_of, numbers_in
 from ..store.filing.events import Operand
-from ..store.filing.measurements import extremes_of, numbers_in
 from ..store.filing.pieces import Piece
 from ..store.format import DTYPES
 from .hostcopy import dtype_name, read_all

@@ -13,7 +13,6 @@ from .. import torchapi
 from ..cuda.limit import Limit, describe_breach
 from ..cuda.rules import OpRule
 from ..errors import GuardError
-from ..finding import Extremes, Site
 from ..frameworks.callsite import (
     caller_of_op,
     calls_scatter,
@@ -23,14 +22,15 @@ from ..frameworks.callsite import (
 )
 from ..frameworks.wrappers import named_modules, unwrap
 from ..jsonform import to_json
+from ..results.finding import Extremes, Site
 from ..store.filing.events import Breached, Measured, Passed
 from ..store.records import FaultRecord, TappedOp, Where
 from . import context
 from .encode import FLOAT_SHARE
 from .hostcopy import may_sync
-from .journal import Journal
 from .measuring import describe_operand, fault_tensors, gather, pieces_of, read_extremes, row_flags
 from .model.weights import non_finite_weights, parameter_slots
+from .rank_writer import Journal
 from .recorder import Recorder
 from .sites import CallSite, frame_at
 

@@ -18,21 +18,21 @@ import torch
 
 from .. import torchapi
 from ..cuda.failures import is_device_failure
-from ..finding import Phase
 from ..frameworks.trainers import Trainers
+from ..results.finding import Phase
 from ..store.filing import events
 from ..store.records import BlindSpot, EndRecord, RaisedError, Where
 from ..store.secrets import known_secrets, redact
 from ..store.settings import Settings
 from . import context
 from .audit import AuditSchedule
-from .data.loaders import LoaderTrails, Trail
-from .data.tokenizers import Tokenizers
 from .encode import Encoder
-from .journal import Journal
 from .model.registry import Model, Models
 from .nan.watch import NanWatch
 from .observer import Observer
+from .rank_writer import Journal
+from .samples.loaders import LoaderTrails, Trail
+from .samples.tokenizers import Tokenizers
 from .sites import CallSite, CallSites, frame_at
 from .sources import Sources
 

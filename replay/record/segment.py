@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..store.landing import HEAD_SIZE
+from ..store.event_log import HEAD_SIZE
 from ..store.writer import write_at
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device

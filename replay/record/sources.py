@@ -12,14 +12,14 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from ..cuda.limit import Limit
-from ..finding import Extremes
 from ..frameworks.callsite import is_user_file, short_path, user_frame
 from ..frameworks.cells import notebook_name, place, running_cell, running_shell, timed_line
 from ..frameworks.option_names import flags_on_stack
+from ..results.finding import Extremes
 from ..store.records import SourceLine, SourcesRecord
 from ..store.secrets import known_secrets, redact, redact_code
 from .fault_lines import FaultyOperand, lines_behind
-from .journal import Journal
+from .rank_writer import Journal
 
 _MAX_LINES, _LONGEST_LINE = 20_000, 200
 _MAX_FAULTS = 16

@@ -9,8 +9,8 @@ import json
 import os
 import shutil
 
+from ..store.event_log import LOCK_NAME
 from ..store.format import FIRST_HELPER, STOPPED_MARKER
-from ..store.landing import LOCK_NAME
 from ..store.writer import claim_rank_folder, free_bytes, record_path
 
 _SHARE_OF_DISK = 4  # the ranks of a node take at most one part in so many of the room

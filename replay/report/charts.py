@@ -7,8 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..diagnosis import BatchReport, FaultReport
-from ..finding import show
+from ..results.diagnosis import BatchReport, FaultReport
+from ..results.finding import show
 from ..text import number_ranges
 
 _MAX_ROWS, _MAX_COLUMNS = 16, 32

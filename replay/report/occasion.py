@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from datetime import datetime, timezone
 
-from ..diagnosis import Occasion
+from ..results.diagnosis import Occasion
 from ..text import counted
 
 _LONGEST_COMMAND = 160

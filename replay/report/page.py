@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..diagnosis import Report, Sample
+from ..results.diagnosis import Report, Sample
 from ..store.capture import Capture
 from ..store.occasion import occasion_of
 from ..text import counted

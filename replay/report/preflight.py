@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..finding import show
 from ..preflight.findings import FaultCount, Kept, LoaderCount, Offender, PreflightReport
+from ..results.finding import show
 from ..text import counted
 from .sections import sections
 from .view import Code, Section, Tone, View

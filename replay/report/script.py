@@ -6,8 +6,8 @@ import ast
 
 from ..cuda.table import example_of
 from ..errors import ReplayError
-from ..finding import Finding
 from ..jsonform import spelled
+from ..results.finding import Finding
 
 
 def standalone_script(finding: Finding | None) -> str:

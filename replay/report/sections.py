@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..cuda.failures import HARDWARE_XIDS
-from ..diagnosis import (
+from ..results.diagnosis import (
     CauseReport,
     FaultReport,
     GpuReport,
@@ -19,7 +19,7 @@ from ..diagnosis import (
     Suspect,
     Unusual,
 )
-from ..finding import DerivationLine
+from ..results.finding import DerivationLine
 from ..text import counted, number_ranges
 from .occasion import describe_occasion
 from .view import Code, Section, View

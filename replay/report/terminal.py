@@ -6,7 +6,7 @@ import os
 import textwrap
 from collections.abc import Iterator
 
-from ..diagnosis import Report
+from ..results.diagnosis import Report
 from ..text import printable
 from .sections import view_of
 from .view import Code, View

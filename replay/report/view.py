@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..diagnosis import Verdict as Tone  # red, green or yellow, as those verdicts are
+from ..results.diagnosis import Verdict as Tone
 
 
 class Code(str):

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from ..finding import Allowed
+from ..results.finding import Allowed
 
 TOKEN_COLUMNS = ("input_ids", "tokens", "ids")
 LABEL_COLUMNS = ("labels", "label", "targets", "target", "label_ids", "ner_tags")

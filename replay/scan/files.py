@@ -22,7 +22,7 @@ from .judging import judge
 from .request import NoTokenizer, ScanRequest, TextReader, Unusable
 from .shards import Shard, find_shards
 from .template_length import with_template_length
-from .text_readers import captured_tokenizer, named_tokenizer
+from .tokenizer import captured_tokenizer, named_tokenizer
 
 Progress = Callable[[int, int | None], None]
 

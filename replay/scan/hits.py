@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ..finding import Extremes
+from ..results.finding import Extremes
 from .criterion import Criterion
 
 Number = int | float

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..finding import Extremes
+from ..results.finding import Extremes
 from .chunks import FlatRows, from_array
 from .criterion import Criterion
 

@@ -16,8 +16,8 @@ from ..analysis.trace.layout import LoadedBatch
 from ..errors import ReplayError
 from ..jsonform import Json, spelled
 from ..preflight.batches import random_state_kept, read_batches
-from ..record.data.lineage import origins_of
 from ..record.encode import Encoder
+from ..record.samples.lineage import origins_of
 from ..store.records import FetchRecord
 from ..store.tree import TreePath, path_name
 from .criterion import Criterion

@@ -16,7 +16,7 @@ import numpy as np
 from ..analysis.facts.inputs import call_inputs
 from ..analysis.survey.verdicts import BatchVerdict
 from ..analysis.trace.layout import LoadedBatch
-from ..finding import Site
+from ..results.finding import Site
 from ..store.files import DamagedRecord
 from ..store.rank import Batch
 from ..store.tree import path_name

@@ -17,7 +17,7 @@ from ..analysis.facts.inputs import Input, axes_of_length, call_inputs
 from ..analysis.investigation import Investigation
 from ..analysis.survey.verdicts import BatchVerdict, bounds_at
 from ..cuda.table import takes_class_labels
-from ..finding import Finding, Site
+from ..results.finding import Finding, Site
 from ..shadow.edits import Replace, Resize
 from ..shadow.protocol import Outcome
 from ..store.records import CallRecord

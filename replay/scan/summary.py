@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..finding import show
+from ..results.finding import show
 from ..text import counted
 from .clean_copy import Copied
 from .files import TOTALS_ROW, FileScan

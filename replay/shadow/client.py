@@ -11,9 +11,9 @@ import tempfile
 from typing import IO, Any
 
 from ..errors import ReplayError
-from ..finding import Gap
 from ..frameworks.libraries import REPLAY_ENVIRONMENT
 from ..home import PACKAGE_FOLDER
+from ..results.finding import Gap
 from ..store.settings import VARIABLE
 from .protocol import USE_GUARD, CheckpointMatch, CompareWeights, InternalError, Outcome, Request, Stop
 

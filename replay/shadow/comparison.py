@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..finding import Extremes, Passed, Site, Undecided
+from ..results.finding import Extremes, Passed, Site, Undecided
 from ..store.records import AuditedOp, AuditRecord
 from .engine.ledger import Ledger
 from .protocol import Difference

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..finding import Gap
+from ..results.finding import Gap
 from .engine.guesses import Guesses
 from .outcomes import outcome_of_all, passes_under_all_guesses
 from .protocol import Outcome

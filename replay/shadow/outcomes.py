@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from ..finding import Finding, Gap, Passed, Undecided
+from ..results.finding import Finding, Gap, Passed, Undecided
 from .engine.guesses import Branch, Guesses
 from .protocol import USE_GUARD, Outcome, Stop, Tally
 from .run import Pass

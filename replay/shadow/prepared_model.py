@@ -11,7 +11,7 @@ from ..store.records import CallRecord
 from .engine.dispatch import Engine
 from .kernel_fallback import KernelFallback
 from .model.rebuild import Shadow
-from .model.staging import Baseline, share_idle_hooks
+from .model.state import Baseline, share_idle_hooks
 from .repeats.layers import Layer, Layers
 from .repeats.skipper import Skipper
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from ..finding import Extremes, Finding, Gap, Site, Undecided
+from ..results.finding import Extremes, Finding, Gap, Site, Undecided
 from ..store.records import AuditRecord, CallRecord, Gpu
 from .derivation.result import Derivation
 from .edits import Edit

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..cuda.limit import describe_breach, measure
 from ..cuda.summary import total_of
-from ..finding import Gap
 from ..frameworks.transformers_models import input_tables
+from ..results.finding import Gap
 from ..store.files import DamagedRecord
 from ..store.reader import read_record
 from ..store.records import CallRecord, ModelRecord
@@ -25,7 +25,7 @@ from .engine.tape import OtherPath
 from .full_replay import UNWRITTEN, replay_fully
 from .lineage import trace_lineage
 from .model.rebuild import CannotRebuild, Shadow, rebuild
-from .model.staging import had_gradients
+from .model.state import had_gradients
 from .outcomes import outcome_of
 from .protocol import CheckpointMatch, CompareWeights, Derive, Outcome, Request, Stop
 from .run import Pass, Task, run_call

@@ -31,7 +31,7 @@ from .kernels.launches import launches_skipped
 from .model.edits import edit_inputs, edit_model
 from .model.inputs import Decoder, input_tensors
 from .model.rebuild import Shadow
-from .model.staging import apply_state, host_random_state, surroundings
+from .model.state import apply_state, host_random_state, surroundings
 from .prepared_model import prepared
 from .protocol import Request, Stop
 from .stops import describe_stop

@@ -6,9 +6,9 @@ import dis
 import traceback
 from types import FrameType, TracebackType
 
-from ..finding import Gap
 from ..frameworks.callsite import is_replay_frame, is_user_file, library_source
 from ..frameworks.libraries import KERNEL_LIBRARIES, package_of
+from ..results.finding import Gap
 from .engine.guesses import Branch, Line, is_torchs
 from .engine.shapes import HANDING_ON, MissingLibrary, Unreplayable
 from .protocol import USE_GUARD, InternalError, Stop

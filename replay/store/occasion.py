@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from datetime import datetime, timezone
 
-from ..diagnosis import Occasion
+from ..results.diagnosis import Occasion
 from .capture import Capture
 from .records import Record
 from .sources import sources_of

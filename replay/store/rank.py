@@ -9,7 +9,7 @@ import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..finding import Phase, Site
+from ..results.finding import Phase, Site
 from .files import DamagedRecord, UnfinishedRecord
 from .format import LOADER_ENDED_MARKER, STOPPED_MARKER, SUFFIX
 from .reader import read_record
@@ -29,7 +29,7 @@ from .records import (
     TappedOp,
     TokenizerRecord,
 )
-from .settle import is_unsettled, settle_copy
+from .recovery import is_unsettled, settle_copy
 
 _UNUSED_BATCHES_SHOWN = 8
 _RECORD_NAME = re.compile(

@@ -9,11 +9,11 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from ..finding import DerivationLine, Extremes, Finding, Phase
 from ..jsonform import Json, to_json
+from ..results.finding import DerivationLine, Extremes, Finding, Phase
+from ..results.sample import Origin
 from .format import MAX_RANKS
 from .nan import Birth, Divergence, Lasted
-from .origin import Origin
 from .tree import StoredTensors, Tree, check_shape, check_tree
 
 if TYPE_CHECKING:

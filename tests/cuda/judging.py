@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from replay import torchapi
 from replay.cuda.limit import describe_breach, measure
 from replay.cuda.rules import rules_by_op
-from replay.finding import Site
+from replay.results.finding import Site
 
 
 class Judge(TorchDispatchMode):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from replay.store.capture import open_capture
-from replay.store.landing import STAMP_SIZE, entries_in
-from replay.store.settle import is_unsettled, settle_ended_ranks
+from replay.store.event_log import STAMP_SIZE, entries_in
+from replay.store.recovery import is_unsettled, settle_ended_ranks
 from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, HAS_GPU, SILENT_DEATH, picked, rows, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("lagging")]

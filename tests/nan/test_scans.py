@@ -8,7 +8,7 @@ from torch import nn
 
 from replay.record.hostcopy import read_all
 from replay.record.model.weights import parameter_slots
-from replay.record.nan.scans import Scan
+from replay.record.nan.finite import Scan
 
 
 def scanned(model):

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import replay
-from replay.api.tables import bisection_table
+from replay.postmortem.tables import bisection_table
 from tests.models import Custom, Lookup, token_loader
 from tests.support import picked, rows
 

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, random_split
 
 from replay.frameworks.data import hf_rows
-from replay.record.data.lineage import follow_datasets, origins_of
 from replay.record.patches import Patches
-from replay.store.origin import Origin, describe_origin
+from replay.record.samples.lineage import follow_datasets, origins_of
+from replay.results.sample import Origin, describe_origin
 from tests.support import ROOT, run, script
 
 
@@ -448,7 +448,7 @@ def test_datasets_may_be_imported_later_and_without_torch(tmp_path):
         import sys, types
         package = sys.modules["private"] = types.ModuleType("private")
         package.__path__ = [sys.argv[1]]
-        from private.record.data.lineage import follow_datasets, origins_of
+        from private.record.samples.lineage import follow_datasets, origins_of
 
         follow_datasets(None)
         assert "datasets" not in sys.modules

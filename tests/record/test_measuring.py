@@ -13,12 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from replay.cuda.limit import describe_breach, measure
 from replay.cuda.rules import rules_by_op
-from replay.finding import Site
 from replay.jsonform import to_json
 from replay.record.hostcopy import read_all
 from replay.record.measuring import describe_operand, gather, read_extremes
+from replay.results.finding import Site
+from replay.store.filing.chunks import judge
 from replay.store.filing.events import Measured, OpSite, TrainerStep
-from replay.store.filing.measurements import judge
 from replay.store.filing.pieces import unpack
 from tests.cuda.test_rules import INDEXING, PROBABILITIES, N, table
 

@@ -2,8 +2,8 @@ import dataclasses
 import re
 import typing
 
-from replay.diagnosis import Report
 from replay.jsonform import INTERNAL
+from replay.results.diagnosis import Report
 from tests.support import ROOT
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from replay.cuda.table import RULES
 from replay.errors import ReplayError
-from replay.finding import Finding
 from replay.report.script import standalone_script
+from replay.results.finding import Finding
 from tests.cuda.judging import judge
 
 INDEX = Finding("", None, None, "", "index", (2, 3), "int64", False, 9, (1, 2), 4, 0, 3, -100, 1, 0, 9, False)

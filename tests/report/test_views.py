@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from replay.diagnosis import PathStep
 from replay.report.page import whole_page
+from replay.results.diagnosis import PathStep
 from tests.browser import CHROMIUM, chromium
 from tests.support import SAMPLE
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import replay
 from replay.cli import main
 from replay.overwriting import refuse_overwrite
-from replay.scan.progress import progress_bar
+from replay.progress import progress_bar
 from tests.scan.scanning import VOCAB, write
 from tests.support import SAMPLE
 

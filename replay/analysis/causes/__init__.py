@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...finding import show
+from ...results.finding import show
 from ...text import counted
 from .cause import Cause, first_batch_that
 from .indices import index_outside_range, rounded_index, written_twice

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...diagnosis import CauseId
+from ...results.diagnosis import CauseId
 from ...shadow.edits import Edit
 from ...text import counted
 from .study import FaultStudy

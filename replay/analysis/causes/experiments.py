@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ...finding import show
+from ...results.finding import show
 from ...shadow.edits import Axis, Clamp, Edit, Resize, is_within
 from ...store.tree import TreePath
 from ...text import counted

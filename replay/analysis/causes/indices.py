@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...diagnosis import CauseId
-from ...finding import show
+from ...results.diagnosis import CauseId
+from ...results.finding import show
 from ...shadow.derivation.result import InputWrite, Root
 from ..facts.inputs import Input
 from .cause import FIND_THE_REST, Cause, Fix, checkpoint_price, first_batch_that

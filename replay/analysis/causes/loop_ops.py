@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...finding import BriefFinding, Site, cell
+from ...results.finding import BriefFinding, Site, cell
 from ...store.files import DamagedRecord
 from ...store.rank import Batch
 from ...store.records import TappedOp

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...finding import DerivationLine, show
+from ...results.finding import DerivationLine, show
 from ...shadow.derivation.result import Root
 from .study import FaultStudy
 

@@ -16,8 +16,8 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from ...cuda.table import takes_class_labels
-from ...diagnosis import NextFault, Proof, Remedy
-from ...finding import Allowed, BriefFinding, Finding
+from ...results.diagnosis import NextFault, Proof, Remedy
+from ...results.finding import Allowed, BriefFinding, Finding
 from ...shadow.edits import Configure, Edit, Grow, Ignore, Resize, Shift, ValueEdit, is_within
 from ...shadow.protocol import Outcome
 from ...store.records import CallRecord

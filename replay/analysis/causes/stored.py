@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...diagnosis import CauseId
+from ...results.diagnosis import CauseId
 from ..trace.trace import RoleKind
 from .cause import FIND_THE_REST, Cause, Fix
 from .study import FaultStudy

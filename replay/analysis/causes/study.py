@@ -6,9 +6,9 @@ import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...diagnosis import NextFault, Proof, WeightsReport
-from ...finding import Extremes, Finding
 from ...frameworks.option_names import FlagPurpose, flag_for
+from ...results.diagnosis import NextFault, Proof, WeightsReport
+from ...results.finding import Extremes, Finding
 from ...shadow.derivation.result import Derivation
 from ...shadow.edits import Edit, Grow
 from ...shadow.protocol import Derive, InternalError, Outcome

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...cuda.table import repair_for
-from ...finding import show
+from ...results.finding import show
 from .cause import FIND_THE_REST, Cause, Fix
 from .phrases import quoted
 from .study import FaultStudy

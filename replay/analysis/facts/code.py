@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TypeVar
 
-from ...diagnosis import FaultReport
 from ...frameworks.cells import place
+from ...results.diagnosis import FaultReport
 from ...store.capture import Capture
 from ...store.sources import sources_of
 

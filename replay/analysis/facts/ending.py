@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...cuda.failures import Failure, classify, is_collective_timeout
-from ...diagnosis import Ended
 from ...frameworks.launchers import signal_behind, signals_reported
 from ...logs import Explanation, explain_bytes
+from ...results.diagnosis import Ended
 from ...store.capture import Capture
 from ...store.files import DamagedRecord
 from ...store.format import STOPPED_WARNING

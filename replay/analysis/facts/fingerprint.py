@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
-from ...diagnosis import PathStep
 from ...frameworks.transformers_models import POSITION_SETTINGS
 from ...jsonform import Json
+from ...results.diagnosis import PathStep
 from ...store.files import DamagedRecord
 from ...store.rank import Rank
 from ...store.records import CallRecord

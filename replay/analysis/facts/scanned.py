@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...finding import show
+from ...results.finding import show
 
 
 @dataclass(frozen=True)

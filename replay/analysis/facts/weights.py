@@ -6,7 +6,7 @@ import contextlib
 
 import numpy as np
 
-from ...diagnosis import WeightsReport
+from ...results.diagnosis import WeightsReport
 from ...store.format import DTYPES
 from ...store.rank import Batch, Rank
 from ...store.records import CallRecord

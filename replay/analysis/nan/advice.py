@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...diagnosis import NanOrigin, Remedy, Sample
-from ...finding import show
+from ...results.diagnosis import NanOrigin, Remedy, Sample
+from ...results.finding import show
 from ...store.nan import Divergence
 from ..causes.cause import Cause, Fix
 from ..causes.proof import as_sentence

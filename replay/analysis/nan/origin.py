@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from ...diagnosis import SampleRef
+from ...results.diagnosis import SampleRef
 from ...store.capture import Capture
 from ...store.nan import Birth, Divergence, Lasted
 from ...store.rank import Batch, Rank

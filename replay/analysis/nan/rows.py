@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...diagnosis import SampleRef
-from ...finding import cell
+from ...results.diagnosis import SampleRef
+from ...results.finding import cell
 from ...store.files import DamagedRecord
 from ...store.nan import Spread
 from ...store.rank import Batch, Rank

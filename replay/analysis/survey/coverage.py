@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...finding import Gap
+from ...results.finding import Gap
 from ...store.capture import Capture
 from ...store.files import DamagedRecord
 from ...store.rank import Rank

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...diagnosis import SelfCheck
-from ...finding import Gap
+from ...results.diagnosis import SelfCheck
+from ...results.finding import Gap
 from ...shadow.protocol import USE_GUARD
 from ...store.capture import Capture
 from ...store.rank import Rank

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...cuda.table import passes_when_compiled
-from ...finding import Finding, Gap, Undecided
+from ...results.finding import Finding, Gap, Undecided
 from ...shadow.client import ShadowClient
 from ...shadow.edits import Edit
 from ...shadow.protocol import USE_GUARD, Derive, Outcome, Request, Stop

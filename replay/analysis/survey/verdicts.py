@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...diagnosis import BatchStatus, Evidence
-from ...finding import Extremes, Finding, Gap, Site, Undecided
+from ...results.diagnosis import BatchStatus, Evidence
+from ...results.finding import Extremes, Finding, Gap, Site, Undecided
 from ...shadow.protocol import Outcome
 from ...store.rank import Batch
 from ...store.records import CallRecord, FaultRecord, StepRecord

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from ...diagnosis import CheckpointReport
-from ...finding import Gap
+from ...results.diagnosis import CheckpointReport
+from ...results.finding import Gap
 from ...shadow.protocol import USE_GUARD, CompareWeights
 from .surveyor import GUARD_OR_WEIGHTS, Surveyor
 from .verdicts import BatchVerdict

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...diagnosis import SampleRef
-from ...finding import Finding, Undecided
 from ...frameworks.transformers_models import BATCH_FIRST_ARGUMENTS
+from ...results.diagnosis import SampleRef
+from ...results.finding import Finding, Undecided
 from ...shadow.edits import Axis, Resize
 from ...store.files import DamagedRecord
 from ...store.rank import Batch

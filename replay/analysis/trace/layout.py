@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...diagnosis import SampleRef
 from ...frameworks.libraries import ORDER_KEEPING_COLLATORS
-from ...store.origin import Origin, describe_origin
+from ...results.diagnosis import SampleRef
+from ...results.sample import Origin, describe_origin
 from ...store.records import FetchRecord
 from ...store.tree import TreePath, children, leaves, probed_columns
 from ..facts.inputs import lists_in
 from ..facts.tokens import Tokenizer
-from .checksums import Holders, SampleIndex, Split
+from .collation import Holders, SampleIndex, Split
 from .texts import is_in_order_by_counts, owners_by_opening
 
 _MOST_ROWS_A_SAMPLE = 8

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...cuda.table import takes_class_labels
-from ...finding import Finding
 from ...frameworks import transformers_models as conventions
+from ...results.finding import Finding
 from ..facts.fingerprint import Fingerprint
 from ..facts.tokens import Tokenizer
 from .trace import Role, RoleKind, Source

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...diagnosis import SampleRef
-from ...finding import cell
+from ...results.diagnosis import SampleRef
+from ...results.finding import cell
 from ...shadow.derivation.result import InputWrite
 from ..facts.inputs import Input
 

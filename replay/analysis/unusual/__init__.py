@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ...diagnosis import Unusual
+from ...results.diagnosis import Unusual
 from ...store.capture import Capture
 from ...store.rank import Batch, Rank
 from ..facts.ending import Ending

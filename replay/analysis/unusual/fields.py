@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from ...diagnosis import Unusual
+from ...results.diagnosis import Unusual
 from ...store.records import FetchRecord
 from ...text import number_ranges
 from ..features import Feature

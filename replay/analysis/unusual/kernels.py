@@ -17,8 +17,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...diagnosis import Sample, Suspect, Unusual
-from ...finding import Gap
+from ...results.diagnosis import Sample, Suspect, Unusual
+from ...results.finding import Gap
 from ...shadow.protocol import KernelArgument, KernelCall
 from ...store.rank import Batch
 from ...store.records import CallRecord

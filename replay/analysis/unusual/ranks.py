@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Iterator
 
-from ...diagnosis import Sample, Unusual
+from ...results.diagnosis import Sample, Unusual
 from ...store.rank import Rank
 from ...store.records import FetchRecord
 from ...store.sources import sources_of

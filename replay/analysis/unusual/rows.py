@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...diagnosis import Sample, Unusual
-from ...finding import Phase
+from ...results.diagnosis import Sample, Unusual
+from ...results.finding import Phase
 from ...store.rank import Batch
 from ...store.records import FetchRecord
 from ...text import counted

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...diagnosis import Sample, Unusual
+from ...results.diagnosis import Sample, Unusual
 from ...store.files import DamagedRecord
 from ...store.records import FetchRecord
 from ..features import Feature

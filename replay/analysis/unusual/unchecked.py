@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...finding import Finding
+from ...results.finding import Finding
 from ...shadow.client import ShadowClient
 from ...shadow.protocol import Outcome
 from ...store.capture import Capture

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from ...finding import Finding
+from ...results.finding import Finding
 from . import counts, grouped, indexing, losses, sampling
 from .entry import Example, Repair, Rule
 

@@ -16,7 +16,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...store.origin import TrailEnd
+from ...results.sample import TrailEnd
 from .hf_rows import indices_of, length_of, table_of
 from .peek import attributes, method, syntax_of
 

@@ -13,7 +13,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ...store.origin import TrailEnd
+from ...results.sample import TrailEnd
 from .names import Name, best_name, name_of, naming_fields
 from .peek import attributes, is_a
 from .place import Place

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...store.origin import TrailEnd
+from ...results.sample import TrailEnd
 from .names import Name
 
 

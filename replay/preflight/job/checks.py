@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from ...frameworks.schedules import Evaluation, evaluations_of
-from ...record.data.loaders import LoaderTrails
+from ...record.samples.loaders import LoaderTrails
 from ...record.session import Session
 from ...shadow.run import JobPlace
 from ...store.records import Gpu

@@ -28,12 +28,12 @@ from ...record.observer import Observer, RecordedCall
 from ...record.operands import locate
 from ...record.patches import Patches
 from ...record.session import Session
+from ...shadow.trees import mapped
 from ...store.records import FetchRecord, TappedOp, Where
 from ...store.settings import Settings
 from ..batches import Batch
 from ..findings import FIX_IT, WATCH_THE_RUN, Moment, Unchecked, headline
 from ..program import Callee, StoredModel
-from ..structure import mapped
 from .accelerate_loaders import AccelerateLoaders
 from .cancellation import Cancellation
 from .compiling import Compiling

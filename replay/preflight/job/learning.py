@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ...finding import Extremes
+from ...results.finding import Extremes
 from ...shadow.run import Pass
+from ...shadow.trees import Leaves, instances_in
 from ...store.records import TappedOp
 from ..findings import WATCH_THE_RUN, Unchecked
 from ..program import Callee, Constant, Node, Program, Value, layout_of
-from ..structure import Leaves, instances_in
 from .statistics import is_statistic
 from .trace import Event, Memory, Place, RealStep, Traced
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from ... import torchapi
 from ...cuda.limit import Limit, measure
 from ...cuda.rules import rules_by_op
-from ..structure import mapped
+from ...shadow.trees import mapped
 
 BACKWARD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _READOUTS = frozenset(

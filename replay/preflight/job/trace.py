@@ -6,10 +6,10 @@ import types
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...shadow.trees import Path
 from ...store.records import TappedOp
 from ..batches import Batch
 from ..program import Callee, Constant, Node, Value
-from ..structure import Path
 
 
 class Place(NamedTuple):

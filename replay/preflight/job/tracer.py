@@ -23,8 +23,8 @@ from ...frameworks.libraries import package_of
 from ...record.encode import is_cache
 from ...record.hostcopy import byte_size, host_bytes
 from ...record.operands import Caller
+from ...shadow.trees import instances_in, leaves_of, mapped
 from ..program import Callee, Constant, Node
-from ..structure import instances_in, leaves_of, mapped
 from .numbers import Number, plain, remembered
 from .trace import Event, Memory, Outside, Place, RealStep, Traced
 

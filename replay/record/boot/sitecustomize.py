@@ -48,7 +48,7 @@ def _follow_datasets() -> None:
     import contextlib
 
     with contextlib.suppress(Exception):  # the rows then have no trail, and the report says so
-        _agent(".record.data.lineage").follow_datasets(None)  # type: ignore[attr-defined]
+        _agent(".record.samples.lineage").follow_datasets(None)  # type: ignore[attr-defined]
 
 
 class _ImportWatcher:

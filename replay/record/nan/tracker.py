@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ...store.nan import FAULT_RECORD, LASTING_RECORD, NAN_MARKER, Birth, Divergence, Lasted
 from ...store.records import NanRecord
-from ..journal import Journal
 from ..model.weights import Slot
-from .scans import Entry, Scan
+from ..rank_writer import Journal
+from .finite import Entry, Scan
 
 _LOSSES_IN_A_ROW = 8  # behind a GradScaler the weights stay finite, while the job learns nothing
 _MOST_SCANS_IN_DOUBT = 1024

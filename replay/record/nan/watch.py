@@ -30,19 +30,19 @@ from ... import torchapi
 from ...frameworks.peek import peek, state_of
 from ...frameworks.trainers import Trainers
 from ...frameworks.wrappers import is_sharded, join, named_modules
+from ...store.filing.chunks import numbers_in
 from ...store.filing.events import Called
-from ...store.filing.measurements import numbers_in
 from ...store.nan import Birth
 from ..budget import TimeBudget
 from ..hostcopy import dtype_name, may_sync
-from ..journal import Journal
 from ..model.registry import Member
 from ..model.weights import FLOATS, Slot, middle_of, parameter_slots, readable_part
+from ..rank_writer import Journal
 from . import autograd
+from .finite import Scan, statistic_slots
 from .gradients import Gradient, GradientHooks, backward_birth, completed, flags_of
 from .in_graph import Graph, latest_bad_value
 from .marks import is_readable
-from .scans import Scan, statistic_slots
 from .trace import CallTrace, Found
 from .tracker import NanTracker
 

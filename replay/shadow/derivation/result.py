@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from ...finding import DerivationLine
+from ...results.finding import DerivationLine
 from ...store.tree import TreePath
 
 if TYPE_CHECKING:

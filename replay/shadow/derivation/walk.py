@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ...cuda.limit import Limit
-from ...finding import DerivationLine, DerivationPart
+from ...results.finding import DerivationLine, DerivationPart
 from ...store.tree import path_name
 from .history import Execution, History, Read, TensorState
 from .result import Derivation, InputWrite, Root

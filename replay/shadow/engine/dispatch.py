@@ -28,7 +28,6 @@ from ...cuda.autocast import POLICIES
 from ...cuda.rules import rules_by_op
 from ..kernel_calls import KernelArgument
 from .conditions import implications_of
-from .fallback import Answer, Fallback
 from .guesses import Guesses
 from .ledger import Ledger
 from .op_facts import (
@@ -45,6 +44,7 @@ from .placement import Placement
 from .ranges import RANGES, Call, dtype_range, fit, union
 from .shapes import TensorMeta, Unreplayable, hands_on, map_leaves, predict, tensors_in
 from .sparing import FEWEST_SPARED_ELEMENTS, ValuesNeeded, is_spared, is_worth_sparing, mark_spared, refuse_spared
+from .stand_ins import Answer, Fallback
 from .tape import Tape
 from .unknown import Contents, Range, Unknown
 from .unwritten import EMPTY_OPS, cells_surely_written, filler_of

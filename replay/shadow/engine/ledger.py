@@ -12,8 +12,8 @@ import torch
 from ...cuda.limit import Limit, describe_breach, measure
 from ...cuda.rules import Rule
 from ...cuda.summary import total_of
-from ...finding import Extremes, Finding, Passed, Site, Undecided
 from ...frameworks.callsite import nearest_source, running_modules, user_source
+from ...results.finding import Extremes, Finding, Passed, Site, Undecided
 from ..kernel_calls import KernelArgument, KernelCall
 from .tape import Tape
 from .unknown import Range

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from ...finding import Finding, Passed, Undecided
+from ...results.finding import Finding, Passed, Undecided
 from ..engine.ledger import Ledger
 
 Renaming = dict[str | None, str | None]

@@ -18,14 +18,14 @@ from ...frameworks.callsite import user_source
 from ..engine.dispatch import Engine
 from ..engine.shapes import TensorMeta, tensors_in
 from ..model.snapshot import Snapshot
-from ..model.staging import host_random_state
+from ..model.state import host_random_state
 from .code import OURS
 from .description import Description, Opaque, Setting
 from .entries import Entries, Mark
-from .kv_cache import CacheUse, Update, contents_of, slot_of
 from .layers import Kind, Layer, Layers, LayerState
 from .reads import reads_noted
 from .results import Materials, Recipe, Recipes
+from .spies import CacheUse, Update, contents_of, slot_of
 from .tensors import RealTensors
 
 _CALL_A_FORWARD = (f"{OURS}.shadow.prepared_model", "torch.nn.modules.module", "transformers.modeling_layers")

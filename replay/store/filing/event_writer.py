@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...finding import Phase
+from ...results.finding import Phase
 from ..records import FaultRecord, ModelRecord, OpsRecord, Record, TappedOp
 from ..writer import Blob
 from . import decoding, events
-from .measurements import judge
+from .chunks import judge
 from .models import complete_model
 from .pieces import unpack
 from .retention import Contents, Retention

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ...finding import Finding
+from ...results.finding import Finding
 from ..records import (
     AuditRecord,
     CallRecord,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from ..analysis.investigation import Investigation
 from ..analysis.survey.surveyor import Progress
 from ..analysis.survey.verdicts import Fault
-from ..scan.progress import progress_bar
+from ..progress import progress_bar
 from ..text import counted, printable
 
 # Until one of these is passed, the report itself is about to come.

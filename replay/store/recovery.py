@@ -7,10 +7,10 @@ import fcntl
 import struct
 from pathlib import Path
 
+from .event_log import LOCK_NAME, SEGMENT_NAME, STATE_NAME, Entry, entries_in, last_word
 from .files import DamagedRecord, open_regular
 from .filing.event_writer import EventWriter, FilingState
 from .format import SUFFIX
-from .landing import LOCK_NAME, SEGMENT_NAME, STATE_NAME, Entry, entries_in, last_word
 from .reader import read_record
 from .ring import slot_name
 

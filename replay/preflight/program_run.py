@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..finding import Gap, Site
 from ..record.encode import is_cache
 from ..record.operands import Caller
+from ..results.finding import Gap, Site
 from ..shadow.device.wrappers import shares_of
 from ..shadow.engine.guesses import Guesses
 from ..shadow.engine.ledger import Ledger
@@ -24,8 +24,8 @@ from ..shadow.model.inputs import Decoder, tensors_of
 from ..shadow.model.rebuild import CannotRebuild
 from ..shadow.protocol import USE_GUARD, Stop
 from ..shadow.run import JobPlace, Pass, Running, at_call, prepare_pass, shadow_pass, sparing_first
+from ..shadow.trees import Leaves, instances_in, leaves_of, mapped, with_leaves
 from .program import Callee, Constant, Node, Program, Value
-from .structure import Leaves, instances_in, leaves_of, mapped, with_leaves
 
 
 class ModelCall(NamedTuple):

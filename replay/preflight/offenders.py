@@ -10,16 +10,16 @@ from ..analysis.trace.attribution import SampleFinder
 from ..analysis.trace.blame import blame
 from ..analysis.trace.layout import LoadedBatch
 from ..analysis.trace.trace import Length
-from ..diagnosis import SampleRef
-from ..finding import Site
+from ..results.diagnosis import SampleRef
+from ..results.finding import Site
 from ..shadow.lineage import lineage_of
+from ..shadow.trees import Leaves, Path
 from ..store.tree import TreePath
 from ..store.tree import leaves as recorded_leaves
 from .batches import Batch
 from .judge import Breach, Judge
 from .program import Program
-from .rehearsal import tape_inputs
-from .structure import Leaves, Path
+from .program_run import tape_inputs
 
 
 class Culprits:

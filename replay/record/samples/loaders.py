@@ -16,12 +16,12 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from ... import torchapi
 from ...frameworks.data.fastai_loaders import DrawnRows, is_stream_of_batches
 from ...frameworks.peek import defines, peek
-from ...store.origin import Origin
+from ...results.sample import Origin
 from ...store.records import Collation, FetchRecord
 from ..encode import qualified_name
 from ..patches import Patches
+from .collate_spy import Witness
 from .lineage import origins_of
-from .witness import Witness
 
 _MAX_INDICES, _MAX_REQUESTS = 1 << 16, 4096
 _NAMED = (types.FunctionType, types.BuiltinFunctionType, type)

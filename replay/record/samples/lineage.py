@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...frameworks.data.hf_methods import LAST_IMPORTED, METHODS, Method
 from ...frameworks.data.place import Place
-from ...store.origin import Origin
+from ...results.sample import Origin
 from ...store.secrets import screened
-from .places import places_of
+from .layers import places_of
 
 if TYPE_CHECKING:
     from ..patches import Patches

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..diagnosis import Report
 from ..jsonform import Json
+from ..results.diagnosis import Report
 from ..text import printable
 
 

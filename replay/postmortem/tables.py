@@ -9,8 +9,8 @@ import pandas as pd
 from ..analysis.features import Feature, batch_features
 from ..analysis.investigation import Investigation
 from ..analysis.trace.layout import identify
-from ..diagnosis import SampleRef
 from ..jsonform import spelled
+from ..results.diagnosis import SampleRef
 from ..store.capture import Capture
 from ..store.rank import Batch
 from ..store.tree import Tree, leaves

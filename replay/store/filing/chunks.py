@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ...finding import Finding
+from ...results.finding import Finding
 from ..format import DTYPES
 from ..records import TappedOp
 from .events import Breached, Measured, Operand, Passed

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..jsonform import INTERNAL, ONLY_IF_SET, Json, to_json
 from .finding import DerivationLine, Gap, Phase
-from .jsonform import INTERNAL, ONLY_IF_SET, Json, to_json
 
 Verdict = Literal["reproduced", "not-reproduced", "inconclusive"]
 Ended = Literal["assert", "illegal-access", "out-of-memory", "timeout", "exception", "signal", "success", "unknown"]

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from .jsonform import INTERNAL
+from ..jsonform import INTERNAL
 
 if TYPE_CHECKING:
     import numpy as np

@@ -1,0 +1,1 @@
+"""The ways to look into a capture from Python: tables, scans and the debugger."""

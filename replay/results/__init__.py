@@ -1,0 +1,1 @@
+"""The values that cross packages, and from which every view is drawn."""
