@@ -49,7 +49,9 @@ class Meter:
 def training(model: Any, count: int) -> np.ndarray:
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
     meter = Meter()
-    for step, (ids,) in enumerate(DataLoader(TensorDataset(torch.randint(128, (2 * (UNCOUNTED + count), 16))), 2)):
+    for step, (ids,) in enumerate(
+        DataLoader(TensorDataset(torch.randint(128, (2 * (UNCOUNTED + count), 16))), 2)
+    ):
         ids = ids.cuda()
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
@@ -66,25 +68,43 @@ def generation(model: Any, count: int) -> np.ndarray:
     meter = Meter()
     length = {"min_new_tokens": UNCOUNTED + count, "max_new_tokens": UNCOUNTED + count}
     sys.setprofile(meter)
-    model.eval().generate(prompt, do_sample=True, pad_token_id=0, logits_processor=[meter.note], **length)
+    model.eval().generate(
+        prompt, do_sample=True, pad_token_id=0, logits_processor=[meter.note], **length
+    )
     sys.setprofile(None)
     return meter.cheapest()
 
 
 def main() -> None:
     transformers.logging.set_verbosity_error()
-    torch.autograd.set_multithreading_enabled(False)  # so that the profiler sees hooks in the backward pass
-    time.monotonic = time.perf_counter = time.process_time  # so that the time budgets do not see the machine's load
+    torch.autograd.set_multithreading_enabled(
+        False
+    )  # so that the profiler sees hooks in the backward pass
+    time.monotonic = time.perf_counter = (
+        time.process_time
+    )  # so that the time budgets do not see the machine's load
     results = {}
     for layers in map(int, sys.argv[1:] or (2, 32)):
-        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": layers, "num_attention_heads": 2}
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **sizes)).cuda()
+        sizes = {
+            "hidden_size": 16,
+            "intermediate_size": 32,
+            "num_hidden_layers": layers,
+            "num_attention_heads": 2,
+        }
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=128, **sizes)
+        ).cuda()
         bare = training(model, 2), generation(model, 2)
         for mode in ("default", "no-sync"):
-            with tempfile.TemporaryDirectory() as folder, replay.capture(folder, no_sync=mode == "no-sync"):
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                replay.capture(folder, no_sync=mode == "no-sync"),
+            ):
                 recorded = training(model, 12), generation(model, 12)
             for name, without, with_capture in zip(("step", "token"), bare, recorded):
-                results[f"{mode} {name} {layers}"] = dict(zip(NAMES, (with_capture - without).tolist()))
+                results[f"{mode} {name} {layers}"] = dict(
+                    zip(NAMES, (with_capture - without).tolist())
+                )
     print(json.dumps(results, indent=1))
 
 

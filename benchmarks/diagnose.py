@@ -47,7 +47,10 @@ def measure(command: list[str]) -> Run:
             if first_word is None and errors.tell():
                 first_word = time.monotonic() - started
             with contextlib.suppress(psutil.TimeoutExpired, psutil.NoSuchProcess):
-                peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(recursive=True))))
+                peak = max(
+                    peak,
+                    sum(p.memory_info().rss for p in (process, *process.children(recursive=True))),
+                )
                 process.wait(0.05)
                 break
         output.seek(0)
@@ -77,7 +80,10 @@ def report_ratio(name: str, pairs: list[tuple[float, float]], baseline: str, tar
 
 def report_memory(runs: list[Run], target: int) -> None:
     peak = max(run.megabytes for run in runs)
-    print(f"  peak memory {peak:.0f} MB; target {target} MB: {'met' if peak < target else 'MISSED'}", flush=True)
+    print(
+        f"  peak memory {peak:.0f} MB; target {target} MB: {'met' if peak < target else 'MISSED'}",
+        flush=True,
+    )
 
 
 class Bench:
@@ -86,29 +92,47 @@ class Bench:
         self._template = functools.cache(self._record)
 
     def _record(self, layers: int, use_cache: bool) -> Path:
-        return padded_job.record_template(self._work / f"template-{layers}-{use_cache}", layers, use_cache)
+        return padded_job.record_template(
+            self._work / f"template-{layers}-{use_cache}", layers, use_cache
+        )
 
     def imports(self) -> None:
-        folder = padded_job.multiply(self._template(LAYERS, False), self._work / "single", [[LENGTHS[-1]]])
+        folder = padded_job.multiply(
+            self._template(LAYERS, False), self._work / "single", [[LENGTHS[-1]]]
+        )
         pairs = [(diagnose(folder), measure(IMPORT)) for _ in range(5)]
-        report_ratio("One 70B diagnosis", [(a.seconds, b.seconds) for a, b in pairs], "the imports", 1.25)
+        report_ratio(
+            "One 70B diagnosis", [(a.seconds, b.seconds) for a, b in pairs], "the imports", 1.25
+        )
         report_memory([ours for ours, _ in pairs], 1000)
 
     def shapes(self) -> None:
         for use_cache in (False, True):
             with contextlib.ExitStack() as stack:
                 deep, shallow = (self._timer(layers, use_cache, stack) for layers in (LAYERS, 2))
-                pairs = [(deep(number), shallow(number)) for number in range(WARM_UP + SHAPES)][WARM_UP:]
-            name = f"An added shape, {LAYERS} layers" + (" that fill a key-value cache" if use_cache else "")
+                pairs = [(deep(number), shallow(number)) for number in range(WARM_UP + SHAPES)][
+                    WARM_UP:
+                ]
+            name = f"An added shape, {LAYERS} layers" + (
+                " that fill a key-value cache" if use_cache else ""
+            )
             report_ratio(name, pairs, "2 layers", 1.5)
 
-    def _timer(self, layers: int, use_cache: bool, stack: contextlib.ExitStack) -> Callable[[int], float]:
+    def _timer(
+        self, layers: int, use_cache: bool, stack: contextlib.ExitStack
+    ) -> Callable[[int], float]:
         """Each model has its own replay process, so that neither finds shapes that the other worked out."""
         target, lengths = self._work / f"shapes-{layers}-{use_cache}", LENGTHS[: WARM_UP + SHAPES]
         capture = open_capture(
-            [padded_job.multiply(self._template(layers, use_cache), target, [lengths], faulty=False)]
+            [
+                padded_job.multiply(
+                    self._template(layers, use_cache), target, [lengths], faulty=False
+                )
+            ]
         )
-        surveyor = Surveyor(capture, stack.enter_context(contextlib.closing(ShadowClient())), DEFAULT_TIMEOUT)
+        surveyor = Surveyor(
+            capture, stack.enter_context(contextlib.closing(ShadowClient())), DEFAULT_TIMEOUT
+        )
         batches = capture.batches
 
         def seconds(number: int) -> float:
@@ -122,10 +146,16 @@ class Bench:
 
     def ranks(self) -> None:
         lengths = np.random.default_rng(0).choice(LENGTHS, (RANKS, BATCHES))
-        many = padded_job.multiply(self._template(LAYERS, False), self._work / "many", list(lengths))
-        one = padded_job.multiply(self._template(LAYERS, False), self._work / "one", list(lengths[-1:]))
+        many = padded_job.multiply(
+            self._template(LAYERS, False), self._work / "many", list(lengths)
+        )
+        one = padded_job.multiply(
+            self._template(LAYERS, False), self._work / "one", list(lengths[-1:])
+        )
         pairs = [(diagnose(many), diagnose(one)) for _ in range(3)]
-        name = f"{RANKS} ranks x {BATCHES} batches of {len(np.unique(lengths))} lengths, all decided"
+        name = (
+            f"{RANKS} ranks x {BATCHES} batches of {len(np.unique(lengths))} lengths, all decided"
+        )
         report_ratio(name, [(a.seconds, b.seconds) for a, b in pairs], "one rank", 5)
         report_memory([ours for ours, _ in pairs], 1500)
         announced = statistics.median(ours.first_word or ours.seconds for ours, _ in pairs)
@@ -141,9 +171,14 @@ def main() -> None:
         for name in sys.argv[1:] or parts:
             parts[name]()
     loaded = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "replay", "--help"], capture_output=True, text=True, check=True
+        [sys.executable, "-X", "importtime", "-m", "replay", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
     )
-    print(f"replay --help: {measure(['replay', '--help']).seconds:.2f} s, imports torch: {'| torch' in loaded.stderr}")
+    print(
+        f"replay --help: {measure(['replay', '--help']).seconds:.2f} s, imports torch: {'| torch' in loaded.stderr}"
+    )
 
 
 if __name__ == "__main__":

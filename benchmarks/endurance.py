@@ -25,10 +25,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, replay.capture(folder):
         while step < steps:
             for ids in loader:
-                torch.nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
+                torch.nn.functional.cross_entropy(
+                    model(ids).flatten(0, 1), ids.flatten()
+                ).backward()
                 step += 1
                 if step in (steps // 100, steps // 10, steps):
-                    files = [path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()]
+                    files = [
+                        path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()
+                    ]
                     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
                     print(
                         f"step {step:7}: {len(files)} files, {sum(files) / 1024:.0f} KB on disk, peak {memory:.1f} MB, "

@@ -56,7 +56,11 @@ def measure(prefix: list[str], environment: dict[str, str]) -> dict[str, float]:
         raised = [line for line in lines if "Error" in line[:60]]
         raise NoFigures(raised[-1][:160] if raised else f"exit status {job.returncode}")
     for line in lines:
-        if "capture stopped" in line or "--no-sync is off" in line or "nothing was recorded" in line:
+        if (
+            "capture stopped" in line
+            or "--no-sync is off" in line
+            or "nothing was recorded" in line
+        ):
             raise NoFigures(line[:160])
     return json.loads(output.splitlines()[-1])
 
@@ -79,9 +83,16 @@ def main() -> int:
         print(*machine.describe(), "There is no device to measure.", sep="\n")
         return 1
     started = time.monotonic()
-    print("--- make bench-gpu: paste this into a bug report ---", *machine.describe(), sep="\n", flush=True)
+    print(
+        "--- make bench-gpu: paste this into a bug report ---",
+        *machine.describe(),
+        sep="\n",
+        flush=True,
+    )
     measured: dict[str, dict[str, float]] = {}
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as spool:
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    ) as spool:
         wanted = modes(spool)
         for name, mode in wanted.items():
             try:

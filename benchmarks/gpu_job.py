@@ -16,7 +16,12 @@ import transformers
 from torch.utils.data import DataLoader
 
 SECONDS = 20
-WARM_UP, EARLY, BETWEEN, LATER = 10, 40, 60, 40  # steps; capture does the most in a job's first ones
+WARM_UP, EARLY, BETWEEN, LATER = (
+    10,
+    40,
+    60,
+    40,
+)  # steps; capture does the most in a job's first ones
 SMALL_GPU_BYTES = 30 << 30
 
 

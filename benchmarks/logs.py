@@ -29,18 +29,26 @@ WARNING = b"[rank0]: /srv/net.py:12: UserWarning: torch.cuda.amp.autocast is dep
 
 
 def in_journal(log: bytes) -> bytes:
-    return b"".join(b"Mar 01 10:00:00 gpu-07 python[4242]: %s\n" % line for line in log.splitlines())
+    return b"".join(
+        b"Mar 01 10:00:00 gpu-07 python[4242]: %s\n" % line for line in log.splitlines()
+    )
 
 
 def as_records(log: bytes) -> bytes:
-    records = ({"time": "2026-03-01T10:00:00Z", "stream": "stderr", "log": line.decode()} for line in log.splitlines())
+    records = (
+        {"time": "2026-03-01T10:00:00Z", "stream": "stderr", "log": line.decode()}
+        for line in log.splitlines()
+    )
     return "".join(f"{json.dumps(record)}\n" for record in records).encode()
 
 
 # What fills the log, and the crash that ends it.
 SHAPES = {
     "training": (STEP * 200 + WARNING, CRASH),
-    "one-line": ((STEP * 2000 + WARNING).translate(bytes.maketrans(b"\r\n", b"  ")), CRASH.replace(b"\n", b" ")),
+    "one-line": (
+        (STEP * 2000 + WARNING).translate(bytes.maketrans(b"\r\n", b"  ")),
+        CRASH.replace(b"\n", b" "),
+    ),
     "asserts": (ASSERT, CRASH),
     "prefixed": (in_journal(STEP * 200 + WARNING), in_journal(CRASH)),
     "json-lines": (as_records(STEP * 200 + WARNING), as_records(CRASH)),
@@ -64,9 +72,15 @@ def explain(path: Path) -> tuple[float, float]:
         _, _, usage = os.wait4(process.pid, 0)
         output.seek(0)
         result = json.load(output)
-    if (result["ops"][:1], result["ranks"], result["traceback_misleading"]) != (["embedding"], [3], True):
+    if (result["ops"][:1], result["ranks"], result["traceback_misleading"]) != (
+        ["embedding"],
+        [3],
+        True,
+    ):
         sys.exit(f"wrong answer: {result}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    ) / 1e6
 
 
 def main() -> int:
@@ -84,7 +98,10 @@ def main() -> int:
                 seconds, peak = explain(path)
                 seconds_per_megabyte.append(seconds / size)
                 passed &= peak < MOST_MEGABYTES
-                print(f"{shape:10}{size:7.0f} MB log{seconds:8.1f} CPU s{peak:6.0f} MB peak", flush=True)
+                print(
+                    f"{shape:10}{size:7.0f} MB log{seconds:8.1f} CPU s{peak:6.0f} MB peak",
+                    flush=True,
+                )
             passed &= seconds_per_megabyte[1] <= MOST_SLOWDOWN * seconds_per_megabyte[0]
     print(f"linear time and under {MOST_MEGABYTES} MB: {passed}")
     return 0 if passed else 1

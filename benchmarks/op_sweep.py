@@ -86,7 +86,9 @@ def _copy(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:
         return tensor.detach().clone()
     storage = tensor.untyped_storage().clone()
-    return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return torch.empty(0, dtype=tensor.dtype).set_(
+        storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def _call(op: Any, sample: Any) -> Any:
@@ -129,7 +131,9 @@ def _replay(op: Any, sample: Any, way: str) -> Replayed:
 def _grade_valid(op: Any, sample: Any, real: Any, way: str) -> Graded:
     run, engine, result = _replay(op, sample, way)
     for fault in run.ledger.faults:
-        return Graded(way, "guessed-fault" if fault.after_guess else "FALSE-FAULT", fault.describe())
+        return Graded(
+            way, "guessed-fault" if fault.after_guess else "FALSE-FAULT", fault.describe()
+        )
     if run.stop:
         return Graded(way, "stop", run.stop.gap.what)
     if run.guesses.unsized:
@@ -145,11 +149,16 @@ def _grade_valid(op: Any, sample: Any, real: Any, way: str) -> Graded:
 
 def _difference(op: Any, engine: Engine, ours: Tensor, true: Tensor) -> tuple[str, str] | None:
     if (ours.shape, ours.dtype) != (true.shape, true.dtype):
-        return "other-shape", f"{list(ours.shape)} {ours.dtype}, really {list(true.shape)} {true.dtype}"
+        return (
+            "other-shape",
+            f"{list(ours.shape)} {ours.dtype}, really {list(true.shape)} {true.dtype}",
+        )
     if not true.numel() or true.is_complex() or _LEFTOVER_MEMORY.search(op.name):
         return None
     if engine.contents(ours) is None:
-        if _RANDOM.search(op.name) or torch.allclose(ours.double(), true.double(), 1e-3, 1e-3, equal_nan=True):
+        if _RANDOM.search(op.name) or torch.allclose(
+            ours.double(), true.double(), 1e-3, 1e-3, equal_nan=True
+        ):
             return None
         return "FALSE-VALUE", f"{ours.flatten()[:4].tolist()}, really {true.flatten()[:4].tolist()}"
     # The first has no min(), and the second reads cells outside the range that it was given.
@@ -158,7 +167,9 @@ def _difference(op: Any, engine: Engine, ours: Tensor, true: Tensor) -> tuple[st
     known = engine.range_of(ours)
     low, high = true.min().item(), true.max().item()
     slack = 1e-4 if true.is_floating_point() else 0
-    if known and not (known[0] - slack * (1 + abs(low)) <= low and high <= known[1] + slack * (1 + abs(high))):
+    if known and not (
+        known[0] - slack * (1 + abs(low)) <= low and high <= known[1] + slack * (1 + abs(high))
+    ):
         return "FALSE-RANGE", f"{known}, really {low}..{high}"
     return None
 
@@ -183,7 +194,11 @@ def _grade_pushed(op: Any, sample: Any) -> Iterator[Graded]:
             bad.view(-1)[-1] = value
             pushed = tree_unflatten([*leaves[:number], bad, *leaves[number + 1 :]], spec)
             if isinstance(refusal := _run_for_real(op, pushed), Exception):
-                yield Graded("pushed", _grade_refused(_replay(op, pushed, "weights").run, value), headline(refusal))
+                yield Graded(
+                    "pushed",
+                    _grade_refused(_replay(op, pushed, "weights").run, value),
+                    headline(refusal),
+                )
                 break
 
 
@@ -240,19 +255,34 @@ class Holder(torch.nn.Module):
 def _check_module(info: Any) -> Iterator[Graded]:
     for training in (True, False):
         torch.manual_seed(0)
-        options = {"device": "cpu", "dtype": torch.float32, "requires_grad": False, "training": training}
-        samples = [sample for sample in info.module_inputs_func(info, **options) if sample.forward_input]
+        options = {
+            "device": "cpu",
+            "dtype": torch.float32,
+            "requires_grad": False,
+            "training": training,
+        }
+        samples = [
+            sample for sample in info.module_inputs_func(info, **options) if sample.forward_input
+        ]
         for sample in _spread(samples, 2):
             made, given = sample.constructor_input, sample.forward_input
             try:
-                holder = Holder(info.module_cls(*made.args, **made.kwargs), (given.args, given.kwargs))
+                holder = Holder(
+                    info.module_cls(*made.args, **made.kwargs), (given.args, given.kwargs)
+                )
                 holder.train(training)(holder.batch)
             except Exception:
                 continue
-            result = replay.preflight(holder, [holder.batch], step=lambda model, batch: model(batch))
+            result = replay.preflight(
+                holder, [holder.batch], step=lambda model, batch: model(batch)
+            )
             why = "; ".join(gap.what for gap in result.not_checked)
             unsure = "stop" if re.search("stopped|rebuil|error", why) else "undecided"
-            yield Graded("module", {"clean": "ran", "will-assert": "FALSE-FAULT"}.get(result.verdict, unsure), why)
+            yield Graded(
+                "module",
+                {"clean": "ran", "will-assert": "FALSE-FAULT"}.get(result.verdict, unsure),
+                why,
+            )
 
 
 _CHECKS: dict[str, tuple[Callable[[Any], Iterator[Graded]], Any]] = {
@@ -294,13 +324,17 @@ def _print_summary(grades: dict[str, list[Graded]]) -> None:
     for way, counts in samples.items():
         entries = set().union(*names[way].values())
         running = len(entries - names[way].get("stop", set()))
-        print(f"{way}: {running} of {len(entries)} run to their end; {counts.total()} samples: {dict(counts)}")
+        print(
+            f"{way}: {running} of {len(entries)} run to their end; {counts.total()} samples: {dict(counts)}"
+        )
         for grade in sorted(names[way].keys() - {"ran", "found"}):
             print(f"    {grade}:", *sorted(names[way][grade]))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--only", default="", help="a pattern for the names of ops and modules")
     parser.add_argument("--out", type=Path, help="write each sample's grade to this JSON file")
     options = parser.parse_args()

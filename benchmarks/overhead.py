@@ -31,13 +31,19 @@ from replay.record.session import Session
 from replay.store.settings import Settings
 from tests.simgpu import simgpu
 
-Step = Callable[[Callable[[Any], None]], None]  # it shows its batch to the function that it is given
+Step = Callable[
+    [Callable[[Any], None]], None
+]  # it shows its batch to the function that it is given
 
 
-def _training(model: torch.nn.Module, data: TensorDataset, size: int, loss: Callable[..., torch.Tensor]) -> Step:
+def _training(
+    model: torch.nn.Module, data: TensorDataset, size: int, loss: Callable[..., torch.Tensor]
+) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     device = next(model.parameters()).device
-    loader = DataLoader(data, batch_size=size, sampler=[n % len(data) for n in range(size * 50_000)])
+    loader = DataLoader(
+        data, batch_size=size, sampler=[n % len(data) for n in range(size * 50_000)]
+    )
     batches: list[Iterator[list[torch.Tensor]]] = []
 
     def step(show: Callable[[Any], None]) -> None:
@@ -53,8 +59,15 @@ def _training(model: torch.nn.Module, data: TensorDataset, size: int, loss: Call
 
 
 def _narrow_llama(device: str) -> torch.nn.Module:
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 32, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **sizes)).to(device)
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 2,
+    }
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **sizes)).to(
+        device
+    )
 
 
 def _gpt2(device: str, **sizes: int) -> torch.nn.Module:
@@ -63,14 +76,20 @@ def _gpt2(device: str, **sizes: int) -> torch.nn.Module:
 
 def _language(model: torch.nn.Module, size: int, length: int) -> Step:
     data = TensorDataset(torch.randint(128, (64, length)))
-    return _training(model, data, size, lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss)
+    return _training(
+        model, data, size, lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss
+    )
 
 
 def _images(device: str) -> Step:
-    config = transformers.ResNetConfig(depths=[1] * 4, hidden_sizes=[16, 32, 64, 128], embedding_size=16, num_labels=10)
+    config = transformers.ResNetConfig(
+        depths=[1] * 4, hidden_sizes=[16, 32, 64, 128], embedding_size=16, num_labels=10
+    )
     model = transformers.ResNetForImageClassification(config).to(device)
     data = TensorDataset(torch.randn(32, 3, 224, 224), torch.randint(10, (32,)))
-    return _training(model, data, 16, lambda images, labels: F.cross_entropy(model(images).logits, labels))
+    return _training(
+        model, data, 16, lambda images, labels: F.cross_entropy(model(images).logits, labels)
+    )
 
 
 def _generation(model: Any) -> Step:
@@ -92,7 +111,9 @@ class Workload:
 WORKLOADS = {
     "narrow-llama": Workload(lambda device: _language(_narrow_llama(device), 2, 16)),
     "generation-narrow-llama": Workload(lambda device: _generation(_narrow_llama(device))),
-    "small-gpt2": Workload(lambda device: _language(_gpt2(device, n_embd=192, vocab_size=2048), 2, 128)),
+    "small-gpt2": Workload(
+        lambda device: _language(_gpt2(device, n_embd=192, vocab_size=2048), 2, 128)
+    ),
     "images": Workload(_images),
     "distilgpt2": Workload(lambda device: _language(_gpt2(device), 2, 64), by_default=False),
     "generation-distilgpt2": Workload(lambda device: _generation(_gpt2(device)), by_default=False),
@@ -174,7 +195,13 @@ class Guard(Capture):
     share_of_time = 0.25
 
 
-MODES = {"capture": Capture, "no-sync": NoSync, "guard": Guard, "detect_anomaly": Anomaly, "torch.save": Save}
+MODES = {
+    "capture": Capture,
+    "no-sync": NoSync,
+    "guard": Guard,
+    "detect_anomaly": Anomaly,
+    "torch.save": Save,
+}
 
 
 def _timed(step: Step, mode: Mode, count: int) -> float:
@@ -219,14 +246,29 @@ def report(name: str, mode: str, pairs: np.ndarray, own_seconds: float = 0) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("workloads", nargs="*", default=[name for name, load in WORKLOADS.items() if load.by_default])
-    parser.add_argument("--host", action="store_true", help="run on the CPU, without the simulated device")
-    parser.add_argument("--seconds", type=float, default=24, help="for each comparison with capture; the rest get less")
-    parser.add_argument("--modes", default="capture,no-sync,detect_anomaly,torch.save", help=",".join(MODES))
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        default=[name for name, load in WORKLOADS.items() if load.by_default],
+    )
+    parser.add_argument(
+        "--host", action="store_true", help="run on the CPU, without the simulated device"
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=24,
+        help="for each comparison with capture; the rest get less",
+    )
+    parser.add_argument(
+        "--modes", default="capture,no-sync,detect_anomaly,torch.save", help=",".join(MODES)
+    )
     options = parser.parse_args()
     if not options.host:
         simgpu.install()
-        torch.autograd.set_multithreading_enabled(False)  # so that this thread's clock sees the backward pass
+        torch.autograd.set_multithreading_enabled(
+            False
+        )  # so that this thread's clock sees the backward pass
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     for name in options.workloads:

@@ -55,7 +55,11 @@ def _padded_batch(length: int, draw: np.random.Generator) -> dict[str, np.ndarra
     ends = np.array([length, *draw.integers(length // 2, length, ROWS - 1)])
     mask = np.arange(length) < ends[:, None]
     ids = draw.integers(VOCABULARY, size=mask.shape) * mask
-    return {"input_ids": ids, "attention_mask": mask.astype("int64"), "labels": np.where(mask, ids, -100)}
+    return {
+        "input_ids": ids,
+        "attention_mask": mask.astype("int64"),
+        "labels": np.where(mask, ids, -100),
+    }
 
 
 def _filled(tree: Tree, batch: dict[str, np.ndarray]) -> tuple[Tree, dict[str, Blob]]:
@@ -67,7 +71,9 @@ def _filled(tree: Tree, batch: dict[str, np.ndarray]) -> tuple[Tree, dict[str, B
     return tree, blobs
 
 
-def multiply(template: Path, target: Path, lengths: list[Iterable[int]], faulty: bool = True) -> Path:
+def multiply(
+    template: Path, target: Path, lengths: list[Iterable[int]], faulty: bool = True
+) -> Path:
     """A rank for each entry of ``lengths``. Every batch has ids of its own, and the very last has a bad label."""
     (rank,) = open_capture([template]).ranks
     (call,), (fetch,) = rank.batches[0].calls, rank.batches[0].fetches
@@ -84,9 +90,20 @@ def multiply(template: Path, target: Path, lengths: list[Iterable[int]], faulty:
                 batch["labels"][BAD_CELL] = VOCABULARY
             first = ROWS * (step * len(lengths) + number)
             tree, blobs = _filled(fetch.batch, batch)
-            fetched = {"number": step, "seq": 2 * step, "indices": list(range(first, first + ROWS)), "samples": None}
-            write_record(record_path(folder, f"slot-{2 * step}"), fetch.to_json() | fetched | {"batch": tree}, blobs)
+            fetched = {
+                "number": step,
+                "seq": 2 * step,
+                "indices": list(range(first, first + ROWS)),
+                "samples": None,
+            }
+            write_record(
+                record_path(folder, f"slot-{2 * step}"),
+                fetch.to_json() | fetched | {"batch": tree},
+                blobs,
+            )
             tree, blobs = _filled(call.inputs, batch)
             called = {"step": step, "seq": 2 * step + 1, "fetches": [[step, True]], "inputs": tree}
-            write_record(record_path(folder, f"slot-{2 * step + 1}"), call.to_json() | called, state | blobs)
+            write_record(
+                record_path(folder, f"slot-{2 * step + 1}"), call.to_json() | called, state | blobs
+            )
     return target

@@ -69,24 +69,36 @@ def text_loader(batches: int) -> DataLoader:
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0")
     random = np.random.default_rng(0)
-    texts = [" ".join(f"w{n}" for n in random.integers(2, VOCABULARY, random.integers(20, 257))) for _ in range(ROWS)]
+    texts = [
+        " ".join(f"w{n}" for n in random.integers(2, VOCABULARY, random.integers(20, 257)))
+        for _ in range(ROWS)
+    ]
 
     def collate(samples: list[str]) -> dict[str, torch.Tensor]:
         batch = tokenizer(samples, padding=True, return_token_type_ids=False, return_tensors="pt")
-        return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+        return {
+            **batch,
+            "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100),
+        }
 
     data = Repeated(8, batches, texts.__getitem__)
-    return DataLoader(data, 8, shuffle=True, collate_fn=collate, generator=torch.Generator().manual_seed(0))
+    return DataLoader(
+        data, 8, shuffle=True, collate_fn=collate, generator=torch.Generator().manual_seed(0)
+    )
 
 
 def images_loader(batches: int) -> DataLoader:
     pixels = np.random.default_rng(0).integers(0, 256, (ROWS, 3, 64, 64), dtype=np.uint8)
-    return DataLoader(Repeated(32, batches, lambda n: (torch.from_numpy(pixels[n]).flip(-1) / 255, n % 10)), 32)
+    return DataLoader(
+        Repeated(32, batches, lambda n: (torch.from_numpy(pixels[n]).flip(-1) / 255, n % 10)), 32
+    )
 
 
 def tensors_loader(batches: int) -> DataLoader:
     rows = list(torch.randint(VOCABULARY, (ROWS, 128)))
-    return DataLoader(Repeated(8, batches, lambda n: {"input_ids": rows[n], "labels": rows[n].clone()}), 8)
+    return DataLoader(
+        Repeated(8, batches, lambda n: {"input_ids": rows[n], "labels": rows[n].clone()}), 8
+    )
 
 
 LOADERS = {"text": text_loader, "images": images_loader, "tensors": tensors_loader}
@@ -98,7 +110,12 @@ def step_for(data: str) -> Callable[[Any], torch.Tensor]:
         return lambda batch: F.cross_entropy(net(batch[0]), batch[1])
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 32, "num_attention_heads": 2}
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 2,
+    }
     llama = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes))
     return lambda batch: llama(**batch).loss
 
@@ -133,15 +150,22 @@ def compare(data: str, batches: int, pairs: int) -> None:
     plain, drained = (1e6 * statistics.median(side) / batches for side in zip(*times))
     print(f"{data}: {ABOUT[data]}")
     print(f"  {batches:,} batches: {plain:.0f} us a batch bare, {drained:.0f} us drained")
-    print(f"  {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f} in {pairs} pairs)", flush=True)
+    print(
+        f"  {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f} in {pairs} pairs)",
+        flush=True,
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--data", nargs="*", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--batches", type=int, default=4000)
     parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--no-memory", action="store_true", help="leave out the two passes that compare peak memory")
+    parser.add_argument(
+        "--no-memory", action="store_true", help="leave out the two passes that compare peak memory"
+    )
     parser.add_argument("--job", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -151,7 +175,9 @@ def main() -> None:
         compare(data, options.batches, options.pairs)
     if not options.no_memory:
         few, many = (preflight_pass("tensors", options.batches * times)[1] for times in (1, 10))
-        print(f"peak memory: {few} MB after {options.batches:,} batches, {many} MB after ten times as many")
+        print(
+            f"peak memory: {few} MB after {options.batches:,} batches, {many} MB after ten times as many"
+        )
 
 
 if __name__ == "__main__":

@@ -60,7 +60,9 @@ def scan_tokens(path: Path) -> dict[str, float]:
     from replay.scan.files import scan_file
 
     start = time.perf_counter()
-    hits = sum(len(found) for found in scan_file(path, Criterion("range", ("input_ids",), VOCABULARY - 1)))
+    hits = sum(
+        len(found) for found in scan_file(path, Criterion("range", ("input_ids",), VOCABULARY - 1))
+    )
     return {"seconds": time.perf_counter() - start, "hits": hits}
 
 
@@ -87,7 +89,10 @@ def write_text(path: Path, options: argparse.Namespace, copies: int) -> dict[str
         for row in range(rows):
             start = draw.randrange(len(words))
             text = " ".join(words[start : start + draw.randint(50, 250)])
-            print(json.dumps({"text": text if row % options.offender_every else text + ADDED_TOKEN}), file=file)
+            print(
+                json.dumps({"text": text if row % options.offender_every else text + ADDED_TOKEN}),
+                file=file,
+            )
     tokenizer = load_tokenizer()
     with replay.capture(path.with_name("crash"), keep=True):
         torch.nn.Embedding(len(tokenizer), 1)(torch.tensor([0]))
@@ -111,7 +116,11 @@ def scan_text(path: Path) -> dict[str, float]:
     from replay.store.capture import open_capture
 
     start = time.perf_counter()
-    scan = scan_file(path, Criterion("range", ("input_ids",), 49151), capture=open_capture([path.with_name("crash")]))
+    scan = scan_file(
+        path,
+        Criterion("range", ("input_ids",), 49151),
+        capture=open_capture([path.with_name("crash")]),
+    )
     hits = sum(len(found) for found in scan)
     return {"seconds": time.perf_counter() - start, "hits": hits}
 
@@ -140,11 +149,16 @@ def compare(data: str, options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, name)
         planted = in_fresh_process(f"write_{data}", path)["hits"]
-        pairs = [(in_fresh_process(f"baseline_{data}", path), in_fresh_process(f"scan_{data}", path)) for _ in range(3)]
+        pairs = [
+            (in_fresh_process(f"baseline_{data}", path), in_fresh_process(f"scan_{data}", path))
+            for _ in range(3)
+        ]
         baseline = show_best((pair[0] for pair in pairs), f"{rival} {rows:,} rows of {data}")
         small = show_best((pair[1] for pair in pairs), f"replay scans {rows:,} rows")
         planted_large = in_fresh_process(f"write_{data}", path, options.scale)["hits"]
-        large = show_best([in_fresh_process(f"scan_{data}", path)], f"replay scans {rows * options.scale:,} rows")
+        large = show_best(
+            [in_fresh_process(f"scan_{data}", path)], f"replay scans {rows * options.scale:,} rows"
+        )
     slower, growth = small["seconds"] / baseline["seconds"], large["megabytes"] / small["megabytes"]
     all_found = (small["hits"], large["hits"]) == (planted, planted_large)
     print(f"time: {slower:.2f}x (at most {MOST_TIMES_SLOWER[data]})")
@@ -155,11 +169,15 @@ def compare(data: str, options: argparse.Namespace) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", nargs="+", choices=list(MOST_TIMES_SLOWER), default=list(MOST_TIMES_SLOWER))
+    parser.add_argument(
+        "--data", nargs="+", choices=list(MOST_TIMES_SLOWER), default=list(MOST_TIMES_SLOWER)
+    )
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--text-rows", type=int, default=10_000)
     parser.add_argument("--tokens", type=int, default=64, help="mean tokens in a row")
-    parser.add_argument("--scale", type=int, default=10, help="the larger file has this many times the rows")
+    parser.add_argument(
+        "--scale", type=int, default=10, help="the larger file has this many times the rows"
+    )
     parser.add_argument("--offender-every", type=int, default=1000)
     parser.add_argument("--group-rows", type=int, help="rows in a row group (default: pyarrow's)")
     parser.add_argument("--job", nargs=3, help=argparse.SUPPRESS)
@@ -167,7 +185,9 @@ def main() -> int:
     if options.job:
         job, path, copies = options.job[0], Path(options.job[1]), int(options.job[2])
         result = WRITERS[job](path, options, copies) if job in WRITERS else READERS[job](path)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if sys.platform == "darwin" else 1024
+        )
         print(json.dumps({**result, "megabytes": peak / 1e6}))
         return 0
     passed = [compare(data, options) for data in options.data]

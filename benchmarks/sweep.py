@@ -27,8 +27,16 @@ from tests.reports import Investigation
 
 from . import tiny_models
 
-_KERNEL_COMPLAINT = re.compile(r"out of (range|bounds|DATA bounds)|between 0 and 1|ones in mask|Class values")
-_HOST_OPS = ("select", "slice", "narrow", "size", "transpose")  # these raise on the host under CUDA too
+_KERNEL_COMPLAINT = re.compile(
+    r"out of (range|bounds|DATA bounds)|between 0 and 1|ones in mask|Class values"
+)
+_HOST_OPS = (
+    "select",
+    "slice",
+    "narrow",
+    "size",
+    "transpose",
+)  # these raise on the host under CUDA too
 
 
 class Oracle(TorchDispatchMode):
@@ -41,7 +49,11 @@ class Oracle(TorchDispatchMode):
             return op(*args, **(kwargs or {}))
         except (IndexError, RuntimeError) as error:
             name = op.overloadpacket.__name__
-            if _KERNEL_COMPLAINT.search(str(error)) and name not in _HOST_OPS and "Dimension" not in str(error):
+            if (
+                _KERNEL_COMPLAINT.search(str(error))
+                and name not in _HOST_OPS
+                and "Dimension" not in str(error)
+            ):
                 self.refused = re.sub(r"(2d)?_forward$|_$", "", name)
             raise
 
@@ -84,11 +96,15 @@ def sweep_one(model_type: str, client: ShadowClient) -> Tally:
                 return Tally(left_out="cannot run the clean batch")
             investigation = Investigation(open_capture([Path(scratch)]), client=client)
             report = investigation.report()
-        tally.repeated_layers += sum(o.repeated_layers for v in investigation.verdicts for o in v.outcomes)
+        tally.repeated_layers += sum(
+            o.repeated_layers for v in investigation.verdicts for o in v.outcomes
+        )
         faulty = real not in ("fine", "raises")
         tally.real["fault" if faulty else real] += 1
         if report["verdict"] == "inconclusive":
-            if real != "raises":  # a replay that stops at the model's own error claims nothing, and rightly
+            if (
+                real != "raises"
+            ):  # a replay that stops at the model's own error claims nothing, and rightly
                 tally.undecided.append(f"{name}: {report['summary']}")
         elif report["fault"]["op"] != (real if faulty else None):
             tally.wrong.append(
@@ -117,14 +133,22 @@ def main() -> int:
     real = sum((tally.real for tally in tallies.values()), Counter())
     wrong = sum(len(tally.wrong) for tally in tallies.values())
     decided = sum(not tally.undecided for tally in tallies.values())
-    print(f"transformers {transformers.__version__}: {len(tallies)} of {len(wanted)} architectures could be shrunk")
-    for why, count in Counter(tally.left_out for tally in swept.values() if tally.left_out).most_common():
+    print(
+        f"transformers {transformers.__version__}: {len(tallies)} of {len(wanted)} architectures could be shrunk"
+    )
+    for why, count in Counter(
+        tally.left_out for tally in swept.values() if tally.left_out
+    ).most_common():
         print(f"  {count} {why}")
-    print(f"{sum(tally.repeated_layers > 0 for tally in tallies.values())} architectures had a repeated layer skipped")
+    print(
+        f"{sum(tally.repeated_layers > 0 for tally in tallies.values())} architectures had a repeated layer skipped"
+    )
     print(
         f"{real.total()} batches: {real['fault']} faulty, {real['fine']} harmless, {real['raises']} ordinary exceptions"
     )
-    print(f"{wrong} wrong verdicts; {decided} architectures fully decided ({decided / len(tallies):.1%})")
+    print(
+        f"{wrong} wrong verdicts; {decided} architectures fully decided ({decided / len(tallies):.1%})"
+    )
     return int(bool(wrong) or decided < 0.95 * len(tallies))
 
 

@@ -88,19 +88,34 @@ def batches(task: str, config: Any) -> Iterator[tuple[str, dict[str, torch.Tenso
         ids = torch.randint(4, VOCABULARY, (3, length), generator=draw)
         mask = torch.ones_like(ids)
         mask[1, -3:] = 0
-        return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+        return {
+            "input_ids": ids,
+            "attention_mask": mask,
+            "labels": ids.masked_fill(mask == 0, -100),
+        }
 
     if task == "image":
         side = config.image_size if type(getattr(config, "image_size", None)) is int else 64
-        clean = {"pixel_values": torch.randn(3, 3, side, side, generator=draw), "labels": torch.tensor([0, 2, 1])}
+        clean = {
+            "pixel_values": torch.randn(3, 3, side, side, generator=draw),
+            "labels": torch.tensor([0, 2, 1]),
+        }
     elif task == "speech":
         clean = {"input_values": torch.randn(3, 8000, generator=draw), "labels": text(4)["labels"]}
     else:
         clean = text(LENGTH)
     yield "clean", clean
     limit = CLASSES if task == "image" else VOCABULARY
-    changes = [("labels", limit), ("labels", -1), ("labels", -100), ("input_ids", limit), ("input_ids", -100)]
-    for name, value in changes if task != "speech" else ():  # a bad CTC target can crash the CPU's kernel
+    changes = [
+        ("labels", limit),
+        ("labels", -1),
+        ("labels", -100),
+        ("input_ids", limit),
+        ("input_ids", -100),
+    ]
+    for name, value in (
+        changes if task != "speech" else ()
+    ):  # a bad CTC target can crash the CPU's kernel
         if name in clean:
             changed = clean[name].clone()
             changed.view(-1)[len(changed.view(-1)) // 2 + 1] = value

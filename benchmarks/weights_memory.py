@@ -19,7 +19,12 @@ import transformers
 
 import replay
 
-_WIDTH = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+_WIDTH = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
 
 
 def write_zeros(model: torch.nn.Module, path: Path) -> int:
@@ -44,13 +49,28 @@ def main() -> None:
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     with tempfile.TemporaryDirectory() as scratch:
         size = write_zeros(model, Path(scratch, "model.safetensors"))
-        with replay.capture(Path(scratch, "crash_dir"), keep=True), contextlib.suppress(RuntimeError):
+        with (
+            replay.capture(Path(scratch, "crash_dir"), keep=True),
+            contextlib.suppress(RuntimeError),
+        ):
             model(torch.tensor([[1, 2]]))
         start = time.perf_counter()
-        command = ["replay", "diagnose", "--json", "--timeout", "3000", "--weights", "model.safetensors"]
-        report = json.loads(subprocess.run(command, cwd=scratch, check=True, stdout=subprocess.PIPE).stdout)
+        command = [
+            "replay",
+            "diagnose",
+            "--json",
+            "--timeout",
+            "3000",
+            "--weights",
+            "model.safetensors",
+        ]
+        report = json.loads(
+            subprocess.run(command, cwd=scratch, check=True, stdout=subprocess.PIPE).stdout
+        )
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
-    print(f"{size / 1e9:.0f} GB of weights: {time.perf_counter() - start:.0f} s, and {peak / 1e9:.1f} GB at the peak")
+    print(
+        f"{size / 1e9:.0f} GB of weights: {time.perf_counter() - start:.0f} s, and {peak / 1e9:.1f} GB at the peak"
+    )
     print(report["verdict"], report["weights"]["checkpoint"], report["not_checked"])
 
 

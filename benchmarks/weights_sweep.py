@@ -32,7 +32,12 @@ _TEXT = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
-_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 _COMPOSITE = {
     "llava": "LlavaForConditionalGeneration",
     "llava_next": "LlavaNextForConditionalGeneration",
@@ -60,7 +65,9 @@ class Recorded:
 
     def load(self, weights: Path, trusted: bool = False) -> tuple[CheckpointMatch, list[str]]:
         """What the comparison says, and the parameters that do not get the live model's values."""
-        checkpoint = Checkpoint(weights, self.record, trusted, self.shadow.modules).for_call(self.call)
+        checkpoint = Checkpoint(weights, self.record, trusted, self.shadow.modules).for_call(
+            self.call
+        )
         live = dict(self.model.named_parameters())
         wrong = []
         for name, parameter in self.shadow.root.named_parameters():
@@ -127,7 +134,9 @@ def main() -> int:
     wanted = sys.argv[1:] or sorted({*tiny_models.architectures(), *_COMPOSITE})
     results = sweep(wanted)
     failed = sum(bool(problems) for problems in results.values())
-    print(f"transformers {transformers.__version__}: {len(results)} of {len(wanted)} architectures could be shrunk")
+    print(
+        f"transformers {transformers.__version__}: {len(results)} of {len(wanted)} architectures could be shrunk"
+    )
     print(f"{len(results) - failed} load every parameter with its value; {failed} do not")
     return int(failed > 0)
 

@@ -76,7 +76,11 @@ def _reader(hint: Any) -> _Reader:
 @functools.cache
 def _field_readers(cls: type) -> dict[str, _Reader]:
     hints = typing.get_type_hints(cls)
-    names = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else list(hints)
+    names = (
+        [field.name for field in dataclasses.fields(cls)]
+        if dataclasses.is_dataclass(cls)
+        else list(hints)
+    )
     return {name: _reader(hints[name]) for name in names}
 
 
@@ -131,7 +135,9 @@ def _read_row(cls: Any, value: object, name: str) -> object:
 def _read_object(cls: Any, value: object, name: str) -> object:
     if not isinstance(value, dict):
         raise _malformed(name)
-    given = {key: read(value[key], key) for key, read in _field_readers(cls).items() if key in value}
+    given = {
+        key: read(value[key], key) for key, read in _field_readers(cls).items() if key in value
+    }
     try:
         return cls(**given)
     except TypeError:

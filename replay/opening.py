@@ -28,7 +28,9 @@ def open_binary(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
 
 
 @contextlib.contextmanager
-def unpacked(file: IO[bytes], on_damage: Callable[[DamagedArchive], None] | None = None) -> Iterator[io.BufferedReader]:
+def unpacked(
+    file: IO[bytes], on_damage: Callable[[DamagedArchive], None] | None = None
+) -> Iterator[io.BufferedReader]:
     """As `open_binary`, for a file or pipe that is already open. It stays open, and its `tell` shows the progress.
 
     With `on_damage`, damage is passed to it and ends the stream, in place of being raised.
@@ -48,7 +50,9 @@ def unpacked(file: IO[bytes], on_damage: Callable[[DamagedArchive], None] | None
         if on_damage and isinstance(stream, gzip.GzipFile):
             # xopen's faster gzip drops the last piece before the damage, and that is where a log has its crash.
             archive = gzip.GzipFile(fileobj=nameless)
-        yield io.BufferedReader(_Reader(lambda size: _unpack(archive, size, on_damage)), _BUFFER_BYTES)
+        yield io.BufferedReader(
+            _Reader(lambda size: _unpack(archive, size, on_damage)), _BUFFER_BYTES
+        )
 
 
 def as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
@@ -56,7 +60,11 @@ def as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
     return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
 
 
-def _unpack(archive: IO[bytes] | gzip.GzipFile, size: int, on_damage: Callable[[DamagedArchive], None] | None) -> bytes:
+def _unpack(
+    archive: IO[bytes] | gzip.GzipFile,
+    size: int,
+    on_damage: Callable[[DamagedArchive], None] | None,
+) -> bytes:
     try:
         # read1, since read drops what it has unpacked when it meets the damage.
         return archive.read1(size)  # type: ignore[union-attr]

@@ -12,7 +12,9 @@ from pathlib import Path
 from .errors import ReplayError
 
 
-def refuse_overwrite(output: Path, inputs: Iterable[Path] = (), captures: Iterable[Path] = ()) -> None:
+def refuse_overwrite(
+    output: Path, inputs: Iterable[Path] = (), captures: Iterable[Path] = ()
+) -> None:
     """Raise if ``output`` is an input file, a file in an input folder or a record of a capture, under any name.
 
     A new file harms nothing, and neither does a report that is kept beside a capture's runs.
@@ -24,14 +26,18 @@ def refuse_overwrite(output: Path, inputs: Iterable[Path] = (), captures: Iterab
     records = [folder for capture in captures for folder in _record_folders(capture)]
     for source in (*inputs, *records):
         if _holds(source, output, target):
-            raise ReplayError(f"writing {output} would replace input that is read from {source}. Choose another file.")
+            raise ReplayError(
+                f"writing {output} would replace input that is read from {source}. Choose another file."
+            )
 
 
 def _record_folders(capture: Path) -> list[Path]:
     """DIR may hold the runs, be one, be a rank of one, or hold a folder for each node."""
     if capture.resolve().name.startswith("rank-"):
         return [capture.resolve().parent]
-    ranks = [rank for pattern in ("rank-*", "*/rank-*", "*/*/rank-*") for rank in capture.glob(pattern)]
+    ranks = [
+        rank for pattern in ("rank-*", "*/rank-*", "*/*/rank-*") for rank in capture.glob(pattern)
+    ]
     return list({rank.parent for rank in ranks})
 
 
@@ -39,10 +45,17 @@ def _holds(source: Path, output: Path, target: os.stat_result) -> bool:
     if not source.is_dir():
         return _is_same(source, target)
     folder = source.stat()
-    if any(_is_same(parent, folder) for parent in (*output.resolve().parents, *output.absolute().parents[:1])):
+    if any(
+        _is_same(parent, folder)
+        for parent in (*output.resolve().parents, *output.absolute().parents[:1])
+    ):
         return True
     # A link in the folder may lead to it.
-    return any(_is_same(Path(parent, name), target) for parent, _, names in os.walk(source) for name in names)
+    return any(
+        _is_same(Path(parent, name), target)
+        for parent, _, names in os.walk(source)
+        for name in names
+    )
 
 
 def _is_same(path: Path, status: os.stat_result) -> bool:

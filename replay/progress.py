@@ -28,7 +28,10 @@ class _CellBar(_TerminalBar):
     def display(self, *_: Any, **__: Any) -> None:
         text = str(self)
         value = f' value="{self.n / self.total:.3f}"' if self.total else ""
-        views = {"text/html": f"<progress{value}></progress> {html.escape(text)}", "text/plain": text}
+        views = {
+            "text/html": f"<progress{value}></progress> {html.escape(text)}",
+            "text/plain": text,
+        }
         self._output.update(views, raw=True)
 
     def close(self) -> None:
@@ -42,7 +45,14 @@ def _open_bar(label: str, done: int, total: int | None) -> tqdm:
     is_cell = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
     drawn = "" if is_cell else " [{bar:30}]"
     layout = "{desc}" + drawn + " {percentage:.0f}%, {remaining} left" if total else "{desc} {n}"
-    options = {"desc": label, "total": total, "initial": done, "bar_format": layout, "leave": False, "miniters": 0}
+    options = {
+        "desc": label,
+        "total": total,
+        "initial": done,
+        "bar_format": layout,
+        "leave": False,
+        "miniters": 0,
+    }
     if is_cell:
         return _CellBar(**options)
     is_watched = sys.stderr is not None and sys.stderr.isatty()

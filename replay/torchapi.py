@@ -38,7 +38,9 @@ def _never() -> bool:
     return False
 
 
-is_dynamo_tracing: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _never)
+is_dynamo_tracing: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", _never
+)
 _compiler: Any = getattr(torch, "compiler", None)
 _HAS_PLAIN_GUARDS = hasattr(_C._DisableTorchDispatch, "__enter__")
 _has_fake_mode = hasattr(_C, "_get_dispatch_mode")
@@ -129,7 +131,9 @@ def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:
     if hasattr(frames, "set_code_exec_strategy"):
         action = frames._FrameAction
         inner = action.SKIP if callees_too else action.DEFAULT
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(action.SKIP, inner))
+        frames.set_code_exec_strategy(
+            function.__code__, frames._FrameExecStrategy(action.SKIP, inner)
+        )
     elif hasattr(frames, "skip_code"):
         frames.skip_code(function.__code__)
 
@@ -171,11 +175,19 @@ class unobserved:
 
 def has_plain_data(tensor: torch.Tensor) -> bool:
     """False for fake, meta, sparse, distributed and vmapped tensors, whose bytes cannot simply be read."""
-    if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    if (
+        tensor.is_meta
+        or tensor.layout is not torch.strided
+        or tensor.is_nested
+        or tensor.is_quantized
+    ):
         return False
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
-    return not (_C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_functionaltensor(tensor))
+    return not (
+        _C._functorch.is_functorch_wrapped_tensor(tensor)
+        or _C._functorch.is_functionaltensor(tensor)
+    )
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -243,10 +255,18 @@ def scripted_origin(module: Any) -> tuple[type | None, dict[str, Any]]:
     """The Python class that a ScriptModule was compiled from, if it is known, and its plain attributes."""
     concrete = vars(module).get("_concrete_type")
     cls = getattr(concrete, "py_class", None)
-    if not isinstance(cls, type) or issubclass(cls, torch.jit.ScriptModule) or cls.__name__ == "QualnameWrapper":
+    if (
+        not isinstance(cls, type)
+        or issubclass(cls, torch.jit.ScriptModule)
+        or cls.__name__ == "QualnameWrapper"
+    ):
         return None, {}
     tensors = {*module._parameters.keys(), *module._buffers.keys()}
-    names = [name for name in concrete.get_attributes() if name not in tensors and not name.startswith("_is_full")]
+    names = [
+        name
+        for name in concrete.get_attributes()
+        if name not in tensors and not name.startswith("_is_full")
+    ]
     return cls, {name: module._c.getattr(name) for name in names} | dict(concrete.get_constants())
 
 
@@ -255,7 +275,9 @@ def overloads(name: str) -> Iterator[Op]:
     packet = getattr(torch.ops.aten, name, None)
     for overload in packet.overloads() if packet is not None else ():
         op = getattr(packet, overload)
-        if _C._dispatch_has_kernel(op.name()) and not is_composite(op):  # TorchScript's own overloads have none
+        if _C._dispatch_has_kernel(op.name()) and not is_composite(
+            op
+        ):  # TorchScript's own overloads have none
             yield op
 
 
@@ -263,7 +285,9 @@ def is_composite(op: Op) -> bool:
     """Whether the op only calls other ops."""
     has = _C._dispatch_has_kernel_for_dispatch_key
     return bool(
-        _C._dispatch_has_kernel(op.name()) and has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU")
+        _C._dispatch_has_kernel(op.name())
+        and has(op.name(), "CompositeImplicitAutograd")
+        and not has(op.name(), "CPU")
     )
 
 
@@ -280,7 +304,9 @@ def argument_names(op: Op) -> list[str]:
 
 
 def written_arguments(op: Op) -> list[str]:
-    return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    return [
+        a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write
+    ]
 
 
 def returns_view(op: Op) -> bool:
@@ -308,7 +334,9 @@ def is_keyset(value: object) -> bool:
     return isinstance(value, _C.DispatchKeySet)
 
 
-def dataless_tensor(cls: type, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> Any:
+def dataless_tensor(
+    cls: type, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype
+) -> Any:
     """A tensor of class ``cls`` that claims the CPU and owns no memory."""
     make: Any = torch.Tensor._make_wrapper_subclass
     return make(cls, shape, strides=stride, dtype=dtype, device="cpu")
@@ -326,7 +354,9 @@ def restride(tensor: torch.Tensor, shape: tuple[int, ...], stride: tuple[int, ..
 
 
 def set_deterministic(enabled: bool, warn_only: bool) -> None:
-    _C._set_deterministic_algorithms(enabled, warn_only=warn_only)  # the public setter imports Inductor
+    _C._set_deterministic_algorithms(
+        enabled, warn_only=warn_only
+    )  # the public setter imports Inductor
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
@@ -358,7 +388,9 @@ class IteratorSettings(NamedTuple):
 
 def settings_of(iterator: Any) -> IteratorSettings:
     """What the iterator took from its loader, which may be any object with those attributes."""
-    return IteratorSettings(iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._num_workers)
+    return IteratorSettings(
+        iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._num_workers
+    )
 
 
 def next_task(iterator: Any) -> int:

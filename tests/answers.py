@@ -61,7 +61,11 @@ def mismatches(report, expect):
             seen = " ".join(report["cause"][part] for part in ("title", "summary", "why_now"))
             right = re.search(want, seen)
         elif key == "never_proves":
-            seen = [f"{fix['text']} {fix['code']}" for fix in report["cause"]["remedies"] if fix["proof"] == "passed"]
+            seen = [
+                f"{fix['text']} {fix['code']}"
+                for fix in report["cause"]["remedies"]
+                if fix["proof"] == "passed"
+            ]
             right = not re.search(want, " ".join(seen))
         elif key == "first_fix":
             seen = report["cause"]["fixes"][0]

@@ -27,9 +27,13 @@ def private_home(tmp_path_factory):
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
     (home / "cache").mkdir()
-    os.makedirs(os.path.join(cache, "simgpu"), exist_ok=True)  # and so does the simulated device, built once
+    os.makedirs(
+        os.path.join(cache, "simgpu"), exist_ok=True
+    )  # and so does the simulated device, built once
     (home / "cache" / "simgpu").symlink_to(os.path.join(cache, "simgpu"))
-    os.environ.update(REPLAY_KEY_FILE=str(home / "key"), XDG_CACHE_HOME=str(home / "cache"), OMP_NUM_THREADS="1")
+    os.environ.update(
+        REPLAY_KEY_FILE=str(home / "key"), XDG_CACHE_HOME=str(home / "cache"), OMP_NUM_THREADS="1"
+    )
 
 
 def pytest_report_header():
@@ -74,7 +78,9 @@ def folder(tmp_path):
 @pytest.fixture
 def investigate(client, folder):
     client.start()  # again if a test closed it, and before this one can change the environment
-    return lambda path=folder, **options: Investigation(open_capture([path]), client=client, **options)
+    return lambda path=folder, **options: Investigation(
+        open_capture([path]), client=client, **options
+    )
 
 
 @pytest.fixture

@@ -45,8 +45,12 @@ def _first_line(report):
 
 def summary(stats):
     failures = [*stats.get("failed", ()), *stats.get("error", ())]
-    skips = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in stats.get("skipped", ()))
-    counts = f"{len(stats.get('passed', ()))} passed, {len(failures)} failed, {skips.total()} skipped"
+    skips = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in stats.get("skipped", ())
+    )
+    counts = (
+        f"{len(stats.get('passed', ()))} passed, {len(failures)} failed, {skips.total()} skipped"
+    )
     lines = [*machine.describe(), f"tests    {counts}, in {time.monotonic() - _STARTED:.0f} s"]
     for reason, count in skips.most_common():
         lines.append(f"skipped  {count}: {reason}")
@@ -62,7 +66,11 @@ def pytest_unconfigure(config):
     """This comes after pytest's own last line, and after Ctrl-C too."""
     terminal = config.pluginmanager.get_plugin("terminalreporter")
     if terminal and not hasattr(config, "workerinput"):
-        print("\n--- make test-gpu: paste this into a bug report ---", *summary(terminal.stats), sep="\n")
+        print(
+            "\n--- make test-gpu: paste this into a bug report ---",
+            *summary(terminal.stats),
+            sep="\n",
+        )
 
 
 def main(arguments):

@@ -9,11 +9,19 @@ from dataclasses import dataclass
 import nbformat
 from jupyter_client.manager import start_new_kernel
 
-from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, JOB_ENVIRONMENT, skip_without_its_device
+from tests.support import (
+    DEVICE_ENVIRONMENT,
+    DEVICE_RUNNER,
+    JOB_ENVIRONMENT,
+    skip_without_its_device,
+)
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Gives the kernel a `cuda` device, where the machine has none.
-DEVICE = "".join(f"import runpy; simgpu = runpy.run_path({path!r}); simgpu['install']()" for path in DEVICE_RUNNER)
+DEVICE = "".join(
+    f"import runpy; simgpu = runpy.run_path({path!r}); simgpu['install']()"
+    for path in DEVICE_RUNNER
+)
 
 
 @dataclass
@@ -28,7 +36,9 @@ class Cell:
 
     @property
     def error(self):
-        return next((f"{o.ename}: {o.evalue}" for o in self.outputs if o.output_type == "error"), None)
+        return next(
+            (f"{o.ename}: {o.evalue}" for o in self.outputs if o.output_type == "error"), None
+        )
 
     @property
     def text(self):
@@ -65,7 +75,9 @@ class Kernel:
         )
         cell = Cell(reply["content"]["execution_count"], outputs, updates)
         assert bool(cell.error) == fails, cell.error or cell.text
-        assert not re.search("capture stopped|Error in callback|could not look at", cell.text), cell.outputs
+        assert not re.search("capture stopped|Error in callback|could not look at", cell.text), (
+            cell.outputs
+        )
         return cell
 
     def die_in(self, code):

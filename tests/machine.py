@@ -12,7 +12,9 @@ from tests.support import DEVICES, HAS_GPU, ROOT, why_no_simulated_device
 
 def _output_of(*command):
     try:
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=20, check=True)
+        done = subprocess.run(
+            command, cwd=ROOT, capture_output=True, text=True, timeout=20, check=True
+        )
     except (OSError, subprocess.SubprocessError):
         return "unknown"
     return done.stdout.partition("\n")[0].strip()

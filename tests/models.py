@@ -60,6 +60,8 @@ def word_tokenizer(words=49):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    backend = Tokenizer(models.WordLevel({"<unk>": 0, **{f"w{n}": n + 1 for n in range(words)}}, unk_token="<unk>"))
+    backend = Tokenizer(
+        models.WordLevel({"<unk>": 0, **{f"w{n}": n + 1 for n in range(words)}}, unk_token="<unk>")
+    )
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="w0")

@@ -26,7 +26,12 @@ JOB_ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
 }
-SILENT_DEATH = {"CUDALIKE_DEATH": "kill", "CUDALIKE_QUIET": "1", "SIMGPU_DEATH": "kill", "SIMGPU_QUIET": "1"}
+SILENT_DEATH = {
+    "CUDALIKE_DEATH": "kill",
+    "CUDALIKE_QUIET": "1",
+    "SIMGPU_DEATH": "kill",
+    "SIMGPU_QUIET": "1",
+}
 # What runs a job on `cuda`: a real GPU where there is one, and the simulated device otherwise.
 HAS_GPU = torch.cuda.is_available()
 DEVICES = torch.cuda.device_count() if HAS_GPU else int(os.environ.get("SIMGPU_DEVICES", 2))
@@ -34,13 +39,19 @@ DEVICE_RUNNER = [] if HAS_GPU else [SIMGPU]
 _ALL_DEVICES = ",".join(map(str, range(DEVICES)))
 DEVICE_ENVIRONMENT = {
     # A scheduler may have given us only some of the machine's GPUs.
-    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", _ALL_DEVICES) if HAS_GPU else _ALL_DEVICES,
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", _ALL_DEVICES)
+    if HAS_GPU
+    else _ALL_DEVICES,
     "SIMGPU_DEVICES": str(DEVICES),
     "DS_ACCELERATOR": "cuda",
     "USE_HUB_KERNELS": "0",
 }
-simulated_only = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated device's counters or switches")
-needs_hub = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads from the model hub")
+simulated_only = pytest.mark.skipif(
+    HAS_GPU, reason="it needs the simulated device's counters or switches"
+)
+needs_hub = pytest.mark.skipif(
+    os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads from the model hub"
+)
 two_devices = pytest.mark.skipif(DEVICES < 2, reason="it needs 2 GPUs")
 
 
@@ -69,11 +80,22 @@ def skip_without_its_device(command, env=None):
 
 def start(command, cwd, env=None, **options):
     skip_without_its_device(command, env)
-    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    options = {
+        "stdin": subprocess.DEVNULL,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        **options,
+    }
     environment = {**os.environ, **JOB_ENVIRONMENT, **(env or {})}
     words = [str(word) for word in command]
     return subprocess.Popen(
-        words, cwd=cwd, env=environment, text=True, errors="replace", start_new_session=True, **options
+        words,
+        cwd=cwd,
+        env=environment,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+        **options,
     )
 
 
@@ -87,7 +109,10 @@ def finish(process, text=None, timeout=400):
 
 
 def run(command, cwd, env=None, text=None):
-    return finish(start(command, cwd, env, stdin=subprocess.DEVNULL if text is None else subprocess.PIPE), text)
+    return finish(
+        start(command, cwd, env, stdin=subprocess.DEVNULL if text is None else subprocess.PIPE),
+        text,
+    )
 
 
 def capture(command, cwd, *flags, env=None):
@@ -117,7 +142,10 @@ def copy_case(name, folder, runner="its own"):
     """Copy a crash case into ``folder``. Returns its case.json, and its command with ``runner`` before the script."""
     shutil.copytree(CRASHES / name, folder, dirs_exist_ok=True)
     case = json.loads((folder / "case.json").read_text())
-    launch = [f"--master_port={free_port()}" if word.startswith("--master_port") else word for word in case["launch"]]
+    launch = [
+        f"--master_port={free_port()}" if word.startswith("--master_port") else word
+        for word in case["launch"]
+    ]
     if runner == "its own":
         runner = SIMGPU if case.get("device") == "simgpu" else CUDALIKE
     at = launch.index("train.py")

@@ -57,26 +57,38 @@ OWN_CLASS = """
 """
 
 
-@pytest.mark.parametrize(("field", "op", "key"), [("input_ids", "embedding", "other"), ("labels", "nll_loss", None)])
+@pytest.mark.parametrize(
+    ("field", "op", "key"), [("input_ids", "embedding", "other"), ("labels", "nll_loss", None)]
+)
 def test_a_llama_under_trainer(tmp_path, field, op, key):
     done = capture(["python", script(tmp_path, TRAIN), field], tmp_path)
     assert done.returncode == -9, done.stderr
     assert ("torch 2.4 or newer" in done.stderr) != CAN_TAP
-    report = diagnose(tmp_path, env=key and {"REPLAY_KEY_FILE": key})  # without the key, it is rebuilt from its config
+    report = diagnose(
+        tmp_path, env=key and {"REPLAY_KEY_FILE": key}
+    )  # without the key, it is rebuilt from its config
     assert picked(report["fault"], "op value bound") == (op, 50, 50), report["summary"]
-    assert rows(report) == [13] and "passed" in [remedy["proof"] for remedy in report["cause"]["remedies"]]
+    assert rows(report) == [13] and "passed" in [
+        remedy["proof"] for remedy in report["cause"]["remedies"]
+    ]
 
 
 def test_the_loss_is_unchanged(tmp_path):
     command = ["python", script(tmp_path, TRAIN), "none"]
     bare, wrapped = run(command, tmp_path), capture(command, tmp_path)
-    assert bare.stdout.splitlines()[-1] == wrapped.stdout.splitlines()[-1] and "loss 0x" in bare.stdout
+    assert (
+        bare.stdout.splitlines()[-1] == wrapped.stdout.splitlines()[-1] and "loss 0x" in bare.stdout
+    )
 
 
 def test_the_users_own_class(tmp_path):
     assert capture(["python", script(tmp_path, OWN_CLASS)], tmp_path).returncode == -9
     report = diagnose(tmp_path)
-    assert (report["fault"]["op"], report["cause"]["id"], rows(report)) == ("index", "sequence-too-long", [5])
+    assert (report["fault"]["op"], report["cause"]["id"], rows(report)) == (
+        "index",
+        "sequence-too-long",
+        [5],
+    )
 
 
 def test_the_sample_capture_opens(tmp_path):
@@ -86,4 +98,8 @@ def test_the_sample_capture_opens(tmp_path):
         # A release that old may build other modules from the stored config.
         assert "input_ids reaches 49152" in report["suspects"][0]["why"]
     else:
-        assert (report["verdict"], report["fault"]["value"], rows(report)) == ("reproduced", 49152, [11])
+        assert (report["verdict"], report["fault"]["value"], rows(report)) == (
+            "reproduced",
+            49152,
+            [11],
+        )

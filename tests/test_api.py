@@ -47,11 +47,24 @@ def test_the_sample_capture(load):
         "<|pad|>",
         11,
     )
-    assert picked(diagnosis.fault, "global_step resumed_from source") == (7, "out/checkpoint-4", "train.py:60")
-    assert json.loads(json.dumps(diagnosis.to_dict(), allow_nan=False))["cause"]["id"] == diagnosis.cause.id
-    assert "harbour" not in repr(diagnosis) + diagnosis.to_html() and "harbour" in repr(crash.diagnose(show_text=True))
-    assert crash.bisect().query("fails")[["rank", "step", "dataset_index"]].values.tolist() == [[1, 6, 11]]
-    assert crash.samples.query("culprit")[["rank", "step", "dataset_index"]].values.tolist() == [[1, 6, 11]]
+    assert picked(diagnosis.fault, "global_step resumed_from source") == (
+        7,
+        "out/checkpoint-4",
+        "train.py:60",
+    )
+    assert (
+        json.loads(json.dumps(diagnosis.to_dict(), allow_nan=False))["cause"]["id"]
+        == diagnosis.cause.id
+    )
+    assert "harbour" not in repr(diagnosis) + diagnosis.to_html() and "harbour" in repr(
+        crash.diagnose(show_text=True)
+    )
+    assert crash.bisect().query("fails")[["rank", "step", "dataset_index"]].values.tolist() == [
+        [1, 6, 11]
+    ]
+    assert crash.samples.query("culprit")[["rank", "step", "dataset_index"]].values.tolist() == [
+        [1, 6, 11]
+    ]
     batch = crash.batch(1)
     assert not crash.check(batch=batch)
     assert crash.check(batch=batch | {"input_ids": batch["input_ids"] % 49152})
@@ -60,8 +73,12 @@ def test_the_sample_capture(load):
 
 
 def test_the_sample_capture_names_no_path_and_holds_no_code():
-    data = b"".join(path.read_bytes() for path in SAMPLE.rglob("*.safetensors") if "tokenizer" not in path.name)
-    assert [word for word in (b'"code"', b"/home/", b"/root/", b"/tmp/", b"/work/") if word in data] == []
+    data = b"".join(
+        path.read_bytes() for path in SAMPLE.rglob("*.safetensors") if "tokenizer" not in path.name
+    )
+    assert [
+        word for word in (b'"code"', b"/home/", b"/root/", b"/tmp/", b"/work/") if word in data
+    ] == []
 
 
 def test_checking_a_fixed_model(record, folder, load):
@@ -96,13 +113,18 @@ def classifier_crash(record, folder, load):
 def test_check_judges_the_loops_loss_too(classifier_crash):
     crash = classifier_crash(torch.tensor([0, 1, 1, 0, 1, 1, 1, 1, 0, 1, 4, 1] * 2))
     narrow = crash.check(model=Pooled(51, classes=2))
-    assert (narrow.passed, picked(narrow.fault, "op value bound position")) == (False, ("nll_loss", 4, 2, [2]))
+    assert (narrow.passed, picked(narrow.fault, "op value bound position")) == (
+        False,
+        ("nll_loss", 4, 2, [2]),
+    )
     right = crash.check(model=Pooled(51))
     assert right and "batch[1] fits the loop's nll_loss" in repr(right) and right.not_judged == ()
     x, y = crash.batch(loader=True)
     assert crash.check(model=Pooled(51, classes=2), batch=[x, y % 2])
     assert crash.check(batch=[x % 50, y + 1]).fault.value == 5
-    assert crash.check(model=Pooled(51, classes=2), batch={"ids": x}).passed is None  # the labels may be new too
+    assert (
+        crash.check(model=Pooled(51, classes=2), batch={"ids": x}).passed is None
+    )  # the labels may be new too
 
 
 def test_check_knows_the_label_that_the_loss_skips(classifier_crash):
@@ -112,13 +134,19 @@ def test_check_knows_the_label_that_the_loss_skips(classifier_crash):
 
 
 def test_check_says_what_it_did_not_judge(classifier_crash):
-    crash = classifier_crash(torch.arange(24) + 100, lambda scores, y: F.cross_entropy(scores, y % 3))
+    crash = classifier_crash(
+        torch.arange(24) + 100, lambda scores, y: F.cross_entropy(scores, y % 3)
+    )
     same = crash.check(model=Pooled(51))
     assert same and "Not judged: the loop's nll_loss" in repr(same)
     assert crash.check(model=Pooled(51, classes=3)).passed is None
     assert "it got 2 in batch" in crash.check(model=Pooled(51, classes=2)).reason
     weighted = classifier_crash(torch.arange(24) % 5, lambda scores, y: torch.ones(7)[y])
-    assert [weighted.check(model=Pooled(51, classes)).passed for classes in (4, 5, 6)] == [None, True, True]
+    assert [weighted.check(model=Pooled(51, classes)).passed for classes in (4, 5, 6)] == [
+        None,
+        True,
+        True,
+    ]
     first_step = classifier_crash(torch.arange(24) % 5, bad=0).check(model=Pooled(51, classes=2))
     assert first_step and "such as a loss" in first_step.not_judged[0]
 
@@ -128,7 +156,10 @@ def test_check_follows_a_language_models_shifted_labels(record, folder, load):
     ids[:, 0] = 0
     record(lambda: [F.cross_entropy(model(x)[:, :-1].mT, x[:, 1:]) for x in DataLoader(ids, 4)])
     crash = load(folder)
-    assert [crash.check(model=Pooled(51, width, pool=False)).passed for width in (50, 51)] == [False, True]
+    assert [crash.check(model=Pooled(51, width, pool=False)).passed for width in (50, 51)] == [
+        False,
+        True,
+    ]
 
 
 def test_after_a_scan_the_fix_fits_the_largest_value(record, folder, load, tmp_path):
@@ -136,7 +167,10 @@ def test_after_a_scan_the_fix_fits_the_largest_value(record, folder, load, tmp_p
     crash = load(folder)
     assert crash.diagnose().cause.remedies[0].code == "torch.nn.Embedding(51, ...)"
     assert crash.scan([{"ids": [3, 50, 57]}, {"ids": [-1]}]).attrs["size_needed"] == 58
-    assert picked(crash.diagnose().cause.remedies[0], "code proof") == ("torch.nn.Embedding(58, ...)", "passed")
+    assert picked(crash.diagnose().cause.remedies[0], "code proof") == (
+        "torch.nn.Embedding(58, ...)",
+        "passed",
+    )
     assert [crash.check(model=Lookup(rows)).passed for rows in (57, 58)] == [False, True]
 
     (tmp_path / "more.jsonl").write_text('{"ids": [1]}\n\n{"ids": [50, 63]}\n')
@@ -156,7 +190,12 @@ def test_the_operand_has_one_name(record, folder, load, monkeypatch, capsys):
     crash = load(folder)
     typed(monkeypatch, "q")
     crash.debug()
-    for said in (repr(crash.diagnose()), repr(crash.check()), repr(crash.check(model=Flat())), capsys.readouterr().out):
+    for said in (
+        repr(crash.diagnose()),
+        repr(crash.check()),
+        repr(crash.check(model=Flat())),
+        capsys.readouterr().out,
+    ):
         assert "words[1, 2] = 50" in said and "indices" not in said
     words = crash.batch()["words"]
     words[1, 2] = 0
@@ -221,7 +260,9 @@ def test_one_timeout_does_not_disable_a_crash(record, folder, tmp_path, monkeypa
 
     record(lambda: train(Slow(), token_loader(bad=[9])))
     with monkeypatch.context() as patched:
-        patched.setattr("replay.api.crash.Investigation", functools.partial(Investigation, timeout=1))
+        patched.setattr(
+            "replay.api.crash.Investigation", functools.partial(Investigation, timeout=1)
+        )
         crash = replay.load(folder)
     (tmp_path / "busy").touch()
     assert "did not finish in 1 s" in crash.diagnose().summary
@@ -230,7 +271,9 @@ def test_one_timeout_does_not_disable_a_crash(record, folder, tmp_path, monkeypa
     assert list(crash.bisect().query("fails").dataset_index) == [9]
 
 
-def test_a_scripts_report_has_its_time_its_command_and_the_line_as_it_was(tmp_path, investigate, monkeypatch, capsys):
+def test_a_scripts_report_has_its_time_its_command_and_the_line_as_it_was(
+    tmp_path, investigate, monkeypatch, capsys
+):
     source = """
         import torch, replay
         class Net(torch.nn.Embedding):
@@ -243,7 +286,10 @@ def test_a_scripts_report_has_its_time_its_command_and_the_line_as_it_was(tmp_pa
     run([sys.executable, script(tmp_path, source), "--token=PLANTED-flag"], tmp_path)
     (tmp_path / "train.py").write_text("edited = True\n" * 9)
     report = investigate().report()
-    assert picked(report["fault"], "source source_text") == ("train.py:5", "return super().forward(ids)  # <redacted>")
+    assert picked(report["fault"], "source source_text") == (
+        "train.py:5",
+        "return super().forward(ids)  # <redacted>",
+    )
     assert report["fault"]["function"].endswith("forward")
     assert report["when"]["command"].endswith(" train.py '--token=<redacted>'")
     assert started <= datetime.fromisoformat(report["when"]["time"]) <= datetime.now(timezone.utc)
@@ -268,7 +314,10 @@ def test_checking_and_scanning_a_fault_outside_the_model(record, folder, load):
     record(lambda: [F.cross_entropy(model(x), y) for x, y in DataLoader(data, 4)])
     crash = load(folder)
     x, y = crash.batch(loader=True)
-    assert [crash.check(**fix).passed for fix in ({"batch": [x, y]}, {"batch": [x, y % 3]}, {"model": wider})] == [
+    assert [
+        crash.check(**fix).passed
+        for fix in ({"batch": [x, y]}, {"batch": [x, y % 3]}, {"model": wider})
+    ] == [
         False,
         True,
         True,
@@ -287,9 +336,15 @@ def test_scanning_for_length_blames_no_padding(record, folder, load):
             return self.embed(torch.arange(ids.shape[1]))
 
     data = [torch.arange(1, 60 if n in (5, 18) else 5 + n) for n in range(24)]
-    loader, model = DataLoader(data, 4, collate_fn=lambda rows: pad_sequence(rows, True)), Positional()
+    loader, model = (
+        DataLoader(data, 4, collate_fn=lambda rows: pad_sequence(rows, True)),
+        Positional(),
+    )
     record(lambda: [model(ids) for ids in loader])
-    assert load(folder).scan(loader)[["dataset_index", "value"]].values.tolist() == [[5, 59], [18, 59]]
+    assert load(folder).scan(loader)[["dataset_index", "value"]].values.tolist() == [
+        [5, 59],
+        [18, 59],
+    ]
     assert load(folder).scan(loader).attrs["size_needed"] == 59
 
 
@@ -303,11 +358,18 @@ def test_the_scan_command_and_the_exported_script(tmp_path):
     assert "index out of range" in run([sys.executable, "bug.py"], tmp_path).stderr
     assert (tmp_path / "page.html").read_text().startswith("<!doctype html>")
 
-    pq.write_table(pa.table({"input_ids": [[1, 2], [3, 49152], [], [60000]]}), tmp_path / "data.parquet")
-    found = json.loads(
-        run(["replay", "scan", SAMPLE, "data.parquet", "--json", "--output", "hits.csv"], tmp_path).stdout
+    pq.write_table(
+        pa.table({"input_ids": [[1, 2], [3, 49152], [], [60000]]}), tmp_path / "data.parquet"
     )
-    assert [(hit["dataset_index"], hit["value"]) for hit in found["samples"]] == [(1, 49152), (3, 60000)]
+    found = json.loads(
+        run(
+            ["replay", "scan", SAMPLE, "data.parquet", "--json", "--output", "hits.csv"], tmp_path
+        ).stdout
+    )
+    assert [(hit["dataset_index"], hit["value"]) for hit in found["samples"]] == [
+        (1, 49152),
+        (3, 60000),
+    ]
     assert len((tmp_path / "hits.csv").read_text().splitlines()) == 3
     (tmp_path / "text.jsonl").write_text('{"remark": "hello"}\n')
     refused = run(["replay", "scan", SAMPLE, "text.jsonl", "--json"], tmp_path)
@@ -315,14 +377,21 @@ def test_the_scan_command_and_the_exported_script(tmp_path):
 
 
 def test_the_debugger_stops_at_the_op_with_the_models_frames(tmp_path):
-    done = run(["replay", "diagnose", SAMPLE, "--pdb"], tmp_path, text="p int(operand[2, 13]), bound\nwhere\nquit\n")
+    done = run(
+        ["replay", "diagnose", SAMPLE, "--pdb"],
+        tmp_path,
+        text="p int(operand[2, 13]), bound\nwhere\nquit\n",
+    )
     assert "(49152, 49152)" in done.stdout and "modeling_llama.py" in done.stdout, done.stderr
 
 
 def test_the_debugger_shows_a_recorded_operand(record, tmp_path):
     record(lambda: F.cross_entropy(Lookup()(torch.tensor([1, 2])), torch.tensor([0, 7])))
     assert (
-        "([0, 7], 3)" in run(["replay", "diagnose", "--pdb"], tmp_path, text="p operand.tolist(), bound\nquit\n").stdout
+        "([0, 7], 3)"
+        in run(
+            ["replay", "diagnose", "--pdb"], tmp_path, text="p operand.tolist(), bound\nquit\n"
+        ).stdout
     )
 
 

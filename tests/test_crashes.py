@@ -11,22 +11,43 @@ import pytest
 from tests.answers import mismatches
 from tests.support import CRASHES, ROOT, SILENT_DEATH, capture, copy_case, diagnose, picked, run
 
-CASES = {path.parent.name: json.loads(path.read_text()) for path in sorted(CRASHES.glob("*/case.json"))}
+CASES = {
+    path.parent.name: json.loads(path.read_text()) for path in sorted(CRASHES.glob("*/case.json"))
+}
 # `make test-wheel` runs one share of the others. tests/golden diagnoses stored captures of many of them.
 EVERY_RUN = (
     *("llama-pad-token-deepspeed", "bert-long-text-eval", "lightning-void-pixels"),
-    *("ddp-rotary-cache", "gnn-batched-edges", "bce-unbounded-output", "moe-skip-route", "fsdp-cast-timestep"),
-    *("autocast-off-block", "mask-files", "memmap-minus-one", "masks-512-loss-inside", "float-masks-3d"),
+    *(
+        "ddp-rotary-cache",
+        "gnn-batched-edges",
+        "bce-unbounded-output",
+        "moe-skip-route",
+        "fsdp-cast-timestep",
+    ),
+    *(
+        "autocast-off-block",
+        "mask-files",
+        "memmap-minus-one",
+        "masks-512-loss-inside",
+        "float-masks-3d",
+    ),
     *("getitems-whole-batch", "edge-type-keys", "nan-without-an-assert", "tabnet-nan-guarded"),
 )
-KILLED_EVERY_RUN = ("bce-unbounded-output", "gnn-batched-edges", "ddp-rotary-cache", "half-precision-sampling")
+KILLED_EVERY_RUN = (
+    "bce-unbounded-output",
+    "gnn-batched-edges",
+    "ddp-rotary-cache",
+    "half-precision-sampling",
+)
 SHARES = 8
 
 
 def share_of_the_commit():
     """From 1 to SHARES. It follows from the commit's hash, so every checkout of one commit runs the same cases."""
     try:
-        commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, stderr=subprocess.DEVNULL)
+        commit = subprocess.check_output(
+            ["git", "rev-parse", "HEAD"], cwd=ROOT, stderr=subprocess.DEVNULL
+        )
     except (OSError, subprocess.CalledProcessError):
         return 1
     return int(commit, 16) % SHARES + 1
@@ -54,9 +75,18 @@ def arguments(code):
 
 # Where each script takes the first fix's code: the text to replace, and what to put there.
 FIRST_FIXES = {
-    "llama-pad-token-deepspeed": ('tokenizer.add_special_tokens({"pad_token": "<|pad|>"})', lambda code: code),
-    "added-tokens-deepspeed-launcher": ("rng = random.Random(8)", lambda code: f"{code}\nrng = random.Random(8)"),
-    "bart-generate-positions": ("**decoding)", lambda code: f"**dict(decoding, {arguments(code)}))"),
+    "llama-pad-token-deepspeed": (
+        'tokenizer.add_special_tokens({"pad_token": "<|pad|>"})',
+        lambda code: code,
+    ),
+    "added-tokens-deepspeed-launcher": (
+        "rng = random.Random(8)",
+        lambda code: f"{code}\nrng = random.Random(8)",
+    ),
+    "bart-generate-positions": (
+        "**decoding)",
+        lambda code: f"**dict(decoding, {arguments(code)}))",
+    ),
     "bert-long-text-eval": ('truncation="--fixed" in sys.argv', arguments),
     "roberta-position-offset": ("truncation=True, max_length=max_length", arguments),
     "ner-label-count": ("num_labels=num_labels", lambda code: code),
@@ -65,7 +95,9 @@ FIRST_FIXES = {
 
 
 def prepare(name, folder, **options):
-    if absent := [module for module in CASES[name].get("needs", ()) if not importlib.util.find_spec(module)]:
+    if absent := [
+        module for module in CASES[name].get("needs", ()) if not importlib.util.find_spec(module)
+    ]:
         pytest.skip(f"needs {', '.join(absent)}")
     return copy_case(name, folder, **options)
 
@@ -74,7 +106,9 @@ def prepare(name, folder, **options):
 def test_the_case_gets_its_known_answer_and_the_first_fix_works(name, tmp_path, investigate):
     work = tmp_path / "work"
     case, command = prepare(name, work)
-    done = capture(command, work, *case.get("capture_args", ()), env=SILENT_DEATH | case.get("env", {}))
+    done = capture(
+        command, work, *case.get("capture_args", ()), env=SILENT_DEATH | case.get("env", {})
+    )
     assert (done.returncode == 0) == case.get("succeeds", False)
     moved = (work / "crash_dir").rename(tmp_path / "moved")
 
@@ -90,7 +124,9 @@ def test_the_case_gets_its_known_answer_and_the_first_fix_works(name, tmp_path, 
         assert text.count(old) == 1
         again = tmp_path / "again"
         copy_case(name, again)
-        (again / "train.py").write_text(text.replace(old, new(report["cause"]["remedies"][0]["code"])))
+        (again / "train.py").write_text(
+            text.replace(old, new(report["cause"]["remedies"][0]["code"]))
+        )
         fixed = run(command, again)
         assert fixed.returncode == 0, fixed.stderr
 
@@ -105,9 +141,18 @@ def test_routing_without_the_guard_is_the_suspect(tmp_path):
 
 FIXABLE = [name for name in CASES if "--fixed" in (CRASHES / name / "train.py").read_text()]
 # What a replay cannot know even of the fixed script: thread-local state, a sharded table, or what the weights choose.
-UNDECIDED = ("server-draft-rope-cache", "vocab-parallel-labels", "tabnet-nan-guarded", "tabnet-nan-sparsemax")
-UNDECIDED += ("keras-embedding",)  # killed this early, its ring still holds the symbolic calls that built the model
-UNDECIDED += ("hf-detr-category",)  # SciPy matches boxes to queries by the weights, and its result indexes both
+UNDECIDED = (
+    "server-draft-rope-cache",
+    "vocab-parallel-labels",
+    "tabnet-nan-guarded",
+    "tabnet-nan-sparsemax",
+)
+UNDECIDED += (
+    "keras-embedding",
+)  # killed this early, its ring still holds the symbolic calls that built the model
+UNDECIDED += (
+    "hf-detr-category",
+)  # SciPy matches boxes to queries by the weights, and its result indexes both
 
 
 @pytest.mark.parametrize("name", chosen(FIXABLE, KILLED_EVERY_RUN))
@@ -115,7 +160,9 @@ def test_a_fixed_script_that_is_killed_is_never_reproduced(name, tmp_path, inves
     command = prepare(name, tmp_path, runner=CRASHES / "killed.py")[1]
     capture([*command, "--fixed"], tmp_path, "--keep")
     report = investigate().report()
-    assert report["verdict"] == ("inconclusive" if name in UNDECIDED else "not-reproduced"), report["summary"]
+    assert report["verdict"] == ("inconclusive" if name in UNDECIDED else "not-reproduced"), report[
+        "summary"
+    ]
 
 
 def test_an_assert_ends_the_log_with_the_diagnosis(tmp_path):

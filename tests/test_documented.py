@@ -149,4 +149,6 @@ def test_the_keys_of_a_preflight():
     assert absent(f"{SAMPLE_KEYS} loader rank step phase op module", found["samples"][0]) == []
     keys = "op module source description allowed lowest highest batches unattributed"
     assert absent(keys, found["faults"][0]) == []
-    assert absent("name phase batches samples total ran failing complete", found["loaders"][0]) == []
+    assert (
+        absent("name phase batches samples total ran failing complete", found["loaders"][0]) == []
+    )

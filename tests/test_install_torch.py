@@ -9,7 +9,9 @@ import pytest
 
 from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, the default build is for the CPU")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="elsewhere, the default build is for the CPU"
+)
 
 
 def index_of(folder, *versions):
@@ -19,8 +21,12 @@ def index_of(folder, *versions):
         name = f"torch-{version}-py3-none-any.whl"
         with zipfile.ZipFile(folder / "torch" / name, "w") as wheel:
             info = f"torch-{version}.dist-info"
-            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
-            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            wheel.writestr(
+                f"{info}/METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
+            )
+            wheel.writestr(
+                f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+            )
             wheel.writestr(f"{info}/RECORD", "")
         links.append(f'<a href="{name}">{name}</a>')
     (folder / "torch" / "index.html").write_text("\n".join(links))
@@ -36,7 +42,9 @@ def index_of(folder, *versions):
     ],
     ids=["at hand", "from its makers", "nowhere"],
 )
-def test_the_cpu_build_is_taken_where_there_is_one(tmp_path, by_default, from_its_makers, installed):
+def test_the_cpu_build_is_taken_where_there_is_one(
+    tmp_path, by_default, from_its_makers, installed
+):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
     environment["PIP_CONFIG_FILE"] = os.devnull
     environment["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import replay
-from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, capture, diagnose, picked, rows, run, script
+from tests.support import (
+    DEVICE_ENVIRONMENT,
+    DEVICE_RUNNER,
+    capture,
+    diagnose,
+    picked,
+    rows,
+    run,
+    script,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.wheel, pytest.mark.slow]
 TRAIN = """
@@ -36,10 +45,14 @@ def test_one_fault_from_before_the_crash_to_after_the_fix(tmp_path, folder):
     job = ["python", *DEVICE_RUNNER, script(tmp_path, TRAIN)]
 
     def preflight(words):
-        return json.loads(run(["replay", "preflight", "--json", *job, words], tmp_path, DEVICE_ENVIRONMENT).stdout)
+        return json.loads(
+            run(["replay", "preflight", "--json", *job, words], tmp_path, DEVICE_ENVIRONMENT).stdout
+        )
 
     foreseen = preflight(50)
-    assert (foreseen["verdict"], rows(foreseen)) == ("will-assert", list(BAD_IDS)), foreseen["summary"]
+    assert (foreseen["verdict"], rows(foreseen)) == ("will-assert", list(BAD_IDS)), foreseen[
+        "summary"
+    ]
 
     assert capture([*job, 50], tmp_path, env=DEVICE_ENVIRONMENT).returncode
     diagnosed = diagnose(tmp_path)

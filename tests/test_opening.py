@@ -24,7 +24,9 @@ def test_compression_is_known_by_content(tmp_path, format):
         assert as_text(stream).read() == TEXT
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
 def test_a_plain_file_in_any_unicode_encoding(tmp_path, encoding):
     (tmp_path / "data.gz").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     with open_binary(tmp_path / "data.gz") as stream:

@@ -11,7 +11,9 @@ from tests.support import CRASHES, SILENT_DEATH, capture, copy_case, run
 
 def number(fix):
     """The first number in a fix's code or, without code, the limit in its text."""
-    return re.search(r"(?<![\w.])\d+" if fix["code"] else r"(?<= at )\d+", fix["code"] or fix["text"])[0]
+    return re.search(
+        r"(?<![\w.])\d+" if fix["code"] else r"(?<= at )\d+", fix["code"] or fix["text"]
+    )[0]
 
 
 def resized(*places):
@@ -30,7 +32,9 @@ def rewritten(old, new):
     """``new`` may use the fix's `{code}` and its `{number}`."""
 
     def apply(source, fix, bound):
-        return replaced(source, old, new.format(code=fix["code"], number="{number}" in new and number(fix)))
+        return replaced(
+            source, old, new.format(code=fix["code"], number="{number}" in new and number(fix))
+        )
 
     return apply
 
@@ -51,7 +55,9 @@ EDITS = {
         "Keep `mel": rewritten("model(mel.to(device))", "model(mel[:, :{number}].to(device))"),
     },
     "auraflow-tall-bucket": {
-        "Keep `hidden_states": rewritten('batch["latents"].to', 'batch["latents"][:, :, :{number}].to'),
+        "Keep `hidden_states": rewritten(
+            'batch["latents"].to', 'batch["latents"][:, :, :{number}].to'
+        ),
     },
     "segments-by-another-name": {
         "Embedding": resized("nn.Embedding({}, 8)"),
@@ -62,7 +68,9 @@ EDITS = {
     "guidance-null-class": {"Embedding": resized("11 if args.fixed else {}")},
     "fm-field-offsets": {"Embedding": rewritten("int(sizes.sum())", "{number}")},
     "one-based-labels-workers": {
-        "labels - 1": rewritten("        optimizer.zero_grad()", "        {code}\n        optimizer.zero_grad()"),
+        "labels - 1": rewritten(
+            "        optimizer.zero_grad()", "        {code}\n        optimizer.zero_grad()"
+        ),
         "out_features": rewritten("len(SPECIES)", "{number}"),
     },
     "grpo-names-reward-model": {
@@ -77,7 +85,9 @@ EDITS = {
 EVERY_RUN = ("fix-forgets-head", "source-vocab-fix", "long-spectrogram")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in EVERY_RUN else pytest.mark.slow) for n in EDITS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in EVERY_RUN else pytest.mark.slow) for n in EDITS]
+)
 def test_each_proved_fix_trains_to_the_end(name, tmp_path, investigate):
     needs = json.loads((CRASHES / name / "case.json").read_text()).get("needs", ())
     if not all(map(importlib.util.find_spec, needs)):
@@ -91,7 +101,11 @@ def test_each_proved_fix_trains_to_the_end(name, tmp_path, investigate):
 
     source = (tmp_path / "train.py").read_text()
     for fix in proved:
-        (edit,) = (edit for pattern, edit in EDITS[name].items() if pattern in f"{fix['text']} {fix['code']}")
+        (edit,) = (
+            edit
+            for pattern, edit in EDITS[name].items()
+            if pattern in f"{fix['text']} {fix['code']}"
+        )
         (tmp_path / "train.py").write_text(edit(source, fix, report["fault"]["bound"]))
         fixed = run(command, tmp_path, environment)
         assert fixed.returncode == 0, fixed.stderr

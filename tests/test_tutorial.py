@@ -21,4 +21,8 @@ def test_each_command_prints_what_the_page_shows(tmp_path):
     for command, shown in blocks:
         done = run(shlex.split(command.replace("python", shlex.join(["python", SIMGPU]))), folder)
         pattern = "(?:.*\n)*".join(map(re.escape, shown.split("...\n")))
-        assert re.fullmatch(pattern, done.stdout or done.stderr), (command, done.stdout, done.stderr)
+        assert re.fullmatch(pattern, done.stdout or done.stderr), (
+            command,
+            done.stdout,
+            done.stderr,
+        )

@@ -19,12 +19,24 @@ def crash(work: Path) -> Path:
     shutil.copy(CRASHES / "llama-pad-token-deepspeed" / "train.py", work)
     shutil.copy(CRASHES / "cudalike.py", work)
     print(f"$ replay capture {' '.join(COMMAND)}", flush=True)
-    command, environment = ["replay", "capture", "--no-diagnose", *COMMAND], os.environ | JOB_ENVIRONMENT
-    job = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True, check=False)
+    command, environment = (
+        ["replay", "capture", "--no-diagnose", *COMMAND],
+        os.environ | JOB_ENVIRONMENT,
+    )
+    job = subprocess.run(
+        command, cwd=work, env=environment, capture_output=True, text=True, check=False
+    )
     asserted = [line for line in job.stderr.splitlines() if "device-side assert triggered" in line]
     if not asserted:
-        sys.exit(f"{job.stderr}\nThe job did not reach its assert. Its first run downloads a tokenizer.")
-    print(*[line for line in job.stdout.splitlines() if "'loss'" in line][-2:], "...", asserted[0], sep="\n")
+        sys.exit(
+            f"{job.stderr}\nThe job did not reach its assert. Its first run downloads a tokenizer."
+        )
+    print(
+        *[line for line in job.stdout.splitlines() if "'loss'" in line][-2:],
+        "...",
+        asserted[0],
+        sep="\n",
+    )
     return work / "crash_dir"
 
 

@@ -25,7 +25,9 @@ def main(wanted: str, index: str) -> bool:
     print(f"Fetching {cpu_build} from {index}", flush=True)
     if install(cpu_build, "--index-url", index, "--retries", "1"):
         return True
-    print("Taking the default build. If it is for CUDA, the tests on the simulated device will skip.")
+    print(
+        "Taking the default build. If it is for CUDA, the tests on the simulated device will skip."
+    )
     return install(wanted)
 
 

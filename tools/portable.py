@@ -52,7 +52,9 @@ def copy_portably(capture: Path, target: Path, work: Path, keep_code: bool) -> N
                 del blobs["code"]
             elif "code" in blobs:  # a pickle counts its strings' bytes, so the length must stay
                 prefix = os.fsencode(sys.base_prefix)
-                blobs["code"] = Blob.raw(bytes(blobs["code"].data).replace(prefix, b"python".ljust(len(prefix), b"/")))
+                blobs["code"] = Blob.raw(
+                    bytes(blobs["code"].data).replace(prefix, b"python".ljust(len(prefix), b"/"))
+                )
         if "log" in blobs:
             blobs["log"] = Blob.raw(scrub(blobs["log"].data.decode()).encode())
         copy = target / Path(*path.relative_to(capture).parts[1:])

@@ -23,7 +23,9 @@ def main(archive: str, *names: str) -> None:
         for name in names:
             work, copy = Path(scratch, "work", name), Path(scratch, name)
             case, command = copy_case(name, work)
-            capture(command, work, *case.get("capture_args", ()), env=SILENT_DEATH | case.get("env", {}))
+            capture(
+                command, work, *case.get("capture_args", ()), env=SILENT_DEATH | case.get("env", {})
+            )
             copy_portably(work / "crash_dir", copy / "run-0001-stored", work, keep_code=True)
             stored.add(copy, name, filter=_anonymous)
 

@@ -14,7 +14,10 @@ from tests.reports import Investigation
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(ShadowClient(trusted=True)) as client:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.closing(ShadowClient(trusted=True)) as client,
+    ):
         unpack(Path(scratch))
         os.chdir(scratch)  # the report names the capture's folder
         for capture in sorted(Path().glob("*/*")):

@@ -16,7 +16,9 @@ from .nan.advice import cause_from
 from .nan.origin import Origin
 
 
-def report_cause(study: FaultStudy, scanned: Scanned | None, origin: Origin | None) -> CauseReport | None:
+def report_cause(
+    study: FaultStudy, scanned: Scanned | None, origin: Origin | None
+) -> CauseReport | None:
     """``origin`` is the birth of a NaN that explains the fault."""
     if scanned:
         study = _with_scan(study, scanned)
@@ -42,7 +44,9 @@ def report_cause(study: FaultStudy, scanned: Scanned | None, origin: Origin | No
 def _with_scan(study: FaultStudy, scanned: Scanned) -> FaultStudy:
     """Return the study with what the whole dataset holds. Every size in a fix follows the largest value."""
     finding = replace(study.finding, max=max(study.finding.max, scanned.size_needed - 1))
-    return replace(study, fault=replace(study.fault, finding=finding), lowest_in_data=scanned.lowest)
+    return replace(
+        study, fault=replace(study.fault, finding=finding), lowest_in_data=scanned.lowest
+    )
 
 
 def _which_model(study: FaultStudy) -> str | None:
@@ -54,7 +58,11 @@ def _which_model(study: FaultStudy) -> str | None:
     calls = {call.model: call for batch in rank.batches for call in batch.calls}
     models = (Fingerprint(rank, call) for call in calls.values())
     others = {model.class_name("") for model in models if model.parameters} - {failing, None}
-    return f"The fault is in {failing}, and not in {' or '.join(sorted(map(str, others)))}." if others else None
+    return (
+        f"The fault is in {failing}, and not in {' or '.join(sorted(map(str, others)))}."
+        if others
+        else None
+    )
 
 
 def _lines_of_the_scores(study: FaultStudy) -> list[DerivationLine]:
@@ -68,7 +76,13 @@ def _faulty_line(study: FaultStudy) -> list[DerivationLine]:
     fault, finding = study.fault, study.finding
     if fault.source is None:
         return []
-    text = with_code(FaultReport(rank=fault.batch.rank, source=fault.source), study.surveyor.capture).source_text
-    name = study.trace.source.name if study.trace.source and study.trace.source.is_direct else finding.operand
+    text = with_code(
+        FaultReport(rank=fault.batch.rank, source=fault.source), study.surveyor.capture
+    ).source_text
+    name = (
+        study.trace.source.name
+        if study.trace.source and study.trace.source.is_direct
+        else finding.operand
+    )
     values = {name: f"{show(finding.min)}..{show(finding.max)}, shape {list(finding.shape)}"}
     return [DerivationLine(fault.source, text, values, "op")]

@@ -55,12 +55,17 @@ from .unusual.ranks import where_it_stood
 
 _BEST_FIRST: list[BatchStatus] = ["clean", "unchecked", "undecided", "fails"]
 _NOT_REPLAYED = Gap(
-    "time", "the batches were not replayed, since the job died of something other than an assert", "pass --replay"
+    "time",
+    "the batches were not replayed, since the job died of something other than an assert",
+    "pass --replay",
 )
 
 
 def diagnose(
-    investigation: Investigation, show_text: bool = False, scanned: Scanned | None = None, always_replay: bool = False
+    investigation: Investigation,
+    show_text: bool = False,
+    scanned: Scanned | None = None,
+    always_replay: bool = False,
 ) -> Report:
     """Return the report. Where the way in which the job died leaves a replay nothing to find, none is run."""
     is_replayed = always_replay or investigation.needs_replay
@@ -93,7 +98,9 @@ def diagnose(
     return Report(
         verdict=verdict,
         ended=ending.kind,
-        summary=fault_headline(study, cause, ending) if study else headline(ending, comparison, gaps, suspects, born),
+        summary=fault_headline(study, cause, ending)
+        if study
+        else headline(ending, comparison, gaps, suspects, born),
         when=when,
         fault=with_code(_fault(study), capture) if study else _what_is_known(investigation),
         samples=samples or [],
@@ -126,7 +133,9 @@ def _kernel_suspects(investigation: Investigation) -> list[Suspect] | None:
     if ending.kind != "illegal-access":
         return None
     leads = investigation.comparison.leads
-    return investigation.attempt(lambda: find_kernel_suspects(investigation.verdicts, ending, leads))
+    return investigation.attempt(
+        lambda: find_kernel_suspects(investigation.verdicts, ending, leads)
+    )
 
 
 def _scan_target(investigation: Investigation) -> tuple[int, Sequence[SampleRef]] | None:
@@ -141,15 +150,24 @@ def _scan_target(investigation: Investigation) -> tuple[int, Sequence[SampleRef]
 
 def _scan_command(capture: Capture, rank: int, samples: Sequence[SampleRef]) -> str:
     holder = capture.rank(rank).folder
-    directory = next((path for path in capture.paths if holder.is_relative_to(path.resolve())), capture.paths[0])
+    directory = next(
+        (path for path in capture.paths if holder.is_relative_to(path.resolve())), capture.paths[0]
+    )
     data = list(dict.fromkeys(sample.data_path for sample in samples if sample.data_path))
     words = [as_argument(path) for path in (directory, *data)]
-    attempt = ["--attempt", str(capture.attempt)] if capture.attempts > 1 and len(capture.paths) == 1 else []
+    attempt = (
+        ["--attempt", str(capture.attempt)]
+        if capture.attempts > 1 and len(capture.paths) == 1
+        else []
+    )
     return shlex.join(["replay", "scan", *words, *([] if data else ["YOUR_DATA"]), *attempt])
 
 
 def _scan_code(capture: Capture) -> str:
-    folders = [str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path) for path in capture.paths]
+    folders = [
+        str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+        for path in capture.paths
+    ]
     arguments = json.dumps(folders if folders[1:] else folders[0], ensure_ascii=False)
     if capture.attempts > 1:
         arguments += f", attempt={capture.attempt}"
@@ -164,7 +182,12 @@ def _checked(verdicts: list[BatchVerdict]) -> list[CheckedOp]:
 
 
 def _fault(study: FaultStudy) -> FaultReport:
-    fault, finding, source, tokenizer = study.fault, study.finding, study.trace.source, study.tokenizer
+    fault, finding, source, tokenizer = (
+        study.fault,
+        study.finding,
+        study.trace.source,
+        study.tokenizer,
+    )
     token = tokenizer.token(finding.value) if tokenizer and study.is_vocabulary else None
     first_cell = source.first if source and len(source.cells) else None
     # A job that is a library's command has no line of the user's.
@@ -198,16 +221,27 @@ def _fault(study: FaultStudy) -> FaultReport:
 
 def _asserted_rank(investigation: Investigation) -> Rank | None:
     asserted = investigation.ending.asserted
-    return next((rank for rank in investigation.capture.ranks if rank.number in asserted[:1] and rank.batches), None)
+    return next(
+        (
+            rank
+            for rank in investigation.capture.ranks
+            if rank.number in asserted[:1] and rank.batches
+        ),
+        None,
+    )
 
 
 def _what_is_known(investigation: Investigation) -> FaultReport:
     ending = investigation.ending
     rank = _asserted_rank(investigation)
     if rank is None:
-        return FaultReport(rank=next(iter(ending.struck), None) if ending.kind != "exception" else None)
+        return FaultReport(
+            rank=next(iter(ending.struck), None) if ending.kind != "exception" else None
+        )
     last = rank.batches[-1]
-    return FaultReport(rank=rank.number, step=last.step, global_step=last.global_step, phase=last.phase)
+    return FaultReport(
+        rank=rank.number, step=last.step, global_step=last.global_step, phase=last.phase
+    )
 
 
 def _log(investigation: Investigation) -> LogReport | None:
@@ -219,8 +253,14 @@ def _log(investigation: Investigation) -> LogReport | None:
 
 
 def _weights(investigation: Investigation) -> WeightsReport:
-    rank = _asserted_rank(investigation) or next(rank for rank in investigation.capture.ranks if rank.batches)
-    health = investigation.study.weights if investigation.study else weight_health(rank, rank.batches[-1])
+    rank = _asserted_rank(investigation) or next(
+        rank for rank in investigation.capture.ranks if rank.batches
+    )
+    health = (
+        investigation.study.weights
+        if investigation.study
+        else weight_health(rank, rank.batches[-1])
+    )
     return replace(health, checkpoint=investigation.checkpoint)
 
 
@@ -228,8 +268,13 @@ def _ranks(investigation: Investigation) -> list[RankReport]:
     capture = investigation.capture
     worst: dict[int, BatchStatus] = {}
     for verdict in investigation.verdicts:
-        worst[verdict.batch.rank] = max(worst.get(verdict.batch.rank, "clean"), verdict.status, key=_BEST_FIRST.index)
-    culprits = {*investigation.ending.asserted, *(fault.batch.rank for fault in investigation.faults)}
+        worst[verdict.batch.rank] = max(
+            worst.get(verdict.batch.rank, "clean"), verdict.status, key=_BEST_FIRST.index
+        )
+    culprits = {
+        *investigation.ending.asserted,
+        *(fault.batch.rank for fault in investigation.faults),
+    }
     health = {gpu.uuid: gpu for job in capture.jobs for gpu in job.gpus if gpu.uuid}
     reports = [RankReport(rank=number, role="missing") for number in missing_ranks(capture)]
     for rank in capture.ranks:
@@ -241,7 +286,9 @@ def _ranks(investigation: Investigation) -> list[RankReport]:
                 last_step=rank.batches[-1].step,
                 exception=rank.exception.headline if rank.exception else None,
                 lost_a_peer=lost_a_peer(rank.exception),
-                stood=where_it_stood(rank, investigation.ending) if investigation.ending.is_a_hang else None,
+                stood=where_it_stood(rank, investigation.ending)
+                if investigation.ending.is_a_hang
+                else None,
                 role=_rank_role(rank.number, worst[rank.number], culprits),
             )
             reports.append(report)
@@ -262,7 +309,9 @@ def _gpu(rank: Rank, health: dict[str, GpuHealth]) -> GpuReport | None:
         return None
     seen = health.get(gpu.uuid or "", GpuHealth())
     driver = seen.driver or gpu.driver
-    return GpuReport(gpu.index, gpu.name, gpu.uuid, driver, seen.new_ecc_errors, seen.row_remap_failed, seen.xids)
+    return GpuReport(
+        gpu.index, gpu.name, gpu.uuid, driver, seen.new_ecc_errors, seen.row_remap_failed, seen.xids
+    )
 
 
 def _batch(verdict: BatchVerdict, plotted: Finding | None) -> BatchReport:

@@ -27,7 +27,11 @@ def fault_headline(study: FaultStudy, cause: CauseReport | None, ending: Ending)
 
 
 def headline(
-    ending: Ending, comparison: Comparison, gaps: list[Gap], suspects: Suspects, born: NanOrigin | None
+    ending: Ending,
+    comparison: Comparison,
+    gaps: list[Gap],
+    suspects: Suspects,
+    born: NanOrigin | None,
 ) -> str:
     """Return the first line of a report without a fault."""
     if death := _death(ending):
@@ -70,7 +74,11 @@ def _best_lead(comparison: Comparison, suspects: Suspects, gaps: list[Gap]) -> s
     if comparison.leads:
         lead = comparison.leads[0]
         return f"batch {lead.step} of rank {lead.rank} stands out"
-    return "no batch stands out" if comparison.compared_with else "no other batch was recorded to compare with"
+    return (
+        "no batch stands out"
+        if comparison.compared_with
+        else "no other batch was recorded to compare with"
+    )
 
 
 def describe_comparison(comparison: Comparison, ending: Ending, gaps: list[Gap]) -> str | None:

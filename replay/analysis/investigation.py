@@ -38,7 +38,9 @@ class Investigation:
         client: ShadowClient | None = None,
     ) -> None:
         if weights is not None and not weights.exists():
-            raise ReplayError(f"{weights} does not exist. Give --weights a safetensors file or a checkpoint folder.")
+            raise ReplayError(
+                f"{weights} does not exist. Give --weights a safetensors file or a checkpoint folder."
+            )
         self.capture, self.trust, self.weights = capture, trust, weights
         self.client = client or ShadowClient(trust, timeout)
         self._timeout = timeout
@@ -92,7 +94,9 @@ class Investigation:
         self.client.start()
         verdicts = self.surveyor.survey(first=self.ending.asserted)
         if self.weights:
-            self.checkpoint = replay_with_weights(self.surveyor, self.weights, verdicts, self.ending.asserted)
+            self.checkpoint = replay_with_weights(
+                self.surveyor, self.weights, verdicts, self.ending.asserted
+            )
         return verdicts
 
     @property
@@ -104,7 +108,9 @@ class Investigation:
         """Whether it has run, and found no fault before time was up."""
         if not self.has_run or self.faults:
             return False
-        return any(not v.examined or any(gap.kind == "time" for gap in v.gaps) for v in self.verdicts)
+        return any(
+            not v.examined or any(gap.kind == "time" for gap in v.gaps) for v in self.verdicts
+        )
 
     @functools.cached_property
     def faults(self) -> list[Fault]:
@@ -122,17 +128,23 @@ class Investigation:
 
     @functools.cached_property
     def nan_origin(self) -> Origin | None:
-        return self.attempt(lambda: find_origin(self.capture, self.study, self.verdicts, self.ending))
+        return self.attempt(
+            lambda: find_origin(self.capture, self.study, self.verdicts, self.ending)
+        )
 
     def study_of(self, fault: Fault) -> FaultStudy:
         if fault.batch not in self._studies:
             traced = self.attempt(lambda: self._traced(fault))
-            self._studies[fault.batch] = traced or study_fault(self.surveyor, fault, self.verdicts, trace=False)
+            self._studies[fault.batch] = traced or study_fault(
+                self.surveyor, fault, self.verdicts, trace=False
+            )
         return self._studies[fault.batch]
 
     def _traced(self, fault: Fault) -> FaultStudy:
         if fault.finding.unchecked:
-            return traced_by_value(self.surveyor, study_fault(self.surveyor, fault, self.verdicts, trace=False))
+            return traced_by_value(
+                self.surveyor, study_fault(self.surveyor, fault, self.verdicts, trace=False)
+            )
         return study_fault(self.surveyor, fault, self.verdicts)
 
     def attempt(self, detail: Callable[[], T | None]) -> T | None:

@@ -22,7 +22,9 @@ def describe_fault(study: FaultStudy, finding: Finding) -> str:
     shape = source.tensor.values.shape
     if shape == study.finding.shape:
         return finding.describe_value(cell(source.name, finding.position))
-    if math.prod(shape) == math.prod(finding.shape) == math.prod(study.finding.shape):  # the op got it flattened
+    if (
+        math.prod(shape) == math.prod(finding.shape) == math.prod(study.finding.shape)
+    ):  # the op got it flattened
         position = np.unravel_index(np.ravel_multi_index(finding.position, finding.shape), shape)
         if source.tensor.values[position] == finding.value:
             return finding.describe_value(cell(source.name, tuple(map(int, position))))

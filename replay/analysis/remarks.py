@@ -14,7 +14,12 @@ from .survey.verdicts import Fault
 
 def find_warnings(investigation: Investigation) -> list[str]:
     findings = [record.finding for rank in investigation.capture.ranks for record in rank.warnings]
-    findings += [w for verdict in investigation.verdicts for outcome in verdict.outcomes for w in outcome.warnings]
+    findings += [
+        w
+        for verdict in investigation.verdicts
+        for outcome in verdict.outcomes
+        for w in outcome.warnings
+    ]
     fatal = {fault.finding.site.op_in_module for fault in investigation.faults}
     distinct = {finding.site.op_in_module: finding for finding in findings}
     return [
@@ -40,7 +45,9 @@ def find_notes(investigation: Investigation) -> Iterator[str]:
         checked := describe_self_check(capture, self_check(investigation.verdicts))
     ):
         yield checked
-    if skipped := list(dict.fromkeys(name for outcome in outcomes for name in outcome.stepped_over)):
+    if skipped := list(
+        dict.fromkeys(name for outcome in outcomes for name in outcome.stepped_over)
+    ):
         more = f" and {len(skipped) - 1} more" if skipped[1:] else ""
         yield f"The replay stepped over kernels that cannot run here: {skipped[0]}{more}. The code around them ran."
     if dropped := sum(batch.dropped_calls for batch in capture.batches):
@@ -73,5 +80,10 @@ def find_own_errors(investigation: Investigation) -> list[str]:
     """The tracebacks of bugs in replay that this diagnosis ran into."""
     stops = (outcome.stop for verdict in investigation.verdicts for outcome in verdict.outcomes)
     return list(
-        dict.fromkeys([*(stop.traceback for stop in stops if stop and stop.traceback), *investigation.own_errors])
+        dict.fromkeys(
+            [
+                *(stop.traceback for stop in stops if stop and stop.traceback),
+                *investigation.own_errors,
+            ]
+        )
     )

@@ -14,7 +14,10 @@ _MAX_POSITIONS = 4096
 
 
 def _input_like(study: FaultStudy, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
-    return next((i.values for i in study.trace.inputs if i.name.endswith(name) and i.values.shape == shape), None)
+    return next(
+        (i.values for i in study.trace.inputs if i.name.endswith(name) and i.values.shape == shape),
+        None,
+    )
 
 
 def are_all_masked(study: FaultStudy) -> bool | None:
@@ -46,7 +49,9 @@ def describe_samples(study: FaultStudy, show_text: bool) -> list[Sample]:
     return described
 
 
-def _with_sequence(study: FaultStudy, sample: Sample, sequence: Sequence, show_text: bool) -> Sample:
+def _with_sequence(
+    study: FaultStudy, sample: Sample, sequence: Sequence, show_text: bool
+) -> Sample:
     mask = _same_row_of(study, "attention_mask", sequence.values)
     sample = replace(
         sample,
@@ -59,5 +64,9 @@ def _with_sequence(study: FaultStudy, sample: Sample, sequence: Sequence, show_t
         ids = sequence.values
     if not show_text or ids is None:
         return sample
-    tokens = study.tokenizer.pieces(ids.tolist()) if study.tokenizer else [f" {index}" for index in ids.tolist()]
+    tokens = (
+        study.tokenizer.pieces(ids.tolist())
+        if study.tokenizer
+        else [f" {index}" for index in ids.tolist()]
+    )
     return replace(sample, tokens=tokens, text="".join(tokens).strip())

@@ -30,13 +30,24 @@ if TYPE_CHECKING:
 AnyPath = str | os.PathLike[str]
 
 
-def load(path: AnyPath | Sequence[AnyPath] | None = None, *, trust: bool = False, attempt: int | None = None) -> Crash:
+def load(
+    path: AnyPath | Sequence[AnyPath] | None = None,
+    *,
+    trust: bool = False,
+    attempt: int | None = None,
+) -> Crash:
     """Open a capture directory, or one for each node. This runs no code from it.
 
     Without a path, open the latest capture: the one that `replay.capture` last kept here, or `crash_dir`.
     ``trust`` lets later replays load model code that your key did not sign.
     """
-    paths = [latest_directory()] if path is None else [path] if isinstance(path, (str, os.PathLike)) else path
+    paths = (
+        [latest_directory()]
+        if path is None
+        else [path]
+        if isinstance(path, (str, os.PathLike))
+        else path
+    )
     return Crash(open_capture([Path(entry) for entry in paths], attempt), trust)
 
 
@@ -76,7 +87,9 @@ class Crash:
         with self._investigation() as investigation:
             return samples_table(self._capture, investigation)
 
-    def batch(self, rank: int = 0, step: int | None = None, *, call: int = 0, loader: bool = False) -> Any:
+    def batch(
+        self, rank: int = 0, step: int | None = None, *, call: int = 0, loader: bool = False
+    ) -> Any:
         """The model's inputs by argument name, as CPU tensors. The default step is the rank's last.
 
         ``call`` chooses among the batch's kept model calls, and ``loader`` returns what the DataLoader yielded.
@@ -87,7 +100,9 @@ class Crash:
         batch = self._find(rank, step)
         if loader or not batch.calls:
             if not batch.fetches:
-                raise ReplayError(f"step {batch.step} of rank {rank} holds no DataLoader batch. See `crash.batches`.")
+                raise ReplayError(
+                    f"step {batch.step} of rank {rank} holds no DataLoader batch. See `crash.batches`."
+                )
             return recorded_values(batch.fetches[0])
         if not -len(batch.calls) <= call < len(batch.calls):
             raise ReplayError(
@@ -107,7 +122,9 @@ class Crash:
             )
         return found[-1]
 
-    def diagnose(self, *, weights: AnyPath | None = None, trust: bool = False, show_text: bool = False) -> Diagnosis:
+    def diagnose(
+        self, *, weights: AnyPath | None = None, trust: bool = False, show_text: bool = False
+    ) -> Diagnosis:
         """Replay the batches in a subprocess. The arguments are the flags of `replay diagnose`.
 
         `bisect`, `scan`, `check` and `debug` go on with the ``weights`` and ``trust`` of the latest diagnosis.
@@ -145,7 +162,9 @@ class Crash:
         from ..scan.options import ScanOptions
         from .scanning import file_table, loader_table
 
-        options = ScanOptions(column, dtype, format, None if tokenizer is None else os.fspath(tokenizer))
+        options = ScanOptions(
+            column, dtype, format, None if tokenizer is None else os.fspath(tokenizer)
+        )
         is_path = isinstance(data, (str, os.PathLike))
         if not is_path and (clean_copy is not None or tokenizer is not None or format is not None):
             raise ReplayError(
@@ -162,7 +181,9 @@ class Crash:
         criterion = criteria[0]
         if criterion.is_of_a_fault and (size := found.attrs["size_needed"]):
             largest = found.attrs["largest"] + found.attrs["added"]
-            scanned = Scanned(largest, size, criterion.kind == "length", found.attrs.get("lowest_seen"))
+            scanned = Scanned(
+                largest, size, criterion.kind == "length", found.attrs.get("lowest_seen")
+            )
             self._note_scan(scanned, criterion.bound)
         return found
 
@@ -195,7 +216,9 @@ class Crash:
         steps = number_ranges(sorted({batch.step for batch in capture.batches}))
         size = f"{counted(len(capture.batches), 'batch', 'batches')} on {counted(len(capture.ranks), 'rank')}"
         when = describe_occasion(occasion_of(capture), with_age=True)
-        return printable(f"<Crash {', '.join(map(str, capture.paths))}: {size}, steps {steps}; {when}>")
+        return printable(
+            f"<Crash {', '.join(map(str, capture.paths))}: {size}, steps {steps}; {when}>"
+        )
 
     def _repr_html_(self) -> str:
         from ..report.page import capture_view

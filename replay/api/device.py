@@ -23,7 +23,11 @@ def device_error(no_sync: bool = False) -> BaseException | None:
         if not torch.cuda.is_initialized():
             torch.cpu.synchronize()
         elif not torch.cuda.is_current_stream_capturing():
-            in_use = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+            in_use = [
+                index
+                for index in range(torch.cuda.device_count())
+                if torch.cuda.memory_reserved(index)
+            ]
             for index in in_use or [torch.cuda.current_device()]:
                 if no_sync:
                     wait_until(torch.cuda.current_stream(index).query, _PATIENCE)

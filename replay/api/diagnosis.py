@@ -47,7 +47,9 @@ class Diagnosis:
         self._report = report
         vars(self).update(_with_attributes(report.to_json()))
 
-    def __getattr__(self, name: str) -> Any:  # lets type checkers accept the keys that are not listed above
+    def __getattr__(
+        self, name: str
+    ) -> Any:  # lets type checkers accept the keys that are not listed above
         raise AttributeError(f"a Diagnosis has no {name!r}")
 
     def to_dict(self) -> Json:

@@ -42,7 +42,9 @@ class ShownExplanation(Explanation):
         return view_html(explanation_view(self))
 
 
-def explain(source: BaseException | LogPath | bytes | Sequence[LogPath] | None = None) -> Explanation:
+def explain(
+    source: BaseException | LogPath | bytes | Sequence[LogPath] | None = None,
+) -> Explanation:
     """Return what a crash means: its op, its likely causes, and what to do next.
 
     `source` is an exception, a log's text, or the path of a log or a folder, or a list of paths. Without it, this
@@ -59,10 +61,16 @@ def explain(source: BaseException | LogPath | bytes | Sequence[LogPath] | None =
         explanation = _explain_string(source)
     elif isinstance(source, os.PathLike):
         explanation = explain_paths([source])
-    elif isinstance(source, (list, tuple)) and source and all(isinstance(path, (str, os.PathLike)) for path in source):
+    elif (
+        isinstance(source, (list, tuple))
+        and source
+        and all(isinstance(path, (str, os.PathLike)) for path in source)
+    ):
         explanation = explain_paths(source)
     else:
-        raise ReplayError(f"cannot explain this {type(source).__name__}. Pass an exception, or a log's text or path.")
+        raise ReplayError(
+            f"cannot explain this {type(source).__name__}. Pass an exception, or a log's text or path."
+        )
     return ShownExplanation(**vars(explanation))
 
 
@@ -72,7 +80,9 @@ def _explain_string(source: str) -> Explanation:
     explanation = explain_stream(io.BytesIO(_encoded(source)), "the text")
     if explanation.failure is None and "\n" not in source.strip():
         shown = redact(source[:2000], ())[:200]
-        raise ReplayError(f"{shown!r} is neither a file nor an error that replay knows. Check the path.")
+        raise ReplayError(
+            f"{shown!r} is neither a file nor an error that replay knows. Check the path."
+        )
     return explanation
 
 
@@ -80,7 +90,9 @@ def _explain_last() -> Explanation:
     handled = sys.exc_info()[1]
     error = handled or getattr(sys, "last_value", None)
     if error is None:
-        raise ReplayError("there is no exception to explain yet. Pass one, or a log's text or path.")
+        raise ReplayError(
+            "there is no exception to explain yet. Pass one, or a log's text or path."
+        )
     first = None if handled else _first_assert()
     if first is None:
         return _explain_exception(error)
@@ -92,14 +104,19 @@ def _explain_last() -> Explanation:
 
 
 def _explain_exception(error: BaseException, earlier: str = "") -> Explanation:
-    explanation = explain_bytes(_encoded(earlier + exception_text(error, lambda file: cell_name(file) or file)))
+    explanation = explain_bytes(
+        _encoded(earlier + exception_text(error, lambda file: cell_name(file) or file))
+    )
     explanation.in_notebook = explanation.in_notebook or hasattr(running_shell(), "kernel")
     return explanation
 
 
 def _first_assert() -> _FailedCell | None:
     """Return the first cell that met an assert. After it, every CUDA call raises, at lines that did no wrong."""
-    return next((cell for cell in _failed_cells() if explain_bytes(_encoded(cell.log)).is_device_assert), None)
+    return next(
+        (cell for cell in _failed_cells() if explain_bytes(_encoded(cell.log)).is_device_assert),
+        None,
+    )
 
 
 def _failed_cells() -> Iterator[_FailedCell]:
@@ -108,7 +125,9 @@ def _failed_cells() -> Iterator[_FailedCell]:
     exceptions = getattr(history, "exceptions", {})
     for number, exception in sorted(exceptions.items()):
         outputs = getattr(history, "outputs", {}).get(number, ())
-        streams = [output.bundle["stream"] for output in outputs if output.output_type == "err_stream"]
+        streams = [
+            output.bundle["stream"] for output in outputs if output.output_type == "err_stream"
+        ]
         stderr = "".join(itertools.chain.from_iterable(streams)) + "\n"
         log = stderr + "\n".join(exception["traceback"]) + "\n"
         yield _FailedCell(number, stderr, log, is_last=number == max(exceptions))

@@ -24,7 +24,9 @@ from ..store.writer import write_record
 _BUDGET = 1 << 30
 
 
-def with_live_values(request: Request, folder: Path, model: torch.nn.Module | None, batch: Any) -> Request:
+def with_live_values(
+    request: Request, folder: Path, model: torch.nn.Module | None, batch: Any
+) -> Request:
     """``request`` with this model, this batch or both. Their records are written into ``folder``."""
     call, blobs, model_path = request.call, request.call.blobs(), request.model
     with torchapi.unobserved():
@@ -34,10 +36,14 @@ def with_live_values(request: Request, folder: Path, model: torch.nn.Module | No
             tree = encoder.encode(inputs)
             keywords = children(call.inputs)[call.positional :]
             tree["pairs"] += [
-                [name, value] for name, value in keywords if not isinstance(value, dict) and name not in inputs
+                [name, value]
+                for name, value in keywords
+                if not isinstance(value, dict) and name not in inputs
             ]
             call = replace(call, inputs=tree, positional=positional, state=[], placed=False)
-            blobs = encoder.finish()[0] | {key: blob for key, blob in blobs.items() if key.startswith("rng.")}
+            blobs = encoder.finish()[0] | {
+                key: blob for key, blob in blobs.items() if key.startswith("rng.")
+            }
         if model is not None:
             modules = named_modules(model)
             if call.target not in modules:
@@ -46,8 +52,12 @@ def with_live_values(request: Request, folder: Path, model: torch.nn.Module | No
                 )
             model_path = folder / "model"
             description = store_model(model, model_path, _live_classes(call.inputs))
-            training = call.training if isinstance(call.training, bool) else call.training.startswith("1")
-            call = replace(call, model=description.record.digest, state=[], training=training, function=None)
+            training = (
+                call.training if isinstance(call.training, bool) else call.training.startswith("1")
+            )
+            call = replace(
+                call, model=description.record.digest, state=[], training=training, function=None
+            )
     write_record(str(folder / "call"), call.to_json(), blobs)
     return replace(request, call=read_record(folder / "call", CallRecord), model=model_path)
 

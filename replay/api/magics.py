@@ -42,7 +42,9 @@ def register_magics(shell: Any) -> None:
         with recorded(_options(line)):
             return _run_cell(shell, cell)
 
-    shell.user_ns.setdefault("replay", sys.modules["replay"])  # what the magics print goes on with `replay.load()`
+    shell.user_ns.setdefault(
+        "replay", sys.modules["replay"]
+    )  # what the magics print goes on with `replay.load()`
     shell.register_magic_function(switch, "line", "replay")
     shell.register_magic_function(record, "cell", "replay")
 
@@ -56,7 +58,9 @@ def _options(line: str) -> Options:
         parser.add_argument(flag, action="store_true")
     try:
         given = parser.parse_args(shlex.split(line, comments=True))
-        directory = Path(given.folder or given.dir).expanduser().absolute()  # a later `%cd` must not move it
+        directory = (
+            Path(given.folder or given.dir).expanduser().absolute()
+        )  # a later `%cd` must not move it
         return Options(directory, given.last, given.guard, given.keep, no_sync=given.no_sync)
     except (ReplayError, ValueError) as error:
         raise UsageError(str(error)) from None
@@ -95,10 +99,16 @@ def _run_cell(shell: Any, cell: str) -> Any:
     above = 1 + blank_lines_before(cell)  # so that lines are numbered as in the editor
     source = "\n" * above + shell.transform_cell(cell)
     running = re.search(r"\d+", running_cell() or "")
-    filename = shell.compile.cache(source, int(running[0]) if running else shell.execution_count, raw_code=source)
+    filename = shell.compile.cache(
+        source, int(running[0]) if running else shell.execution_count, raw_code=source
+    )
     tree = ast.parse(source, filename)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     exec(shell.compile(tree, filename, "exec"), shell.user_global_ns, shell.user_ns)
     if isinstance(last, ast.Expr):
-        return eval(shell.compile(ast.Expression(last.value), filename, "eval"), shell.user_global_ns, shell.user_ns)
+        return eval(
+            shell.compile(ast.Expression(last.value), filename, "eval"),
+            shell.user_global_ns,
+            shell.user_ns,
+        )
     return None

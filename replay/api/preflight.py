@@ -70,6 +70,14 @@ def preflight(
     if max_batches is not None and max_batches < 1:
         raise ReplayError(f"max_batches is {max_batches}. Give 1 or more.")
     if step is not None and not callable(step):
-        raise ReplayError(f"step is a {type(step).__name__}. Pass a function of the model and a batch.")
-    with tempfile.TemporaryDirectory(prefix="replay-") as folder, unrecorded(), progress_bar("Preflight") as advance:
-        return Preflight(preflight_directly(model_from(model), loader, step, max_batches, Path(folder), advance))
+        raise ReplayError(
+            f"step is a {type(step).__name__}. Pass a function of the model and a batch."
+        )
+    with (
+        tempfile.TemporaryDirectory(prefix="replay-") as folder,
+        unrecorded(),
+        progress_bar("Preflight") as advance,
+    ):
+        return Preflight(
+            preflight_directly(model_from(model), loader, step, max_batches, Path(folder), advance)
+        )

@@ -24,20 +24,29 @@ from .trial import Trial
 
 
 def recheck(
-    investigation: Investigation, model: torch.nn.Module | None, batch: Any, scanned: Scanned | None = None
+    investigation: Investigation,
+    model: torch.nn.Module | None,
+    batch: Any,
+    scanned: Scanned | None = None,
 ) -> Check:
     study = investigation.study
     if study is None:
-        raise ReplayError("no fault was reproduced, so there is nothing to check. The diagnosis says what was checked.")
+        raise ReplayError(
+            "no fault was reproduced, so there is nothing to check. The diagnosis says what was checked."
+        )
     if model is not None and not isinstance(model, torch.nn.Module):
-        raise ReplayError(f"model is a {type(model).__name__}, not a torch.nn.Module. Pass the model itself.")
+        raise ReplayError(
+            f"model is a {type(model).__name__}, not a torch.nn.Module. Pass the model itself."
+        )
     if model is None and batch is None:
         return _failed(study, study.finding)
     with contextlib.closing(Trial(investigation, study, model, batch)) as trial:
         if _is_in_the_loop(study):
             check = _recheck_operand(trial)
         elif study.fault.call is None:
-            check = Check(None, "the fault came before any model call, so there is no call to replay")
+            check = Check(
+                None, "the fault came before any model call, so there is no call to replay"
+            )
         else:
             check = _recheck_call(trial, study.fault.call)
         if check:
@@ -56,7 +65,11 @@ def _fields(fault: BriefFinding | None) -> Fields | None:
 
 
 def _failed(study: FaultStudy, finding: Finding) -> Check:
-    return Check(False, f"{finding.site.describe()}: {describe_fault(study, finding)}", _fields(finding.brief))
+    return Check(
+        False,
+        f"{finding.site.describe()}: {describe_fault(study, finding)}",
+        _fields(finding.brief),
+    )
 
 
 def _recheck_call(trial: Trial, call: CallRecord) -> Check:
@@ -71,21 +84,37 @@ def _recheck_call(trial: Trial, call: CallRecord) -> Check:
         if op.site.op == study.op or not op.recorded:
             return Check(None, f"{op.site.describe()} depends on the weights")
     if study.fault.recorded and not any(op == study.op for op, _, _ in outcome.checked):
-        return Check(None, f"the {study.op} that failed is not part of the recorded call, so it cannot be replayed")
-    not_judged = tuple(f"{op.site.describe()}, which depends on the weights" for op in outcome.undecided)
+        return Check(
+            None,
+            f"the {study.op} that failed is not part of the recorded call, so it cannot be replayed",
+        )
+    not_judged = tuple(
+        f"{op.site.describe()}, which depends on the weights" for op in outcome.undecided
+    )
     return Check(True, "the batch passes every check in replay", not_judged=not_judged)
 
 
 def _recheck_operand(trial: Trial) -> Check:
     """Loop code is never rerun, so only what the op would get can be judged."""
     study = trial.study
-    finding, operand, source, call = study.finding, study.trace.operand, study.trace.source, study.fault.call
+    finding, operand, source, call = (
+        study.finding,
+        study.trace.operand,
+        study.trace.source,
+        study.fault.call,
+    )
     if source is None or operand is None or finding.derived or finding.kind == "count":
-        return Check(None, f"the {study.op} is outside the model, and its operand does not come from the batch")
+        return Check(
+            None,
+            f"the {study.op} is outside the model, and its operand does not come from the batch",
+        )
     if trial.batch is not None:
         values = field_of(trial.batch, study.trace.loader_field)
         if values is None:
-            return Check(None, f"the batch has no {study.trace.loader_field}: give it as crash.batch(loader=True) does")
+            return Check(
+                None,
+                f"the batch has no {study.trace.loader_field}: give it as crash.batch(loader=True) does",
+            )
         operand = values + source.offset if source.offset else values
     if trial.model is not None and call and study.bound:
         after = trial.replay(call, with_batch=False)
@@ -94,7 +123,8 @@ def _recheck_operand(trial: Trial) -> Check:
         bound = trial.new_bound(study.bound)
         if bound is None:
             return Check(
-                None, f"the {study.op} is outside the model, and its bound is not one of the model's output sizes"
+                None,
+                f"the {study.op} is outside the model, and its bound is not one of the model's output sizes",
             )
         finding = replace(finding, bound=bound, high=bound - 1, low=-bound if finding.low else 0)
     offenders = finding.allowed.offenders(operand)
@@ -102,18 +132,28 @@ def _recheck_operand(trial: Trial) -> Check:
         position = tuple(int(axis[0]) for axis in offenders.reshape(operand.shape or 1).nonzero())
         value = operand[offenders].reshape(-1)[0].item()
         return _failed(study, replace(finding, value=value, position=position, shape=operand.shape))
-    return Check(True, f"the operand passes the rule of {study.op}; the loop's own code was not rerun")
+    return Check(
+        True, f"the operand passes the rule of {study.op}; the loop's own code was not rerun"
+    )
 
 
 def _judge_loop(trial: Trial) -> list[Judgement]:
     """Return a judgement for each line of the loop that ran an asserting op, other than the fault's own."""
     fault = trial.study.fault
     batches = trial.investigation.capture.rank(fault.batch.rank).batches
-    alike = [batch for batch in batches if batch.step <= fault.batch.step and batch.phase == fault.batch.phase]
-    change = Change(new_values=None if trial.batch is None else lambda name, _: field_of(trial.batch, name))
+    alike = [
+        batch
+        for batch in batches
+        if batch.step <= fault.batch.step and batch.phase == fault.batch.phase
+    ]
+    change = Change(
+        new_values=None if trial.batch is None else lambda name, _: field_of(trial.batch, name)
+    )
     if trial.model is not None:
         change = replace(change, changes_model=True, outputs=trial.output_change())
-    judgements = [op.judge(fault.batch, change) for op in loop_ops_of(alike, without=fault.finding.site)]
+    judgements = [
+        op.judge(fault.batch, change) for op in loop_ops_of(alike, without=fault.finding.site)
+    ]
     if len(alike) < 2:
         unseen = "the loop's later ops, such as a loss, which no recorded step reached"
         judgements.append(Judgement(True, unseen, is_judged=False))
@@ -122,7 +162,10 @@ def _judge_loop(trial: Trial) -> list[Judgement]:
 
 def _with_the_rest_of_the_step(check: Check, trial: Trial) -> Check:
     judgements = _judge_loop(trial)
-    not_judged = [*check.not_judged, *(judgement.text for judgement in judgements if not judgement.is_judged)]
+    not_judged = [
+        *check.not_judged,
+        *(judgement.text for judgement in judgements if not judgement.is_judged),
+    ]
     if others := len(trial.study.fault.batch.calls[1:]):
         not_judged.append(f"this step's {counted(others, 'other model call')}")
     check = replace(check, not_judged=tuple(not_judged))
@@ -130,7 +173,11 @@ def _with_the_rest_of_the_step(check: Check, trial: Trial) -> Check:
         return replace(check, passed=False, reason=failed.text, fault=_fields(failed.fault))
     judged = [judgement.text for judgement in judgements if judgement.is_judged]
     if any(judgement.passed is None for judgement in judgements):
-        return replace(check, passed=None, reason="; ".join(["the fault is gone, but the step may fail", *judged]))
+        return replace(
+            check,
+            passed=None,
+            reason="; ".join(["the fault is gone, but the step may fail", *judged]),
+        )
     return replace(check, reason="; ".join([check.reason, *judged]))
 
 
@@ -140,13 +187,19 @@ def _with_scanned_data(check: Check, trial: Trial, scanned: Scanned) -> Check:
     if _is_in_the_loop(study):
         bound = trial.new_bound(study.bound)
     elif study.fault.call:
-        tally = trial.replay(study.fault.call, with_batch=False).checked.get(study.finding.site.operand_in_module)
-        if tally and tally.extremes.highest == study.finding.max:  # otherwise the fix changes the values themselves
+        tally = trial.replay(study.fault.call, with_batch=False).checked.get(
+            study.finding.site.operand_in_module
+        )
+        if (
+            tally and tally.extremes.highest == study.finding.max
+        ):  # otherwise the fix changes the values themselves
             bound = tally.bound
     if bound is None:
         return check
     if bound >= scanned.size_needed:
-        return replace(check, reason=f"{check.reason}; a size of {bound} also fits all that the scan found")
+        return replace(
+            check, reason=f"{check.reason}; a size of {bound} also fits all that the scan found"
+        )
     reason = (
         f"this batch passes, but the scan found {scanned.describe()}: {study.finding.site.describe()} needs a size of "
         f"{scanned.size_needed}, and has {bound}"

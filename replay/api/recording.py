@@ -48,11 +48,15 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.last < 1 or self.max_bytes < 1 << 20:
-            raise ReplayError("a capture needs last >= 1 and max_bytes >= 2**20. Raise the one that is lower.")
+            raise ReplayError(
+                "a capture needs last >= 1 and max_bytes >= 2**20. Raise the one that is lower."
+            )
 
     def settings(self, run_dir: Path) -> Settings:
         host = socket.gethostname()
-        return Settings(str(run_dir), self.last, self.max_bytes, self.guard, self.share, host, self.no_sync)
+        return Settings(
+            str(run_dir), self.last, self.max_bytes, self.guard, self.share, host, self.no_sync
+        )
 
 
 @dataclass
@@ -68,7 +72,9 @@ class Recording:
         folder = None
         try:
             folder = RunFolder(options.directory, None, options.share)
-            remember_directory(folder.directory)  # now, since the kernel may die without leaving the block
+            remember_directory(
+                folder.directory
+            )  # now, since the kernel may die without leaving the block
             session = Session(options.settings(folder.live))
             session.start()
         except Exception as error:
@@ -91,7 +97,9 @@ class Recording:
     @property
     def has_other_processes(self) -> bool:
         own = self.session.recorder.opened
-        return any(own is None or str(rank) != own.ring.folder for rank in self.folder.live.glob("rank-*"))
+        return any(
+            own is None or str(rank) != own.ring.folder for rank in self.folder.live.glob("rank-*")
+        )
 
     def catch_up(self) -> BaseException | None:
         """Wait for the GPU, and for the records that are on their way from it. Returns its error if it is dead."""
@@ -106,12 +114,16 @@ class Recording:
 
     def finish(self, failure: BaseException | None, keep: bool) -> Fate:
         """Nothing here touches a tensor, so a dead context does not matter."""
-        self.session.on = self.is_running  # with its folder deleted, it has nothing to write and nothing to warn of
+        self.session.on = (
+            self.is_running
+        )  # with its folder deleted, it has nothing to write and nothing to warn of
         with contextlib.suppress(Exception):
             self.session.finish(failure)
         fate: Fate = "empty"
         if self.folder.has_batches():
-            fate = "kept" if keep or failure is not None or self.folder.has_faults() else "discarded"
+            fate = (
+                "kept" if keep or failure is not None or self.folder.has_faults() else "discarded"
+            )
         if fate != "kept":
             self.folder.discard()
         return fate
@@ -130,7 +142,9 @@ def _adopt_iterators(recorder: Recorder) -> None:
                 recorder.trails.adopt(iterator)
 
 
-def what_ended_it(raised: BaseException | None, on_device: BaseException | None) -> BaseException | None:
+def what_ended_it(
+    raised: BaseException | None, on_device: BaseException | None
+) -> BaseException | None:
     """An assert is reported late: as some other error, or not at all before the code ends."""
     if on_device is None or (raised is not None and "device-side assert" in str(raised)):
         return raised
@@ -144,7 +158,9 @@ def say_already_dead(what: str) -> None:
         capture = open_capture([latest_directory()])
         occasion = describe_occasion(occasion_of(capture), with_age=True)
         earlier += f" replay.load() still opens the capture of {occasion}."
-    say(f"replay: CUDA was already dead before {what}, so nothing is recorded: restart the kernel. {earlier}")
+    say(
+        f"replay: CUDA was already dead before {what}, so nothing is recorded: restart the kernel. {earlier}"
+    )
 
 
 def say_saved(folder: RunFolder, is_dead: bool) -> None:
@@ -164,7 +180,9 @@ def outer_session() -> Session | None:
 
 
 def say_already_recorded(session: Session) -> None:
-    say(f"replay: this process is already being recorded, into {os.path.dirname(session.settings.run_dir)}.")
+    say(
+        f"replay: this process is already being recorded, into {os.path.dirname(session.settings.run_dir)}."
+    )
 
 
 @contextlib.contextmanager

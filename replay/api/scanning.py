@@ -25,10 +25,16 @@ _LOADER_COLUMNS = ["dataset_index", "stream_position", "batch", "batch_row", "so
 
 
 def file_table(
-    path: Path, criteria: list[Criterion], capture: Capture, options: ScanOptions, clean_copy: Path | None
+    path: Path,
+    criteria: list[Criterion],
+    capture: Capture,
+    options: ScanOptions,
+    clean_copy: Path | None,
 ) -> pd.DataFrame:
     """Return a row for each hit. The other keys of `replay scan --json` are in the table's ``attrs``."""
-    copy = None if clean_copy is None else CleanCopy([path], clean_copy, capture.paths, options.format)
+    copy = (
+        None if clean_copy is None else CleanCopy([path], clean_copy, capture.paths, options.format)
+    )
     with progress_bar("Scanning") as progress:
         scan = scan_file(path, criteria, progress=progress, capture=capture, **vars(options))
         hits = [hit for found in scan for hit in found]
@@ -47,7 +53,9 @@ def file_table(
     return frame
 
 
-def loader_table(data: Iterable[Any], criteria: list[Criterion], column: str | None) -> pd.DataFrame:
+def loader_table(
+    data: Iterable[Any], criteria: list[Criterion], column: str | None
+) -> pd.DataFrame:
     """Return a row for each offending sample. Each test takes a pass of its own."""
     from ..scan.loader import scan_loader
 
@@ -62,7 +70,9 @@ def loader_table(data: Iterable[Any], criteria: list[Criterion], column: str | N
         for name in names:
             try:
                 with progress_bar("Scanning") as progress:
-                    hits = scan_loader(data if held is None else iter(held), criterion, name, progress)
+                    hits = scan_loader(
+                        data if held is None else iter(held), criterion, name, progress
+                    )
             except ReplayError:
                 if name == column:
                     raise
@@ -70,7 +80,9 @@ def loader_table(data: Iterable[Any], criteria: list[Criterion], column: str | N
                 results.append((criterion, hits))
                 break
         else:
-            say(f"replay: Not tested, whether {criterion.field} {criterion.describe()}: the data has no such field.")
+            say(
+                f"replay: Not tested, whether {criterion.field} {criterion.describe()}: the data has no such field."
+            )
     criterion, hits = next((result for result in results if result[1]), results[0])
     largest = max((hit["largest"] for hit in hits if not math.isnan(hit["largest"])), default=None)
     if len(results) > 1:
@@ -80,7 +92,9 @@ def loader_table(data: Iterable[Any], criteria: list[Criterion], column: str | N
         for doubt in criterion.doubts:
             say(f"replay: The list may not be complete. {doubt}")
     frame = table(hits, [*_LOADER_COLUMNS, "position", "value", "count"])
-    frame.attrs.update(test=criterion.describe(), count=len(hits), largest=largest, added=criterion.added)
+    frame.attrs.update(
+        test=criterion.describe(), count=len(hits), largest=largest, added=criterion.added
+    )
     frame.attrs["size_needed"] = criterion.size_needed(largest)
     return frame
 

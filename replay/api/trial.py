@@ -21,7 +21,11 @@ from .live import with_live_values
 
 class Trial:
     def __init__(
-        self, investigation: Investigation, study: FaultStudy, model: torch.nn.Module | None, batch: Any
+        self,
+        investigation: Investigation,
+        study: FaultStudy,
+        model: torch.nn.Module | None,
+        batch: Any,
     ) -> None:
         self.investigation, self.study, self.model, self.batch = investigation, study, model, batch
         # The user's live model needs no signature.
@@ -40,11 +44,19 @@ class Trial:
     def _replay(self, call: CallRecord, batch: Any) -> Outcome:
         capture, fault = self.investigation.capture, self.study.fault
         rank = capture.rank(fault.batch.rank)
-        request = Request(call, rank.model_path(call.model or ""), rank.number, capture.world_size, gpu=rank.info.gpu)
+        request = Request(
+            call,
+            rank.model_path(call.model or ""),
+            rank.number,
+            capture.world_size,
+            gpu=rank.info.gpu,
+        )
         if self.model is None:
             request = replace(request, weights=fault.weights)
         with tempfile.TemporaryDirectory() as folder:
-            outcome = self._client.replay(with_live_values(request, Path(folder), self.model, batch))
+            outcome = self._client.replay(
+                with_live_values(request, Path(folder), self.model, batch)
+            )
         return with_warning_as_fault(outcome) if fault.finding.unchecked else outcome
 
     def output_change(self) -> OutputChange | None:
@@ -53,7 +65,11 @@ class Trial:
         for verdict, call, before in reversed(self.study.passing_calls):
             if verdict.batch.rank == rank:
                 after = self.replay(call, with_batch=False)
-                return OutputChange(before.output_shapes, after.output_shapes) if after.passed else None
+                return (
+                    OutputChange(before.output_shapes, after.output_shapes)
+                    if after.passed
+                    else None
+                )
         return None
 
     def new_bound(self, bound: int) -> int | None:

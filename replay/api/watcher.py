@@ -18,7 +18,16 @@ from ..launch.run_folder import RunFolder
 from ..store.capture import open_capture
 from .device import device_error
 from .explain import explain
-from .recording import RESTART, Options, Recording, outer_session, say, say_already_dead, say_saved, what_ended_it
+from .recording import (
+    RESTART,
+    Options,
+    Recording,
+    outer_session,
+    say,
+    say_already_dead,
+    say_saved,
+    what_ended_it,
+)
 
 
 class CellWatcher:
@@ -26,7 +35,9 @@ class CellWatcher:
 
     def __init__(self, shell: Any, options: Options) -> None:
         self.options, self._shell = options, shell
-        self._process = os.getpid()  # a forked child inherits this object, and must leave the folder alone
+        self._process = (
+            os.getpid()
+        )  # a forked child inherits this object, and must leave the folder alone
         self._recording: Recording | None = None
         self._found_dead = False  # when the running cell began
         self._lent: RunFolder | None = None  # a block in the running cell recorded its failure here
@@ -53,7 +64,11 @@ class CellWatcher:
     def resume(self, failed: RunFolder | None = None) -> None:
         """``failed`` holds the attempt of a block that has just failed."""
         self._lent, self._found_dead = failed, False  # a block says so itself
-        if self._recording is None and outer_session() is None and device_error(self.options.no_sync) is None:
+        if (
+            self._recording is None
+            and outer_session() is None
+            and device_error(self.options.no_sync) is None
+        ):
             self._recording = Recording.start(self.options)
 
     def _finish(self, recording: Recording, failure: BaseException | None) -> bool:
@@ -65,7 +80,9 @@ class CellWatcher:
         if self._recording is not None and not self._recording.is_running:
             self.step_aside()
         self.resume()
-        self._found_dead = self._recording is None and device_error(self.options.no_sync) is not None
+        self._found_dead = (
+            self._recording is None and device_error(self.options.no_sync) is not None
+        )
 
     def _after_cell(self, result: Any = None) -> None:
         with _quietly():
@@ -76,14 +93,20 @@ class CellWatcher:
             if is_device_failure(raised):
                 say_already_dead("this cell")
             return
-        on_device = self._recording.catch_up() if self._recording else device_error(self.options.no_sync)
-        has_a_report = _is_an_assert(raised) or _is_refused_by_a_model(raised) or _is_out_of_memory(raised)
+        on_device = (
+            self._recording.catch_up() if self._recording else device_error(self.options.no_sync)
+        )
+        has_a_report = (
+            _is_an_assert(raised) or _is_refused_by_a_model(raised) or _is_out_of_memory(raised)
+        )
         if self._lent is not None and (on_device or has_a_report):
             _show_diagnosis(self._lent, on_device is not None)
         elif self._recording is not None:
             self._settle(self._recording, raised, on_device)
 
-    def _settle(self, recording: Recording, raised: BaseException | None, on_device: BaseException | None) -> None:
+    def _settle(
+        self, recording: Recording, raised: BaseException | None, on_device: BaseException | None
+    ) -> None:
         """An attempt goes on only while it holds nothing that could be taken for a later cell's crash."""
         has_faults, is_refused = recording.folder.has_faults(), _is_refused_by_a_model(raised)
         is_in_child = recording.has_other_processes and _is_an_assert(raised)
@@ -98,13 +121,17 @@ class CellWatcher:
         else:
             recording.pause()
 
-    def _show_crash(self, recording: Recording, failure: BaseException | None, is_dead: bool) -> None:
+    def _show_crash(
+        self, recording: Recording, failure: BaseException | None, is_dead: bool
+    ) -> None:
         from IPython.display import display
 
         if self._finish(recording, failure):
             _show_diagnosis(recording.folder, is_dead)
         else:
-            say("replay: no torch.nn.Module and no DataLoader was called, so there is only the error to go by.")
+            say(
+                "replay: no torch.nn.Module and no DataLoader was called, so there is only the error to go by."
+            )
             display(explain(failure))
 
 
@@ -119,7 +146,9 @@ def _quietly() -> Iterator[None]:
 
 def _is_an_assert(error: BaseException | None) -> bool:
     """For a cell that left the context alive: the guard came first, or the assert was a forked process's."""
-    return isinstance(error, GuardError) or (isinstance(error, Exception) and explain(error).is_device_assert)
+    return isinstance(error, GuardError) or (
+        isinstance(error, Exception) and explain(error).is_device_assert
+    )
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
@@ -133,8 +162,13 @@ def _is_refused_by_a_model(error: BaseException | None) -> bool:
     """Whether a module on the CPU raised over data that a GPU would assert on."""
     if not isinstance(error, Exception):
         return False
-    homes = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(home.startswith("torch.nn.modules.") for home in homes) and explain(error).cpu_twin is not None
+    homes = (
+        frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return (
+        any(home.startswith("torch.nn.modules.") for home in homes)
+        and explain(error).cpu_twin is not None
+    )
 
 
 def _show_diagnosis(folder: RunFolder, is_dead: bool) -> None:

@@ -33,8 +33,12 @@ def _full_output_explained() -> Iterator[None]:
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again at exit, and complain
-        raise ReplayError(f"cannot write {error.filename or 'the output'}: {error.strerror}. Make room.") from None
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), 1
+        )  # or Python would try again at exit, and complain
+        raise ReplayError(
+            f"cannot write {error.filename or 'the output'}: {error.strerror}. Make room."
+        ) from None
 
 
 class _Commands(click.Group):

@@ -34,9 +34,20 @@ def _byte_count(_context: click.Context, _option: click.Parameter, text: str) ->
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--dir", "directory", type=Path, default=DEFAULT_DIR, show_default=True, help="Where the capture goes.")
 @click.option(
-    "--last", type=click.IntRange(1, 10_000), default=DEFAULT_LAST, show_default=True, help="Batches a rank keeps."
+    "--dir",
+    "directory",
+    type=Path,
+    default=DEFAULT_DIR,
+    show_default=True,
+    help="Where the capture goes.",
+)
+@click.option(
+    "--last",
+    type=click.IntRange(1, 10_000),
+    default=DEFAULT_LAST,
+    show_default=True,
+    help="Batches a rank keeps.",
 )
 @click.option(
     "--max-bytes",
@@ -46,12 +57,32 @@ def _byte_count(_context: click.Context, _option: click.Parameter, text: str) ->
     metavar="SIZE",
     help="Disk that a rank's batches may take.",
 )
-@click.option("--guard", is_flag=True, help="Check every asserting op before it launches, and raise in its place.")
-@click.option("--no-sync", is_flag=True, help="Record without waiting for the GPU. Only tested on a simulated one.")
-@click.option("--spool", type=Path, help="Record on this node-local disk, and move to --dir when the job ends.")
+@click.option(
+    "--guard",
+    is_flag=True,
+    help="Check every asserting op before it launches, and raise in its place.",
+)
+@click.option(
+    "--no-sync",
+    is_flag=True,
+    help="Record without waiting for the GPU. Only tested on a simulated one.",
+)
+@click.option(
+    "--spool",
+    type=Path,
+    help="Record on this node-local disk, and move to --dir when the job ends.",
+)
 @click.option("--keep", is_flag=True, help="Keep the capture of a job that succeeds.")
-@click.option("--share", is_flag=True, help="Let your umask decide who may read the capture, not the owner alone.")
-@click.option("--no-diagnose", is_flag=True, help="After a crash, print the diagnose command and do not run it.")
+@click.option(
+    "--share",
+    is_flag=True,
+    help="Let your umask decide who may read the capture, not the owner alone.",
+)
+@click.option(
+    "--no-diagnose",
+    is_flag=True,
+    help="After a crash, print the diagnose command and do not run it.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def capture(
     directory: Path,
@@ -74,13 +105,19 @@ def capture(
     from ..launch.signals import exit_as, shielded
 
     if guard and no_sync:
-        _say("replay: --no-sync has no effect with --guard, which waits for each operand before it launches the op.")
+        _say(
+            "replay: --no-sync has no effect with --guard, which waits for each operand before it launches the op."
+        )
     folder = settings = None
     try:
         folder = RunFolder(directory, spool, share)
-        settings = Settings(str(folder.live), last, max_bytes, guard, share, socket.gethostname(), no_sync)
+        settings = Settings(
+            str(folder.live), last, max_bytes, guard, share, socket.gethostname(), no_sync
+        )
     except OSError as error:
-        _say(f"{STOPPED_WARNING} cannot write to {error.filename}: {error.strerror}. The job runs without capture.")
+        _say(
+            f"{STOPPED_WARNING} cannot write to {error.filename}: {error.strerror}. The job runs without capture."
+        )
     with shielded():
         try:
             ending = run_job(list(command), settings)
@@ -92,13 +129,19 @@ def capture(
         try:
             if folder and settings and _put_away(folder, settings, command, ending, keep):
                 _close_log(folder, ending, diagnose=not no_diagnose)
-        except BaseException as error:  # even SystemExit: nothing of ours may change the job's exit status
-            _say(f"replay: the capture is in {folder and folder.live}, but finishing failed: {error}")
+        except (
+            BaseException
+        ) as error:  # even SystemExit: nothing of ours may change the job's exit status
+            _say(
+                f"replay: the capture is in {folder and folder.live}, but finishing failed: {error}"
+            )
         finally:
             exit_as(ending.status)
 
 
-def _put_away(folder: RunFolder, settings: Settings, command: tuple[str, ...], ending: JobExit, keep: bool) -> bool:
+def _put_away(
+    folder: RunFolder, settings: Settings, command: tuple[str, ...], ending: JobExit, keep: bool
+) -> bool:
     """Move the capture to its directory or remove it. Returns whether it was kept."""
     from ..launch.job import write_ending
     from ..launch.survivors import surviving_ranks
@@ -109,7 +152,9 @@ def _put_away(folder: RunFolder, settings: Settings, command: tuple[str, ...], e
         _say_why_empty(folder, command, ending, settings.no_sync)
         folder.discard()
         return False
-    wanted = keep or ending.status != 0 or folder.has_faults() or folder.has_crash() or _asserted(ending)
+    wanted = (
+        keep or ending.status != 0 or folder.has_faults() or folder.has_crash() or _asserted(ending)
+    )
     survivors = []
     if (folder.is_spooled or not wanted) and not folder.all_ranks_ended():
         survivors = surviving_ranks(settings)
@@ -122,7 +167,9 @@ def _put_away(folder: RunFolder, settings: Settings, command: tuple[str, ...], e
         folder.keep()
         return True
     processes = ", ".join(map(str, survivors))
-    _say(f"replay: processes of the job are still running ({processes}), and go on recording into {folder.live}.")
+    _say(
+        f"replay: processes of the job are still running ({processes}), and go on recording into {folder.live}."
+    )
     if folder.is_spooled:
         folder.copy()
     return True
@@ -134,7 +181,9 @@ def _asserted(ending: JobExit) -> bool:
     return explain_bytes(ending.log).is_device_assert
 
 
-def _say_why_empty(folder: RunFolder, command: tuple[str, ...], ending: JobExit, no_sync: bool) -> None:
+def _say_why_empty(
+    folder: RunFolder, command: tuple[str, ...], ending: JobExit, no_sync: bool
+) -> None:
     if STOPPED_WARNING.encode() in ending.log:
         return  # the recorder has said why
     isolating_option = any(re.fullmatch(r"-[A-Za-z]*[IES][A-Za-z]*", word) for word in command[1:4])

@@ -16,7 +16,9 @@ trust_option = click.option(
     "--trust", is_flag=True, help="Load model code that your key did not sign. Loading runs it."
 )
 attempt_option = click.option(
-    "--attempt", type=int, help="Which attempt to open, from 1.  [default: the latest launch's first crash]"
+    "--attempt",
+    type=int,
+    help="Which attempt to open, from 1.  [default: the latest launch's first crash]",
 )
 
 
@@ -28,15 +30,28 @@ attempt_option = click.option(
     type=Path,
     help="Also replay with this checkpoint: safetensors, torch.save, PEFT, distributed or DeepSpeed ZeRO.",
 )
-@click.option("--replay", "always_replay", is_flag=True, help="Replay even after out of memory or a timeout.")
+@click.option(
+    "--replay", "always_replay", is_flag=True, help="Replay even after out of memory or a timeout."
+)
 @trust_option
 @attempt_option
 @click.option("--show-text", is_flag=True, help="Show the text of the samples that are to blame.")
-@click.option("--html", type=Path, metavar="FILE", help="Write the report as one self-contained page.")
-@click.option("--export", type=Path, metavar="FILE", help="Write a script that hits the same op, with no private data.")
+@click.option(
+    "--html", type=Path, metavar="FILE", help="Write the report as one self-contained page."
+)
+@click.option(
+    "--export",
+    type=Path,
+    metavar="FILE",
+    help="Write a script that hits the same op, with no private data.",
+)
 @click.option("--pdb", "debug", is_flag=True, help="Open the debugger at the failing op.")
 @click.option(
-    "--timeout", type=click.FloatRange(1, 1e6), default=120, show_default=True, help="Seconds that replays may take."
+    "--timeout",
+    type=click.FloatRange(1, 1e6),
+    default=120,
+    show_default=True,
+    help="Seconds that replays may take.",
 )
 def diagnose(
     directories: tuple[Path, ...],
@@ -58,7 +73,9 @@ def diagnose(
     from ..shadow.client import ShadowClient
 
     if debug and as_json:
-        raise ReplayError("--pdb writes to stdout, which --json keeps for the report. Use one at a time.")
+        raise ReplayError(
+            "--pdb writes to stdout, which --json keeps for the report. Use one at a time."
+        )
     captures = directories or (Path(DEFAULT_DIR),)
     for output in filter(None, (html, export)):
         refuse_overwrite(output, inputs=filter(None, [weights]), captures=captures)
@@ -73,7 +90,9 @@ def diagnose(
         capture = open_capture(captures, attempt)
         investigation = Investigation(capture, trust, weights, timeout, client)
         with progress_shown(investigation):
-            report = diagnose_capture(investigation, show_text, always_replay=always_replay or debug or bool(export))
+            report = diagnose_capture(
+                investigation, show_text, always_replay=always_replay or debug or bool(export)
+            )
     finally:
         client.close()
 

@@ -26,7 +26,9 @@ _STATUS = {"clean": 0, "will-assert": 1, "inconclusive": 3}
     help="A folder that all ranks can write to. It keeps the capture, and the files that the job replaced.",
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def preflight(as_json: bool, max_batches: int | None, directory: Path, command: tuple[str, ...]) -> None:
+def preflight(
+    as_json: bool, max_batches: int | None, directory: Path, command: tuple[str, ...]
+) -> None:
     """Launch COMMAND, cancel it after its first steps, and check the rest of its data.
 
     Everything from COMMAND on belongs to the job, whose output goes to stderr. The exit status is

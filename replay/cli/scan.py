@@ -25,15 +25,36 @@ _SHOWN = 20
 @click.command()
 @click.argument("directory", metavar="DIR", type=Path)
 @click.argument("data", nargs=-1, required=True, type=Path)
-@click.option("--json", "as_json", is_flag=True, help="Print every sample as JSON, and nothing else.")
-@click.option("--column", help="The column to read; a+b joins text columns.  [default: named after the failing input]")
-@click.option("--dtype", metavar="TYPE", help="The type of a flat token file's numbers, such as uint16.")
 @click.option(
-    "--format", "format_name", metavar="NAME", help="The format of a file whose suffix does not say, such as csv."
+    "--json", "as_json", is_flag=True, help="Print every sample as JSON, and nothing else."
 )
-@click.option("--tokenizer", metavar="NAME_OR_DIR", help="Tokenise text with this.  [default: the captured one]")
-@click.option("--clean-copy", type=Path, metavar="PATH", help="Write DATA here without its offending samples.")
-@click.option("--output", type=Path, metavar="FILE", help="Write every sample to a .csv, .jsonl or .parquet file.")
+@click.option(
+    "--column",
+    help="The column to read; a+b joins text columns.  [default: named after the failing input]",
+)
+@click.option(
+    "--dtype", metavar="TYPE", help="The type of a flat token file's numbers, such as uint16."
+)
+@click.option(
+    "--format",
+    "format_name",
+    metavar="NAME",
+    help="The format of a file whose suffix does not say, such as csv.",
+)
+@click.option(
+    "--tokenizer",
+    metavar="NAME_OR_DIR",
+    help="Tokenise text with this.  [default: the captured one]",
+)
+@click.option(
+    "--clean-copy", type=Path, metavar="PATH", help="Write DATA here without its offending samples."
+)
+@click.option(
+    "--output",
+    type=Path,
+    metavar="FILE",
+    help="Write every sample to a .csv, .jsonl or .parquet file.",
+)
 @trust_option
 @attempt_option
 def scan(
@@ -76,7 +97,9 @@ def scan(
         linked = [shard.path for shard in distinct_shards(data)]  # some lie behind linked folders
         refuse_overwrite(output, [*data, *linked], [directory])
         if clean_copy is not None and output.resolve().is_relative_to(clean_copy.resolve()):
-            raise ReplayError(f"--output {output} would be written into the clean copy. Choose another file.")
+            raise ReplayError(
+                f"--output {output} would be written into the clean copy. Choose another file."
+            )
     copy = None if clean_copy is None else CleanCopy(data, clean_copy, [directory], format_name)
     capture = open_capture([directory], attempt)
     with Investigation(capture, trust) as investigation:
@@ -99,11 +122,22 @@ def scan(
         if copied.dropped and (rerun := rerun_command(capture, data, clean_copy)):
             _say(["To train on it:", f"  {rerun}"])
     elif _dropping_would_help(search):
-        flags = [*options.flags(), *(["--trust"] if trust else []), *([f"--attempt={attempt}"] if attempt else [])]
-        _say(["To write the data without them:", f"  {copy_command(capture, directory, data, flags)}"])
+        flags = [
+            *options.flags(),
+            *(["--trust"] if trust else []),
+            *([f"--attempt={attempt}"] if attempt else []),
+        ]
+        _say(
+            [
+                "To write the data without them:",
+                f"  {copy_command(capture, directory, data, flags)}",
+            ]
+        )
 
 
-def _collect(search: FileScan, held: IO[str] | None, output: Path | None, copy: CleanCopy | None) -> list[Hit]:
+def _collect(
+    search: FileScan, held: IO[str] | None, output: Path | None, copy: CleanCopy | None
+) -> list[Hit]:
     """Run the scan, hand each hit to those that want it, and return the first few."""
     from ..scan.export import hit_writer
 

@@ -31,9 +31,13 @@ class AssertLine(NamedTuple):
 
 _TRIPLE = r"\[(\d{1,10}), ?(\d{1,10}), ?(\d{1,10})\]"
 _THREAD = re.compile(rf"block: ?{_TRIPLE}, ?thread: ?{_TRIPLE}")
-_CONDITION = re.compile(r"Assertion ?(?:failed: ?`(?P<printf>.{0,600})|`?(?P<plain>.{0,600}?)[`']? ?failed)")
+_CONDITION = re.compile(
+    r"Assertion ?(?:failed: ?`(?P<printf>.{0,600})|`?(?P<plain>.{0,600}?)[`']? ?failed)"
+)
 # A host assert closes its quote with an apostrophe, so only these two forms show a device without a thread.
-_BARE_CONDITION = re.compile(r"Assertion `(?P<plain>.{1,600}?)` failed|Device-side assertion `(?P<hip>.{1,600}?)' fail")
+_BARE_CONDITION = re.compile(
+    r"Assertion `(?P<plain>.{1,600}?)` failed|Device-side assertion `(?P<hip>.{1,600}?)' fail"
+)
 _LOCATION = re.compile(r"(\.(?:cu|cuh|h|hpp|cpp|hip|py)|unknown|<[\w ]{1,40}>):(\d{1,7}):? ?")
 _FILE_STEM = re.compile(r"[\w-]*")
 _TEMPLATE_ARGUMENTS = re.compile(r"<[^<>]*>")
@@ -60,7 +64,9 @@ def parse_assert(text: str) -> AssertLine | None:
         opens_statement = " " not in path.removeprefix("[CUDA_KERNEL_ASSERT]").strip()
     numbers = tuple(map(int, thread.groups())) if thread else ()
     condition = found[found.lastgroup or 0].strip()
-    return AssertLine(file, line, function, condition, numbers[:3] or None, numbers[3:] or None, opens_statement)
+    return AssertLine(
+        file, line, function, condition, numbers[:3] or None, numbers[3:] or None, opens_statement
+    )
 
 
 def split_thread(line: str) -> tuple[str, tuple[int, ...] | None, tuple[int, ...] | None]:
@@ -82,5 +88,7 @@ def _short_name(signature: str) -> str:
         return "operator()"
     if "(" not in signature:
         return signature[:100]
-    called = _CALLED_NAME.search(_TEMPLATE_ARGUMENTS.sub("", signature.replace("(anonymous namespace)", "")))
+    called = _CALLED_NAME.search(
+        _TEMPLATE_ARGUMENTS.sub("", signature.replace("(anonymous namespace)", ""))
+    )
     return called[1] if called else ""

@@ -64,11 +64,57 @@ _NAMES_DEVICE = re.compile(r"CUDA|cuDNN|CUDNN|CUBLAS|NCCL|HIP error|unable to fi
 HARDWARE_XIDS = frozenset({48, 64, 74, 79, 94, 95})
 # Every line that the patterns above match holds one of these, in lower case. Other lines are never parsed.
 KEYWORDS = (
-    *("assert", "cuda error", "cudaerror", "cuda_error", "cuda runtime", "cuda failure", "cudacheck", "[cuda]"),
-    *("cublas", "cudnn", "nccl", "gloo", "xid", "uncorrectable", "off the bus", "is lost", "bit e", "illegal"),
-    *("of memory", "memoryerror", "allocate memory", "oom-kill", "oom_kill", "oomkilled", "bad_alloc"),
-    *("time limit", "runlimit", "exceeded limit", "deadline", "timeout", "timed out", "timing out", "watchdog"),
-    *("barrier", "by peer", "remote p", "failed to", "launch failure", "hsa_status", "hsail", "access fault"),
+    *(
+        "assert",
+        "cuda error",
+        "cudaerror",
+        "cuda_error",
+        "cuda runtime",
+        "cuda failure",
+        "cudacheck",
+        "[cuda]",
+    ),
+    *(
+        "cublas",
+        "cudnn",
+        "nccl",
+        "gloo",
+        "xid",
+        "uncorrectable",
+        "off the bus",
+        "is lost",
+        "bit e",
+        "illegal",
+    ),
+    *(
+        "of memory",
+        "memoryerror",
+        "allocate memory",
+        "oom-kill",
+        "oom_kill",
+        "oomkilled",
+        "bad_alloc",
+    ),
+    *(
+        "time limit",
+        "runlimit",
+        "exceeded limit",
+        "deadline",
+        "timeout",
+        "timed out",
+        "timing out",
+        "watchdog",
+    ),
+    *(
+        "barrier",
+        "by peer",
+        "remote p",
+        "failed to",
+        "launch failure",
+        "hsa_status",
+        "hsail",
+        "access fault",
+    ),
 )
 
 

@@ -48,7 +48,10 @@ _SELECTED_ELEMENT = Locator(
     "Divide by the embedding width for the flat index. Large batches loop, so it may lie further on.",
 )
 _UNREDUCED_ROW = Locator(
-    lambda block, thread: 1024 * block[0] + thread[0], "target row", "Counted after any shift or flatten.", exact=True
+    lambda block, thread: 1024 * block[0] + thread[0],
+    "target row",
+    "Counted after any shift or flatten.",
+    exact=True,
 )
 _REDUCED_ROW = Locator(
     lambda block, thread: thread[0],
@@ -66,7 +69,9 @@ _REDUCED_IMAGE = Locator(
     "sample",
     "Exact below about 512x512 pixels; for larger targets, divide by ceil(H*W/1024)//128.",
 )
-_MARGIN_ROW = Locator(lambda block, thread: block[0], "target row", "One block handles one row.", exact=True)
+_MARGIN_ROW = Locator(
+    lambda block, thread: block[0], "target row", "One block handles one row.", exact=True
+)
 _BAG_CHUNK = Locator(
     lambda block, thread: 8 * block[0] + thread[1],
     "chunk",
@@ -77,7 +82,9 @@ _INDEXED_ELEMENT = Locator(
     "output element",
     "Or 128, 256 or 384 further on: each thread handles four.",
 )
-_GROUP = Locator(lambda block, thread: thread[0], "group", "One thread checks one group's offset.", exact=True)
+_GROUP = Locator(
+    lambda block, thread: thread[0], "group", "One thread checks one group's offset.", exact=True
+)
 
 SCATTERS = ("scatter", "scatter_add", "scatter_reduce")
 _GROUPED = ("_grouped_mm", "_scaled_grouped_mm")
@@ -89,21 +96,34 @@ _DETERMINISTIC = (
 )
 
 TRITON = Kernel(
-    "", ("embedding", "index", "gather", "nll_loss", "index_select", "index_put", "scatter"), LOOKUP + _LABEL
+    "",
+    ("embedding", "index", "gather", "nll_loss", "index_select", "index_put", "scatter"),
+    LOOKUP + _LABEL,
 )
 UNKNOWN = Kernel("", (), (usual.OWN_CHECK,))
 
 # The first match wins, so narrow patterns come before the broad ones of the same file.
 KERNELS = (
     Kernel("one_hot:|Classvaluesmust", ("one_hot",), _LABEL + INDEXING),
-    Kernel(r"sumofprobabilities|cumdist|sum>accZero|gt\(sum,", ("multinomial",), (usual.ZERO_SUM, usual.NON_FINITE)),
-    Kernel("probabilitytensorcontains", ("multinomial",), (usual.NON_FINITE, usual.NEGATIVE_WEIGHT)),
+    Kernel(
+        r"sumofprobabilities|cumdist|sum>accZero|gt\(sum,",
+        ("multinomial",),
+        (usual.ZERO_SUM, usual.NON_FINITE),
+    ),
+    Kernel(
+        "probabilitytensorcontains", ("multinomial",), (usual.NON_FINITE, usual.NEGATIVE_WEIGHT)
+    ),
     Kernel("[Mm]ultinomial|renormRowsL1|THCTensorRandom", ("multinomial",), SAMPLING),
     Kernel("dynamicdimensionbytesize", _GROUPED, (usual.UNALIGNED_GROUP,), _GROUP),
     Kernel("%scale_factor_block_size", ("_scaled_grouped_mm",), (usual.PART_OF_A_BLOCK,)),
     Kernel(r"^grouped_common\.cuh|dgroupedgemm,", ("_scaled_grouped_mm",), (usual.OFFSETS,)),
     Kernel("^NanCheck|checkForNaN|HasNanFP8", ("check_for_nan",), (usual.NAN_IN_A_COLLECTIVE,)),
-    Kernel("expectedgemmdimension|expectedoffsettobeless|grouped_gemm|GroupMM", _GROUPED, (usual.OFFSETS,), _GROUP),
+    Kernel(
+        "expectedgemmdimension|expectedoffsettobeless|grouped_gemm|GroupMM",
+        _GROUPED,
+        (usual.OFFSETS,),
+        _GROUP,
+    ),
     Kernel(
         "vectorized_gather|vectorizedgather|ind<ind_dim_size(?!.*scatter)",
         ("embedding", "index_select", "index", "gather"),
@@ -125,7 +145,11 @@ KERNELS = (
     Kernel("idx>=-size&&idx<size", ("index_select",), INDEXING),
     Kernel(r"THCudaTensor_gather|indexValue<src\.sizes", ("gather",), INDEXING),
     Kernel("THCudaTensor_scatterAdd|tma_?scatter", ("scatter_add", "index_add"), INDEXING),
-    Kernel("THCudaTensor_scatter|indexValue>=0", ("scatter", "one_hot", "scatter_add"), INDEXING + _LABEL),
+    Kernel(
+        "THCudaTensor_scatter|indexValue>=0",
+        ("scatter", "one_hot", "scatter_add"),
+        INDEXING + _LABEL,
+    ),
     Kernel("vectorized_?scatter", (*SCATTERS, "index_add"), INDEXING),
     Kernel(
         "scattergatherkernel",
@@ -135,10 +159,20 @@ KERNELS = (
     Kernel("ScatterGather|idx_dim<index_size", ("gather", *SCATTERS, "one_hot"), INDEXING + _LABEL),
     Kernel("NLLLoss2d.*input_index>=0", ("nll_loss",), (usual.HUGE_LOGITS,)),
     Kernel("nll_loss2d_forward_no_reduce", ("nll_loss",), _LABEL, _UNREDUCED_PIXEL),
-    Kernel("nll_loss2d_forward|SpatialClassNLLCriterion_updateOutput_kernel", ("nll_loss",), _LABEL, _REDUCED_IMAGE),
+    Kernel(
+        "nll_loss2d_forward|SpatialClassNLLCriterion_updateOutput_kernel",
+        ("nll_loss",),
+        _LABEL,
+        _REDUCED_IMAGE,
+    ),
     Kernel("NLLLoss2d|SpatialClassNLL", ("nll_loss",), _LABEL),
     Kernel("cur_target", ("nll_loss",), _LABEL, _UNREDUCED_ROW),
-    Kernel(r"nll_loss_forward_reduce\w*2d|Criterion_updateOutput_kernel:", ("nll_loss",), _LABEL, _REDUCED_ROW),
+    Kernel(
+        r"nll_loss_forward_reduce\w*2d|Criterion_updateOutput_kernel:",
+        ("nll_loss",),
+        _LABEL,
+        _REDUCED_ROW,
+    ),
     Kernel("nll_loss|ClassNLL|<n_classes", ("nll_loss",), _LABEL),
     Kernel("target_val>=", ("binary_cross_entropy",), (usual.BINARY_TARGET, usual.NON_FINITE)),
     Kernel(r"input_val>=|BCECriterion|input>=0\.&&", ("binary_cross_entropy",), BINARY_INPUT),

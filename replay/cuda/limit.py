@@ -34,8 +34,12 @@ class Limit:
     bound: int | None = None
     ignore: int | None = None
     derive: Callable[[Tensor], Tensor] | None = None
-    derive_span: Callable[[Span], Span | None] | None = None  # what ``derive`` gives for any operand within a span
-    holds_tensors: bool = False  # ``derive`` reads other tensors of this call, so it does not fit another call
+    derive_span: Callable[[Span], Span | None] | None = (
+        None  # what ``derive`` gives for any operand within a span
+    )
+    holds_tensors: bool = (
+        False  # ``derive`` reads other tensors of this call, so it does not fit another call
+    )
     unchecked: bool = False  # CUDA reads out of bounds here without asserting
 
     @property
@@ -48,7 +52,9 @@ class Limit:
             values = self.derive(values)
         elif not repeats:
             values = without_repeats(values)
-        return values if values.is_floating_point() else values.long()  # a narrow dtype would wrap the bounds
+        return (
+            values if values.is_floating_point() else values.long()
+        )  # a narrow dtype would wrap the bounds
 
     def span_of_values(self, span_of_operand: Callable[[], Span | None]) -> Span | None:
         """For an operand whose values are unknown: what the tested values lie within, or None."""
@@ -123,7 +129,10 @@ def measure(limits: Sequence[Limit]) -> list[Extremes]:
         doubles = on_device.new_empty(len(ends)).double()
         for place, end in zip(doubles, ends):
             place.copy_(end)
-        numbers = [value if end.is_floating_point() else int(value) for value, end in zip(doubles.tolist(), ends)]
+        numbers = [
+            value if end.is_floating_point() else int(value)
+            for value, end in zip(doubles.tolist(), ends)
+        ]
     return list(map(Extremes, numbers[::2], numbers[1::2]))
 
 

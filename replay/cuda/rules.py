@@ -32,7 +32,10 @@ class _ThisProcess:
             return self.imitated_generation in generations
         if not (tensor.is_cuda and type(tensor) is Tensor and torch.cuda.is_available()):
             return True  # the CPU stands in for any GPU
-        return torch.version.hip is None and torch.cuda.get_device_capability(tensor.device)[0] in generations
+        return (
+            torch.version.hip is None
+            and torch.cuda.get_device_capability(tensor.device)[0] in generations
+        )
 
 
 _BACKEND = _ThisProcess()

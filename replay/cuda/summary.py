@@ -11,7 +11,9 @@ from .limit import Limit, extremes_on_device
 def has_total(limit: Limit) -> bool:
     """Not for a broadcast operand, whose sum could allocate all of it."""
     operand = limit.operand
-    broadcast = any(stride == 0 and size > 1 for stride, size in zip(operand.stride(), operand.shape))
+    broadcast = any(
+        stride == 0 and size > 1 for stride, size in zip(operand.stride(), operand.shape)
+    )
     return limit.kind == "index" and not broadcast
 
 

@@ -33,9 +33,21 @@ _HOST_CHECK = "Older PyTorch releases raise this on a GPU too."
 # The first match wins.
 TWINS = (
     Twin(r"index out of range in self", (*_TABLES, "index_add"), LOOKUP),
-    Twin(rf"Tried to access index {_VALUE} out of table with|index out of range at \S+THTensor", _TABLES, LOOKUP),
-    Twin(rf"INDICES element is out of DATA bounds, id={_VALUE} axis_dim={_BOUND}", ("index_select",), INDEXING),
-    Twin(rf"Index \d+ of input takes value {_VALUE} .{{0,40}} range \[0, {_BOUND}\)", ("embedding_bag",), INDEXING),
+    Twin(
+        rf"Tried to access index {_VALUE} out of table with|index out of range at \S+THTensor",
+        _TABLES,
+        LOOKUP,
+    ),
+    Twin(
+        rf"INDICES element is out of DATA bounds, id={_VALUE} axis_dim={_BOUND}",
+        ("index_select",),
+        INDEXING,
+    ),
+    Twin(
+        rf"Index \d+ of input takes value {_VALUE} .{{0,40}} range \[0, {_BOUND}\)",
+        ("embedding_bag",),
+        INDEXING,
+    ),
     Twin(rf"idx < num_embeddings but found idx to be {_VALUE}", ("embedding_bag",), INDEXING),
     Twin(rf"index_copy_\(\): {_OUT_OF_BOUNDS}", ("index_copy",), INDEXING),
     Twin(
@@ -44,25 +56,56 @@ TWINS = (
         (*INDEXING, usual.LENGTH),
         "A plain integer index raises this on a GPU too. Only a tensor or a list of indices asserts there.",
     ),
-    Twin(rf"RuntimeError\)?: {_OUT_OF_BOUNDS}", ("gather", *SCATTERS, "index_add"), (*INDEXING, usual.LABEL)),
-    Twin(rf"tried to access index {_VALUE} on a tensor of {_BOUND} elements", ("take", "put"), INDEXING),
     Twin(
-        rf"Target {_VALUE} is out of bounds|cur_target >= 0 && cur_target < n_classes'", ("nll_loss",), (usual.LABEL,)
+        rf"RuntimeError\)?: {_OUT_OF_BOUNDS}",
+        ("gather", *SCATTERS, "index_add"),
+        (*INDEXING, usual.LABEL),
+    ),
+    Twin(
+        rf"tried to access index {_VALUE} on a tensor of {_BOUND} elements",
+        ("take", "put"),
+        INDEXING,
+    ),
+    Twin(
+        rf"Target {_VALUE} is out of bounds|cur_target >= 0 && cur_target < n_classes'",
+        ("nll_loss",),
+        (usual.LABEL,),
     ),
     Twin(r"RuntimeError\)?: target out of range", ("multi_margin_loss",), (usual.LABEL,)),
-    Twin(r"Class values must be smaller than num_classes", ("one_hot",), (usual.LABEL, usual.IGNORE_LABEL)),
+    Twin(
+        r"Class values must be smaller than num_classes",
+        ("one_hot",),
+        (usual.LABEL, usual.IGNORE_LABEL),
+    ),
     Twin(r"Class values must be non-negative", ("one_hot",), (usual.IGNORE_LABEL, usual.LABEL)),
-    Twin(r"Number of elements of source < number of ones in mask", ("masked_scatter",), (usual.PLACEHOLDERS,)),
-    Twin(r"all elements of input should be between 0 and 1", ("binary_cross_entropy",), BINARY_INPUT),
-    Twin(r"all elements of target should be between 0 and 1", ("binary_cross_entropy",), (usual.BINARY_TARGET,)),
+    Twin(
+        r"Number of elements of source < number of ones in mask",
+        ("masked_scatter",),
+        (usual.PLACEHOLDERS,),
+    ),
+    Twin(
+        r"all elements of input should be between 0 and 1", ("binary_cross_entropy",), BINARY_INPUT
+    ),
+    Twin(
+        r"all elements of target should be between 0 and 1",
+        ("binary_cross_entropy",),
+        (usual.BINARY_TARGET,),
+    ),
     Twin(r"probability tensor contains either", ("multinomial",), SAMPLING[:2], _HOST_CHECK),
-    Twin(r"invalid multinomial distribution \(sum of", ("multinomial",), (usual.ZERO_SUM,), _HOST_CHECK),
+    Twin(
+        r"invalid multinomial distribution \(sum of",
+        ("multinomial",),
+        (usual.ZERO_SUM,),
+        _HOST_CHECK,
+    ),
     Twin(r"invalid multinomial distribution \(encountering", ("multinomial",), SAMPLING[:2]),
     Twin(r"Expected p_in >= 0 && p_in <= 1", ("bernoulli",), BINARY_INPUT),
     Twin(r"invalid Poisson rate", ("poisson",), SAMPLING[:2]),
     Twin(r"allocated size does not match required size", ("repeat_interleave",), (usual.REPEATS,)),
     Twin(r"repeats can not be negative", ("repeat_interleave",), (usual.REPEATS,), _HOST_CHECK),
-    Twin(rf"Found an invalid max index:? {_VALUE}", ("max_unpool2d", "max_unpool3d"), (usual.INDEX,)),
+    Twin(
+        rf"Found an invalid max index:? {_VALUE}", ("max_unpool2d", "max_unpool3d"), (usual.INDEX,)
+    ),
 )
 _COMPILED = [(twin, re.compile(twin.pattern)) for twin in TWINS]
 

@@ -45,7 +45,9 @@ LENGTH = Cause(
     "RoBERTa-like models hold 2 fewer than their config says.",
 )
 # Where positions index a cache, that may be shorter than the config says.
-CACHE_CHECK = "assert position_ids.max() < cache.size(dim)  # the rotary or key-value cache that is indexed"
+CACHE_CHECK = (
+    "assert position_ids.max() < cache.size(dim)  # the rotary or key-value cache that is indexed"
+)
 TOKEN_TYPE = Cause(
     "token-type-outside-range",
     "A token type id is outside the model's table of types.",

@@ -31,7 +31,9 @@ def is_user_file(filename: str, module: str) -> bool:
     if package_of(module) in LIBRARIES | KERNEL_LIBRARIES or filename.startswith((_OURS, *_STDLIB)):
         return False
     if filename.startswith("<"):
-        return filename.startswith(("<ipython", "<stdin", "<cell")) or (filename == "<string>" and module == "__main__")
+        return filename.startswith(("<ipython", "<stdin", "<cell")) or (
+            filename == "<string>" and module == "__main__"
+        )
     if _is_installed_command(filename):
         return False
     return not (is_installed(filename, module) or "torchinductor_" in filename)
@@ -76,7 +78,12 @@ def caller_of_op(frame: FrameType) -> FrameType:
     """Skip kernels that others registered in Python: their frames belong to the op, not to its caller."""
     for outer in stack(frame):
         variadic = outer.f_code.co_flags & inspect.CO_VARARGS and outer.f_code.co_argcount == 1
-        if variadic and outer.f_back and outer.f_code.co_varnames[0] != "self" and _takes_keyset(outer):
+        if (
+            variadic
+            and outer.f_back
+            and outer.f_code.co_varnames[0] != "self"
+            and _takes_keyset(outer)
+        ):
             frame = outer.f_back
     return frame
 
@@ -99,13 +106,17 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
 
 def user_source(frame: FrameType | None, root: str) -> str | None:
     frame = user_frame(frame)
-    return None if frame is None else place(short_path(frame.f_code.co_filename, root), frame.f_lineno)
+    return (
+        None if frame is None else place(short_path(frame.f_code.co_filename, root), frame.f_lineno)
+    )
 
 
 def first_outside_torch(frame: FrameType | None) -> FrameType | None:
     while frame is not None:
         is_torchs = package_of(frame.f_globals.get("__name__")) == "torch"
-        if not (is_torchs or is_replay_frame(frame) or frame.f_code.co_name == "__torch_function__"):
+        if not (
+            is_torchs or is_replay_frame(frame) or frame.f_code.co_name == "__torch_function__"
+        ):
             break
         frame = frame.f_back
     return frame
@@ -120,7 +131,9 @@ def nearest_source(frame: FrameType | None, root: str) -> str | None:
 def library_caller(frame: FrameType | None) -> str | None:
     """The library's function that made a call, as ``Class.method``. None where the user's own code made it."""
     frame = first_outside_torch(frame)
-    if frame is None or is_user_file(frame.f_code.co_filename, frame.f_globals.get("__name__") or ""):
+    if frame is None or is_user_file(
+        frame.f_code.co_filename, frame.f_globals.get("__name__") or ""
+    ):
         return None
     if frame.f_code.co_varnames[:1] == ("self",):
         return f"{type(first_argument(frame)).__name__}.{frame.f_code.co_name}"
@@ -139,7 +152,12 @@ def running_modules(frame: FrameType | None) -> Iterator[torch.nn.Module]:
 def could_be_one_hot(op: str, args: tuple[Any, ...]) -> bool:
     if op != "scatter" or len(args) != 4 or isinstance(args[3], torch.Tensor):
         return False
-    return bool(args[0].dtype == torch.long and args[1] == -1 and args[2].shape[-1:] == (1,) and args[3] == 1)
+    return bool(
+        args[0].dtype == torch.long
+        and args[1] == -1
+        and args[2].shape[-1:] == (1,)
+        and args[3] == 1
+    )
 
 
 def calls_scatter(frame: FrameType) -> bool:

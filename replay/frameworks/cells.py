@@ -31,7 +31,9 @@ def cell_name(filename: str) -> str | None:
 
 
 def is_cell(name: str) -> bool:
-    return name.startswith("Cell") and _CELL.fullmatch(name) is not None  # the pattern alone costs each step more
+    return (
+        name.startswith("Cell") and _CELL.fullmatch(name) is not None
+    )  # the pattern alone costs each step more
 
 
 def place(file: str, line: int) -> str:

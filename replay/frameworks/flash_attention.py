@@ -12,12 +12,21 @@ _UTILITIES = "transformers.modeling_flash_attention_utils"
 _PACKAGES = ("flash_attn", "flash_attn_interface")
 IMPLEMENTATION = "flash_attention_2"
 
-Attention = Callable[[Any, Any, dict[str, Any]], Any]  # takes the queries, the values and all arguments
+Attention = Callable[
+    [Any, Any, dict[str, Any]], Any
+]  # takes the queries, the values and all arguments
 _current: list[Attention] = []
 
 
 def _kernel(
-    q: Any, k: Any, v: Any, *args: Any, softcap: Any = None, s_aux: Any = None, dropout_p: Any = 0, **kwargs: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    *args: Any,
+    softcap: Any = None,
+    s_aux: Any = None,
+    dropout_p: Any = 0,
+    **kwargs: Any,
 ) -> Any:
     """transformers reads the signature, to learn what the kernel supports."""
     offsets = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), args))
@@ -41,9 +50,17 @@ def kernels_replaced(attention: Attention) -> Iterator[None]:
         stack.callback(_current.pop)
         if can_replace_kernels():
             utilities: Any = sys.modules[_UTILITIES]
-            kernels = [_kernel, _kernel, None] if hasattr(utilities, "_flash_with_kvcache_fn") else [_kernel, _kernel]
+            kernels = (
+                [_kernel, _kernel, None]
+                if hasattr(utilities, "_flash_with_kvcache_fn")
+                else [_kernel, _kernel]
+            )
             found = (*kernels, utilities._pad_input, utilities._unpad_input)
-            loaded = {name: None for name in vars(utilities) if name.startswith("_") and name.endswith("_fn")}
+            loaded = {
+                name: None
+                for name in vars(utilities)
+                if name.startswith("_") and name.endswith("_fn")
+            }
             replaced: dict[str, Any] = {
                 **loaded,
                 "_loaded_implementation": None,

@@ -21,7 +21,9 @@ class Launcher:
     name: str
 
     # How it is typed.
-    program: tuple[str, ...] = ()  # the words before a script; empty if it is not put in front of one
+    program: tuple[
+        str, ...
+    ] = ()  # the words before a script; empty if it is not put in front of one
     advice: str = ""  # where `replay capture` goes, if not in front of the whole command
 
     # What it sets in each process's environment.
@@ -33,11 +35,15 @@ class Launcher:
 
     # How it ends.
     saw_signal: str = ""  # its report of a process that a signal killed
-    signal_statuses: tuple[tuple[int, int], ...] = ()  # its own exit status, and the signal that it stands for
+    signal_statuses: tuple[
+        tuple[int, int], ...
+    ] = ()  # its own exit status, and the signal that it stands for
     own_errors: tuple[str, ...] = ()  # exceptions that only repeat that a process failed
 
     # How it shows in a log.
-    keywords: tuple[str, ...] = ()  # in lower case, without digits; lines that hold none may never be read
+    keywords: tuple[
+        str, ...
+    ] = ()  # in lower case, without digits; lines that hold none may never be read
     sign: str = ""  # a line that only it prints
     own_frames: str = ""  # the files of its own process
     job_frames: str = ""  # the files of a library that is usually started with it
@@ -126,7 +132,9 @@ LAUNCHERS = (
         saw_signal=r"on node \S{1,100} exited on signal (?P<signal>\d{1,3})",
         keywords=("noticed that",),
         sign=r"(?:mpirun|mpiexec|prterun) noticed that",
-        prefixes=(r"\[(?:\d{1,9},)?(?:mpirank:)?(?P<label>\d{1,7})(?:,[\w.-]{1,60})?\]<std(?:err|out)>:",),
+        prefixes=(
+            r"\[(?:\d{1,9},)?(?:mpirank:)?(?P<label>\d{1,7})(?:,[\w.-]{1,60})?\]<std(?:err|out)>:",
+        ),
         exited=r"noticed that process rank (?P<label>\d{1,7}) with PID .{0,200} exited on signal (?!15\b)",
     ),
     Launcher(
@@ -140,7 +148,12 @@ LAUNCHERS = (
         log_path=r"(?:^|/)\d+_(?P<label>\d{1,6})_log\.(?:err|out)$",  # as submitit names it
         exited=r"srun: error: \S{1,100} task (?P<label>\d{1,7}): (?:Exited with|Aborted|Out Of Memory|Segmentation)",
     ),
-    Launcher("pdsh", prefixes=(r"(?P<process>[a-z][a-z.-]{0,40}\d[a-z\d.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3}):(?= )",)),
+    Launcher(
+        "pdsh",
+        prefixes=(
+            r"(?P<process>[a-z][a-z.-]{0,40}\d[a-z\d.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3}):(?= )",
+        ),
+    ),
     Launcher("kubectl", prefixes=(r"\[(?P<process>pod/[\w./-]{1,300})\]",)),
     Launcher("Compose", prefixes=(r"(?P<process>[a-z][\w.-]{0,80}[-_]\d{1,4}) {1,40}\|",)),
     Launcher("shell", signal_statuses=((130, 2), (134, 6), (137, 9), (139, 11), (143, 15))),
@@ -152,7 +165,9 @@ def _joined(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
 
 
 _GLOBAL_RANK_VARIABLES = _joined(launcher.rank_variables for launcher in LAUNCHERS)
-RANK_VARIABLES = _GLOBAL_RANK_VARIABLES + _joined(launcher.local_rank_variables for launcher in LAUNCHERS)
+RANK_VARIABLES = _GLOBAL_RANK_VARIABLES + _joined(
+    launcher.local_rank_variables for launcher in LAUNCHERS
+)
 SIZE_VARIABLES = _joined(launcher.size_variables for launcher in LAUNCHERS)
 JOB_VARIABLES = _joined(launcher.job_variables for launcher in LAUNCHERS)
 RESTART_VARIABLES = _joined(launcher.restart_variables for launcher in LAUNCHERS)

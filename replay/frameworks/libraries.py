@@ -8,7 +8,17 @@ from pathlib import Path
 
 # These are libraries even when installed from a checkout, and a capture notes their versions.
 LIBRARIES = frozenset(
-    ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "lightning", "pytorch_lightning", "numpy")
+    (
+        "torch",
+        "transformers",
+        "accelerate",
+        "deepspeed",
+        "peft",
+        "trl",
+        "lightning",
+        "pytorch_lightning",
+        "numpy",
+    )
 )
 # Their hooks and wrappers move, shard or compile a model, and do not change what it computes.
 PLUMBING = (
@@ -28,7 +38,16 @@ REPLAYABLE_MODULES = ("torch.nn.", "transformers.models.", "transformers.activat
 # They wrap GPU kernels. A replay steps over their modules, and does without them where they do not import.
 KERNEL_LIBRARIES = frozenset(
     (
-        *("bitsandbytes", "liger_kernel", "triton", "flash_attn", "xformers", "apex", "transformer_engine", "torchao"),
+        *(
+            "bitsandbytes",
+            "liger_kernel",
+            "triton",
+            "flash_attn",
+            "xformers",
+            "apex",
+            "transformer_engine",
+            "torchao",
+        ),
         *("awq", "auto_gptq", "gptqmodel", "hqq", "mamba_ssm", "causal_conv1d", "unsloth"),
     )
 )
@@ -53,14 +72,20 @@ def is_installed(filename: str, module: str) -> bool:
     if "site-packages" in folders or "dist-packages" in folders:
         return True
     package = package_of(module)
-    homes = (os.sep.join(folders[:at]) for at, name in enumerate(folders) if name in (package, f"{package}.py"))
+    homes = (
+        os.sep.join(folders[:at])
+        for at, name in enumerate(folders)
+        if name in (package, f"{package}.py")
+    )
     return any(package in _packages_installed_in(home) for home in homes if home)
 
 
 @functools.lru_cache(maxsize=256)
 def _packages_installed_in(folder: str) -> frozenset[str]:
     try:
-        lists = [record.read_text(errors="replace") for record in Path(folder).glob("*.dist-info/RECORD")]
+        lists = [
+            record.read_text(errors="replace") for record in Path(folder).glob("*.dist-info/RECORD")
+        ]
     except OSError:
         return frozenset()
     files = (line.partition(",")[0] for text in lists for line in text.splitlines())

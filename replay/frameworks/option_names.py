@@ -38,7 +38,11 @@ _PLAIN_FLAG = re.compile(r"--[A-Za-z][\w-]{0,60}")
 
 def flag_for(purpose: FlagPurpose, flags: Iterable[str]) -> str | None:
     """Return the one of a command's flags that sets this."""
-    spelled = {flag.removeprefix("--").replace("-", "_"): flag for flag in sorted(flags) if _PLAIN_FLAG.fullmatch(flag)}
+    spelled = {
+        flag.removeprefix("--").replace("-", "_"): flag
+        for flag in sorted(flags)
+        if _PLAIN_FLAG.fullmatch(flag)
+    }
     return next((spelled[name] for name in _FLAGS[purpose].split() if name in spelled), None)
 
 
@@ -70,7 +74,9 @@ def class_count_argument(root_class: str, all_classes: Iterable[str]) -> str | N
     packages = {package_of(root_class)}
     if package_of(root_class) == "torch":
         packages |= {package_of(name) for name in all_classes}.intersection(_WRAP_OTHERS)
-    return next((argument for package, argument in _CLASS_COUNTS.items() if package in packages), None)
+    return next(
+        (argument for package, argument in _CLASS_COUNTS.items() if package in packages), None
+    )
 
 
 def length_limit_setting(all_classes: Iterable[str]) -> str | None:

@@ -56,7 +56,9 @@ class Schedule:
         """How many batches of evaluation come before this training batch."""
         if self.first_evaluation is None or batch < self.first_evaluation:
             return 0
-        return self.evaluation_size * (1 + (batch - self.first_evaluation) // self.between_evaluations)
+        return self.evaluation_size * (
+            1 + (batch - self.first_evaluation) // self.between_evaluations
+        )
 
 
 def _is_lightning(trainer: RunningTrainer) -> bool:
@@ -69,7 +71,11 @@ def schedule_of(trainer: RunningTrainer | None, engine: Any, training: bool) -> 
         return Schedule(engine.gradient_accumulation_steps() if engine else 1)
     if _is_lightning(trainer):
         return _of_lightning(trainer.instance, training)
-    return _of_transformers(trainer.instance) if training and trainer.instance.is_in_train else Schedule()
+    return (
+        _of_transformers(trainer.instance)
+        if training and trainer.instance.is_in_train
+        else Schedule()
+    )
 
 
 def _evaluation_setting(args: Any) -> str:
@@ -83,22 +89,38 @@ def _of_transformers(trainer: Any) -> Schedule:
     if getattr(args, _evaluation_setting(args)) != "steps":
         return Schedule(window, left)
     period = int(getattr(state, "eval_steps", args.eval_steps))
-    sets = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
-    size = sum(math.ceil(len(s) / (args.eval_batch_size * args.world_size)) for s in sets if isinstance(s, Sized))
-    return Schedule(window, left, (period - state.global_step % period) * window, period * window, size)
+    sets = (
+        trainer.eval_dataset.values()
+        if isinstance(trainer.eval_dataset, dict)
+        else [trainer.eval_dataset]
+    )
+    size = sum(
+        math.ceil(len(s) / (args.eval_batch_size * args.world_size))
+        for s in sets
+        if isinstance(s, Sized)
+    )
+    return Schedule(
+        window, left, (period - state.global_step % period) * window, period * window, size
+    )
 
 
 def _of_lightning(trainer: Any, training: bool) -> Schedule:
     if not trainer.training:
         is_limited = trainer.validating and len(trainer.num_val_batches) == 1
-        return Schedule(left=_finite(trainer.fit_loop.epoch_loop.val_loop.max_batches[:1]) if is_limited else None)
+        return Schedule(
+            left=_finite(trainer.fit_loop.epoch_loop.val_loop.max_batches[:1])
+            if is_limited
+            else None
+        )
     window, done = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_idx
     limits = [trainer.num_training_batches - done]
     if trainer.max_steps > 0:
         limits.append((trainer.max_steps - trainer.global_step) * window)
     period = _finite([trainer.val_check_batch or math.inf])
     if not (trainer.enable_validation and period and period < trainer.num_training_batches):
-        return Schedule(window, _finite(limits), epochs_before_evaluation=trainer.check_val_every_n_epoch or 1)
+        return Schedule(
+            window, _finite(limits), epochs_before_evaluation=trainer.check_val_every_n_epoch or 1
+        )
     size = _finite([sum(trainer.fit_loop.epoch_loop.val_loop.max_batches)]) or 0
     return Schedule(window, _finite(limits), period - done % period, period, size)
 
@@ -135,11 +157,16 @@ def _evaluations_of_transformers(trainer: Any) -> list[Evaluation]:
     if data is None:
         return []
     is_planned = getattr(trainer.args, _evaluation_setting(trainer.args)) != "no"
-    steps = (getattr(type(trainer), name) for name in ("evaluation_loop", "prediction_step", "training_step"))
+    steps = (
+        getattr(type(trainer), name)
+        for name in ("evaluation_loop", "prediction_step", "training_step")
+    )
     is_stock = all(package_of(step.__module__) in LIBRARIES for step in steps)
     evaluations = []
     for key, dataset in data.items() if isinstance(data, dict) else [(None, data)]:
-        loader = trainer.get_eval_dataloader() if key is None else trainer.get_eval_dataloader(dataset)
+        loader = (
+            trainer.get_eval_dataloader() if key is None else trainer.get_eval_dataloader(dataset)
+        )
         evaluation = Evaluation(
             "Trainer's eval loader" if key is None else f"Trainer's eval loader {key!r}",
             loader,
@@ -162,7 +189,9 @@ def _evaluations_of_lightning(trainer: Any) -> list[Evaluation]:
     if not is_set_up:
         given = loop._data_source.dataloader()
         combined_class = sys.modules[type(loop).__module__].CombinedLoader
-        combined = given if isinstance(given, combined_class) else combined_class(given, "sequential")
+        combined = (
+            given if isinstance(given, combined_class) else combined_class(given, "sequential")
+        )
     limits = loop.max_batches if is_set_up else []
     if type(trainer.limit_val_batches) is int:
         limits = [trainer.limit_val_batches] * len(combined.flattened)

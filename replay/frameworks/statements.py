@@ -64,7 +64,9 @@ def _parse(lines: list[str], first_number: int) -> dict[int, Statement]:
         for node in ast.walk(tree):  # outer statements come first, and inner ones replace them
             if isinstance(node, ast.stmt):
                 statement = statement_of(node, all_lines, first_number - 1)
-                found.update(dict.fromkeys(range(statement.number, statement.last_number + 1), statement))
+                found.update(
+                    dict.fromkeys(range(statement.number, statement.last_number + 1), statement)
+                )
         return found
     return {}
 
@@ -145,7 +147,9 @@ class _Names(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> None:
         called = _dotted(node.func) or ()
-        if len(called) > 1 and (called[-1] in _LIST_CHANGES or _IN_PLACE_METHOD.fullmatch(called[-1])):
+        if len(called) > 1 and (
+            called[-1] in _LIST_CHANGES or _IN_PLACE_METHOD.fullmatch(called[-1])
+        ):
             self.changes.append(called[:-1])
         if called == ("len",):
             self.measures += filter(None, map(_dotted, node.args))

@@ -10,8 +10,16 @@ from typing import Any
 TOKEN_ARGUMENTS = ("input_ids", "decoder_input_ids")
 POSITION_ARGUMENTS = ("position_ids", "decoder_position_ids", "cache_position")
 TOKEN_TYPE_ARGUMENTS = ("token_type_ids",)
-LABEL_ARGUMENTS = ("labels", "class_labels", "start_positions", "end_positions", "next_sentence_label")
-CACHE_ARGUMENTS = frozenset(("past_key_values", "past_key_value", "past", "mems", "kv_cache", "cache_params"))
+LABEL_ARGUMENTS = (
+    "labels",
+    "class_labels",
+    "start_positions",
+    "end_positions",
+    "next_sentence_label",
+)
+CACHE_ARGUMENTS = frozenset(
+    ("past_key_values", "past_key_value", "past", "mems", "kv_cache", "cache_params")
+)
 BATCH_FIRST_ARGUMENTS = ("input_ids", "attention_mask")
 
 # Keys of a config.
@@ -38,4 +46,6 @@ def input_tables(modules: dict[str, Any]) -> frozenset[str]:
         if hasattr(type(module), "get_input_embeddings"):
             with contextlib.suppress(Exception):  # parts without a table raise
                 tables.append(module.get_input_embeddings())
-    return frozenset(name for name, module in modules.items() if any(module is table for table in tables))
+    return frozenset(
+        name for name, module in modules.items() if any(module is table for table in tables)
+    )

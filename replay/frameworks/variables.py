@@ -29,7 +29,9 @@ def look_up(name: Name, local: Mapping[str, Any], module_level: Mapping[str, Any
     value = local[name[0]] if name[0] in local else module_level.get(name[0])
     owner = None
     length = 1
-    while length < len(name) and not (issubclass(type(value), (Tensor, list, tuple)) or has_base(value, "ndarray")):
+    while length < len(name) and not (
+        issubclass(type(value), (Tensor, list, tuple)) or has_base(value, "ndarray")
+    ):
         owner = value
         value = _attribute(owner, name[length])
         length += 1
@@ -59,7 +61,12 @@ def describe_numbers(value: Any) -> str | None:
         return show(value)
     if kind.__module__ == "numpy" and has_base(value, "number"):
         return show(value.item())
-    if kind.__module__ == "numpy" and has_base(value, "ndarray") and value.size and value.dtype.kind in "iuf":
+    if (
+        kind.__module__ == "numpy"
+        and has_base(value, "ndarray")
+        and value.size
+        and value.dtype.kind in "iuf"
+    ):
         return f"{describe_span(value.min().item(), value.max().item())}, shape {list(value.shape)}"
     if kind not in (list, tuple, Size):
         return None

@@ -41,7 +41,9 @@ def wrapper_kind(module: Module) -> str | None:
 
 
 def unwrap(module: Module) -> Module:
-    while (kind := wrapper_kind(module)) and (inner := module._modules.get(_WRAPPERS[kind])) is not None:
+    while (kind := wrapper_kind(module)) and (
+        inner := module._modules.get(_WRAPPERS[kind])
+    ) is not None:
         module = inner
     return module
 
@@ -58,7 +60,10 @@ def is_transparent(module: Module, kind: str | None) -> bool:
 def is_sharded(root: Module) -> bool:
     """Whether FSDP holds any of its parameters, and so keeps their gradients out of sight between updates."""
     modules = Module.modules(root)
-    return any(wrapper_kind(m) == "FullyShardedDataParallel" or own_class(m) is not type(m) for m in modules)
+    return any(
+        wrapper_kind(m) == "FullyShardedDataParallel" or own_class(m) is not type(m)
+        for m in modules
+    )
 
 
 def split_of(module: Module) -> Split | None:
@@ -105,7 +110,11 @@ def named_modules(root: Module) -> dict[str, Module]:
         if id(module) not in seen:
             seen.add(id(module))
             found[name] = module
-            children = [(join(name, key), child) for key, child in module._modules.items() if child is not None]
+            children = [
+                (join(name, key), child)
+                for key, child in module._modules.items()
+                if child is not None
+            ]
             todo += reversed(children)
     return found
 
@@ -165,7 +174,9 @@ def logical_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(vars(tensor).get("ds_shape") or tensor.shape)
 
 
-def flattened_parameters(modules: dict[str, Module]) -> dict[int, dict[str, tuple[tuple[int, ...], torch.dtype]]]:
+def flattened_parameters(
+    modules: dict[str, Module],
+) -> dict[int, dict[str, tuple[tuple[int, ...], torch.dtype]]]:
     """FSDP1 folds parameters into one flat one. By module id: the names, shapes and dtypes that they had."""
     found: dict[int, dict[str, tuple[tuple[int, ...], torch.dtype]]] = {}
     for module in modules.values():
@@ -200,7 +211,9 @@ def _zero_partition(parameter: Tensor, partition: Tensor) -> tuple[Tensor, int |
     if id(group) not in _ranks:
         return partition[:0], None
     start = partition.numel() * _ranks[id(group)]
-    return partition[: max(0, math.prod(logical_shape(parameter)) - start)], start  # the rest is padding
+    return partition[
+        : max(0, math.prod(logical_shape(parameter)) - start)
+    ], start  # the rest is padding
 
 
 def local_values(parameter: Tensor) -> tuple[Tensor, int | None]:

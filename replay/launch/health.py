@@ -56,14 +56,19 @@ class GpuWatch:
         if self._child is None:
             return []
         gpus: list[GpuHealth] = []
-        with contextlib.suppress(OSError, EOFError), self._pipe:  # there is no driver, or the child crashed
+        with (
+            contextlib.suppress(OSError, EOFError),
+            self._pipe,
+        ):  # there is no driver, or the child crashed
             if self._pipe.poll():
                 self._pipe.recv()
                 self._pipe.send("report")
                 if self._pipe.poll(_PATIENCE_SECONDS):
                     gpus = self._pipe.recv()
         with contextlib.suppress(OSError):
-            os.kill(self._child, signal.SIGKILL)  # and no wait: a process that is stuck in the driver never ends
+            os.kill(
+                self._child, signal.SIGKILL
+            )  # and no wait: a process that is stuck in the driver never ends
         return gpus
 
 

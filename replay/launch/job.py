@@ -40,7 +40,9 @@ def job_environment(settings: Settings | None) -> dict[str, str]:
     environment = dict(os.environ)
     if settings is not None:
         environment[VARIABLE] = settings.encode()
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
+        environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")])
+        )
         environment |= _preflight_environment() if settings.preflight else {}
         spec = importlib.util.find_spec("cloudpickle")
         if spec and spec.origin:  # for a job whose interpreter has none
@@ -76,13 +78,17 @@ def run_job(command: list[str], settings: Settings | None) -> JobExit:
     return ending
 
 
-def start_job(command: list[str], settings: Settings | None, relay: Relay) -> subprocess.Popen[bytes]:
+def start_job(
+    command: list[str], settings: Settings | None, relay: Relay
+) -> subprocess.Popen[bytes]:
     environment = job_environment(settings)
     stdout = relay.stdout
     if settings is not None and settings.preflight:  # ours holds the report alone
         stdout = 2 if relay.stderr is None else relay.stderr
     try:
-        return subprocess.Popen(command, env=environment, stdout=stdout, stderr=relay.stderr, close_fds=False)
+        return subprocess.Popen(
+            command, env=environment, stdout=stdout, stderr=relay.stderr, close_fds=False
+        )
     except OSError as error:
         raise CannotStart(error) from error
     finally:
@@ -99,7 +105,12 @@ def write_ending(settings: Settings, command: list[str], ending: JobExit) -> Non
         gpus=ending.gpus,
     )
     log = redact(ending.log.decode(errors="replace"), secrets).encode(errors="replace")
-    write_record(record_path(settings.run_dir, "job-end"), record.to_json(), {"log": Blob.raw(log)}, settings.share)
+    write_record(
+        record_path(settings.run_dir, "job-end"),
+        record.to_json(),
+        {"log": Blob.raw(log)},
+        settings.share,
+    )
 
 
 def forget_exported(settings: Settings) -> None:

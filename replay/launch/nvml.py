@@ -44,7 +44,9 @@ class NvmlListener:
 
     def _listen(self, handle: object) -> bool:
         try:
-            self._nvml.nvmlDeviceRegisterEvents(handle, self._nvml.nvmlEventTypeXidCriticalError, self._events)
+            self._nvml.nvmlDeviceRegisterEvents(
+                handle, self._nvml.nvmlEventTypeXidCriticalError, self._events
+            )
         except Exception:
             return False
         return True
@@ -58,7 +60,9 @@ class NvmlListener:
         events: list[tuple[str | None, int]] = []
         while len(events) < _MAX_EVENTS:
             try:
-                event = self._nvml.nvmlEventSetWait(self._events, 1)  # in new packages, this is the _v2 function
+                event = self._nvml.nvmlEventSetWait(
+                    self._events, 1
+                )  # in new packages, this is the _v2 function
             except Exception as error:
                 no_more = getattr(error, "value", None) == self._nvml.NVML_ERROR_TIMEOUT
                 return events if events or no_more else None
@@ -75,4 +79,6 @@ class NvmlListener:
             remap_failed = bool(remapped[3])
         if gpu.listening and events is not None:
             xids = sorted({xid for device, xid in events if device == uuid})
-        return GpuHealth(uuid, self._ask("nvmlSystemGetDriverVersion"), new_errors, remap_failed, xids)
+        return GpuHealth(
+            uuid, self._ask("nvmlSystemGetDriverVersion"), new_errors, remap_failed, xids
+        )

@@ -65,8 +65,16 @@ def died_explicably(exits: list[RankExit]) -> bool:
 def crashed(exits: list[RankExit]) -> bool:
     """Whether a process died of an exception, met an assert, or was started again after some failure."""
     launcher_restarted = len({process.restart for process in exits}) > 1
-    if launcher_restarted or any(process.raised or process.failure == "assert" for process in exits):
+    if launcher_restarted or any(
+        process.raised or process.failure == "assert" for process in exits
+    ):
         return True
-    starts = [process for process in exits if process.start < FIRST_HELPER]  # a helper leaves by os._exit, unrecorded
+    starts = [
+        process for process in exits if process.start < FIRST_HELPER
+    ]  # a helper leaves by os._exit, unrecorded
     killed = [process for process in starts if not process.ended]
-    return any(later.rank == first.rank and later.start > first.start for first in killed for later in starts)
+    return any(
+        later.rank == first.rank and later.start > first.start
+        for first in killed
+        for later in starts
+    )

@@ -36,11 +36,15 @@ class Tail:
             del self._tail[:cut]
             for marker, kept in self._early.items():
                 if len(kept) < _NOTABLE_LINES and marker in dropped:
-                    lines = (line[-2000:] for line in re.split(rb"[\r\n]", dropped) if marker in line)
+                    lines = (
+                        line[-2000:] for line in re.split(rb"[\r\n]", dropped) if marker in line
+                    )
                     kept += list(lines)[: _NOTABLE_LINES - len(kept)]
 
     def text(self) -> bytes:
-        return b"".join(line + b"\n" for lines in self._early.values() for line in lines) + bytes(self._tail)
+        return b"".join(line + b"\n" for lines in self._early.values() for line in lines) + bytes(
+            self._tail
+        )
 
 
 def _same_file(first: int, second: int) -> bool:
@@ -80,7 +84,9 @@ class Relay:
 
     def _resize(self) -> None:
         with contextlib.suppress(OSError):
-            fcntl.ioctl(self._source, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8)))
+            fcntl.ioctl(
+                self._source, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8))
+            )
 
     def handed_over(self) -> None:
         if self.stderr is not None:
@@ -96,10 +102,14 @@ class Relay:
         while True:
             ready = select.select([self._source, self._finished], [], [])[0]
             after_exit += self._finished in ready
-            if after_exit > 256 or (after_exit and not select.select([self._source], [], [], 0.05)[0]):
+            if after_exit > 256 or (
+                after_exit and not select.select([self._source], [], [], 0.05)[0]
+            ):
                 # Something that the job left running still holds the stream, and must not lose it when we exit.
                 with contextlib.suppress(OSError):
-                    subprocess.Popen(["cat"], stdin=self._source, stdout=2, stderr=subprocess.DEVNULL)
+                    subprocess.Popen(
+                        ["cat"], stdin=self._source, stdout=2, stderr=subprocess.DEVNULL
+                    )
                 break
             try:
                 data = os.read(self._source, 1 << 16)

@@ -21,7 +21,9 @@ class RunFolder:
         self._mode = folder_mode(share)
         name = new_run_name(str(self.directory))
         self.final = self.directory / name
-        self.shown = directory / name  # as the user would type it. It opens this launch, whatever runs here later.
+        self.shown = (
+            directory / name
+        )  # as the user would type it. It opens this launch, whatever runs here later.
         self.live = spool.absolute() / name if spool else self.final
         self._made = [folder for folder in self.live.parents if not folder.exists()]
         for folder in (*reversed(self._made), self.live):
@@ -74,7 +76,9 @@ class RunFolder:
         try:
             _copy_folder(self.live, self.final, self._mode)
         except OSError:
-            shutil.rmtree(self.final, ignore_errors=True)  # half a capture would pass for a whole one
+            shutil.rmtree(
+                self.final, ignore_errors=True
+            )  # half a capture would pass for a whole one
             raise
 
     def discard(self) -> None:

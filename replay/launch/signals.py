@@ -12,12 +12,19 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_WARNING = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM)  # schedulers announce a limit with these
+_WARNING = (
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+    signal.SIGALRM,
+)  # schedulers announce a limit with these
 FORWARDED = _STOPPING + _WARNING
 
 
 @contextlib.contextmanager
-def _handling(numbers: tuple[signal.Signals, ...], handler: Callable[[int, object], None]) -> Iterator[None]:
+def _handling(
+    numbers: tuple[signal.Signals, ...], handler: Callable[[int, object], None]
+) -> Iterator[None]:
     """An ignored signal, as under nohup, stays ignored, for the job too."""
     wanted = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
     before = {number: signal.signal(number, handler) for number in wanted}
@@ -55,7 +62,9 @@ class Forwarder:
         self._canary: subprocess.Popen[bytes] | None = None
         self._handlers = contextlib.ExitStack()
         self._handlers.enter_context(_handling(FORWARDED, self._handle))
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored, every child's status reads as 0
+        signal.signal(
+            signal.SIGCHLD, signal.SIG_DFL
+        )  # while it is ignored, every child's status reads as 0
         self._canary = _start_canary()
 
     def attach(self, job: subprocess.Popen[bytes]) -> None:

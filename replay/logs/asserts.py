@@ -44,15 +44,27 @@ class Asserts:
         if line.block is None and identify(line) is UNKNOWN:
             return None  # with no thread and no known condition, it may be the host's
         if self.first is None:
-            self.first, self.first_text, self.kernel = line, _from_its_path(line, text), identify(line)
-        if line.kernel and line.kernel not in self.kernel_names and len(self.kernel_names) < _MOST_KERNELS:
+            self.first, self.first_text, self.kernel = (
+                line,
+                _from_its_path(line, text),
+                identify(line),
+            )
+        if (
+            line.kernel
+            and line.kernel not in self.kernel_names
+            and len(self.kernel_names) < _MOST_KERNELS
+        ):
             self.kernel_names.append(line.kernel)
         self._count(line)
         return line
 
     def remember_wording(self, whole_line: str) -> None:
         """Thousands of threads print the same assert, so each wording is parsed once."""
-        if self._last and len(whole_line) < _LONGEST_WORDING and len(self._wordings) < _MOST_WORDINGS:
+        if (
+            self._last
+            and len(whole_line) < _LONGEST_WORDING
+            and len(self._wordings) < _MOST_WORDINGS
+        ):
             self._wordings[split_thread(whole_line)[0]] = self._last
 
     def read_repeat(self, whole_line: str) -> bool:
@@ -80,7 +92,13 @@ class Asserts:
         self._last = line
         locator = self.kernel.locator
         same_site = self.first is not None and line[:3] == self.first[:3]
-        if locator and same_site and line.block and line.thread and len(self.positions) < _MOST_POSITIONS:
+        if (
+            locator
+            and same_site
+            and line.block
+            and line.thread
+            and len(self.positions) < _MOST_POSITIONS
+        ):
             self.positions.add(locator.number(line.block, line.thread))
 
 

@@ -34,7 +34,9 @@ _WAITS_FOR_DEVICE = re.compile(
 _FORWARDING = re.compile(r"^raise\b|\*args, \*\*\(?kwargs")
 _COMPILED_KERNEL = re.compile(r"triton_[a-z]{3}_fused_\w+")
 _LOADS_DATA = re.compile(r"data[/\\]_utils[/\\]fetch\.py")
-_CALLS_A_MODULE = re.compile(r"(?<![\w.])(?:self\.)?(?:model|net|criterion|loss_fn|loss_fct|loss_func)\(")
+_CALLS_A_MODULE = re.compile(
+    r"(?<![\w.])(?:self\.)?(?:model|net|criterion|loss_fn|loss_fct|loss_func)\("
+)
 
 
 def raising_frame(frames: Sequence[Frame]) -> Frame:
@@ -63,7 +65,9 @@ def asserting_ops_in(frame: Frame) -> set[str]:
     return ops | _subscript_ops(frame)
 
 
-def is_misleading(frame: Frame, message: str, ops: Sequence[str], *, in_backward: bool, blocking: bool) -> bool | None:
+def is_misleading(
+    frame: Frame, message: str, ops: Sequence[str], *, in_backward: bool, blocking: bool
+) -> bool | None:
     """Return whether the frame is innocent, given the ops that could have asserted. None if the log cannot tell."""
     if blames_library(message):
         return True
@@ -102,7 +106,10 @@ def _subscript_ops(frame: Frame) -> set[str]:
     if not frame.marked and _WAITS_FOR_DEVICE.search(frame.source):
         return set()
     is_target = bool(frame.marked) and f"{frame.marked} = " in frame.source
-    return {"index_put" if subscript[2] or is_target else "index" for subscript in _computed_subscripts(frame.code)}
+    return {
+        "index_put" if subscript[2] or is_target else "index"
+        for subscript in _computed_subscripts(frame.code)
+    }
 
 
 def _computed_subscripts(code: str) -> list[re.Match[str]]:

@@ -8,14 +8,18 @@ import re
 _ESCAPE_SEQUENCE = re.compile(
     r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)|[()][A-Z0-9])"
 )
-_SPELLED_COLOUR = re.compile(r"(?:\^\[|\\x1b|\\u001b|\\033|#033|[\ufffd\u241b\u2190])?\[\d{1,3}(?:;\d{1,3}){0,12}m")
+_SPELLED_COLOUR = re.compile(
+    r"(?:\^\[|\\x1b|\\u001b|\\033|#033|[\ufffd\u241b\u2190])?\[\d{1,3}(?:;\d{1,3}){0,12}m"
+)
 _COLOUR_ENDING = re.compile(r"\[(?:0|39|00)m")
 # Not every backslash-n: Windows paths hold "\native", and an assert's condition may end in one.
 _SPELLED_NEWLINE = re.compile(
     r"\\n(?=[ \[/']|\"(?!`? failed)|\.\./|\\n|Traceback|CUDA |[\w.]{0,100}(?:Error|Exception)\b)"
 )
 # Copied from an editor or a hosted notebook, paths and line numbers become Markdown links.
-_LINK = re.compile(r"\[([^\[\]\n]{1,400})\]\([a-z][\w+.-]{1,40}:(?:[^()\s]|\([^()\s]{0,100}\)){0,2000}\)")
+_LINK = re.compile(
+    r"\[([^\[\]\n]{1,400})\]\([a-z][\w+.-]{1,40}:(?:[^()\s]|\([^()\s]{0,100}\)){0,2000}\)"
+)
 _HTML_TAG = re.compile(r"</?(?:a|b|code|div|font|pre|span)(?: [^<>\n]{0,2000})?>")
 _HTML_BREAK = re.compile(r"<br ?/?>")
 _CURLY_FILE = re.compile(r"File [\u201c\u201d]([^\u201c\u201d\n]{1,400})[\u201c\u201d]")
@@ -31,8 +35,20 @@ _REPLACEMENTS = {
     "\x85": "\n",
     "\u2028": "\n",
 }
-_OCTAL = {"#015": "\n", "#012": "\n", "#011": " "}  # as syslog and CloudWatch spell control characters
-_ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "&#34;": '"', "&#39;": "'", "&#x27;": "'", "&amp;": "&"}
+_OCTAL = {
+    "#015": "\n",
+    "#012": "\n",
+    "#011": " ",
+}  # as syslog and CloudWatch spell control characters
+_ENTITIES = {
+    "&lt;": "<",
+    "&gt;": ">",
+    "&quot;": '"',
+    "&#34;": '"',
+    "&#39;": "'",
+    "&#x27;": "'",
+    "&amp;": "&",
+}
 
 
 def clean(text: str) -> str:

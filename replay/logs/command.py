@@ -12,7 +12,13 @@ from ..text import printable
 from .frames import Frame
 
 _PROGRAMS = sorted({" ".join(launcher.program) for launcher in LAUNCHERS} - {"", "python"})
-KEYWORDS = ("python ", "python. ", "python.exe", "cuda_launch_blocking", *(f"{program} " for program in _PROGRAMS))
+KEYWORDS = (
+    "python ",
+    "python. ",
+    "python.exe",
+    "cuda_launch_blocking",
+    *(f"{program} " for program in _PROGRAMS),
+)
 
 _ECHOED = re.compile(
     r"(?:^\+{1,3} |^!|[$#%>] |(?<=\w)>(?=python))(?P<command>(?:[A-Z_][A-Z\d_]{0,60}=\S{0,200} ){0,10}"
@@ -21,8 +27,12 @@ _ECHOED = re.compile(
 _BLOCKING = re.compile(r"(?<!passing )CUDA_LAUNCH_BLOCKING=1")
 _ASSIGNMENT = re.compile(r"[A-Z_][A-Z\d_]*=")
 _SHELL_OPERATOR = re.compile(r"\d?[<>]|[|;&]|\*>")
-_OWN_FRAMES = [(launcher, re.compile(launcher.own_frames)) for launcher in LAUNCHERS if launcher.own_frames]
-_JOB_FRAMES = [(launcher, re.compile(launcher.job_frames)) for launcher in LAUNCHERS if launcher.job_frames]
+_OWN_FRAMES = [
+    (launcher, re.compile(launcher.own_frames)) for launcher in LAUNCHERS if launcher.own_frames
+]
+_JOB_FRAMES = [
+    (launcher, re.compile(launcher.job_frames)) for launcher in LAUNCHERS if launcher.job_frames
+]
 
 
 class Launch:
@@ -45,11 +55,17 @@ class Launch:
         for launcher in launchers:
             if launcher.sign and (sign := re.search(launcher.sign, text)):
                 self._seen.add(launcher.name)
-                self._launched_script = self._launched_script or sign.groupdict().get("script") or ""
+                self._launched_script = (
+                    self._launched_script or sign.groupdict().get("script") or ""
+                )
 
     def observe_frame(self, frame: Frame) -> None:
-        self._seen.update(launcher.name for launcher, files in _OWN_FRAMES if files.search(frame.file))
-        self._implied.update(launcher.name for launcher, files in _JOB_FRAMES if files.search(frame.file))
+        self._seen.update(
+            launcher.name for launcher, files in _OWN_FRAMES if files.search(frame.file)
+        )
+        self._implied.update(
+            launcher.name for launcher, files in _JOB_FRAMES if files.search(frame.file)
+        )
         if frame.function == "<module>" and frame.file.endswith(".py") and not self._script:
             is_script = not (frame.is_cell or frame.is_installed or frame.is_plumbing)
             self._script = frame.file if is_script else ""
@@ -68,7 +84,11 @@ class Launch:
         return None
 
     def advice(self) -> list[str]:
-        return [launcher.advice for launcher in LAUNCHERS if launcher.advice and launcher.name in self._seen]
+        return [
+            launcher.advice
+            for launcher in LAUNCHERS
+            if launcher.advice and launcher.name in self._seen
+        ]
 
     def capture_command(self, secrets: set[str]) -> str:
         """Return the job's command under `replay capture`. Every word comes from the log, so every word is quoted."""
@@ -76,7 +96,11 @@ class Launch:
         words = [redact(word, secrets) for word in words]
         program = next(at for at, word in enumerate(words) if not _ASSIGNMENT.match(word))
         settings = (word.partition("=") for word in words[:program])
-        kept = [f"{name}={shlex.quote(value)}" for name, _, value in settings if name != "CUDA_LAUNCH_BLOCKING"]
+        kept = [
+            f"{name}={shlex.quote(value)}"
+            for name, _, value in settings
+            if name != "CUDA_LAUNCH_BLOCKING"
+        ]
         return " ".join([*kept, "replay capture --", shlex.join(words[program:])])
 
     def _guess(self) -> list[str]:
@@ -108,11 +132,15 @@ def _words(command: str) -> list[str]:
             words.append(word)
     except ValueError:
         return []
-    runs_a_script = "-m" in words or any(word.endswith(".py") and not _ASSIGNMENT.match(word) for word in words)
+    runs_a_script = "-m" in words or any(
+        word.endswith(".py") and not _ASSIGNMENT.match(word) for word in words
+    )
     is_the_job = runs_a_script and "-c" not in words[:2] and "pip" not in words
     return words if is_the_job and _is_quotable(*words) else []
 
 
 def _is_quotable(*words: str) -> bool:
     """POSIX shells and PowerShell agree on single quotes, but not on how to put a quote inside them."""
-    return all(printable(word) == word and not re.search("['\u2018-\u201b]", word) for word in words)
+    return all(
+        printable(word) == word and not re.search("['\u2018-\u201b]", word) for word in words
+    )

@@ -90,7 +90,9 @@ def _describe_ranks(evidence: Evidence, kind: Failure, result: Explanation) -> N
     places = evidence.ranks.places(*kinds)
     if any(" " in place for place in places):
         shown = ", ".join(places[:_MOST_PLACES_SHOWN])
-        result.notes.append(f"The server names the ranks that failed {shown}. Its TP numbers may not be global ranks.")
+        result.notes.append(
+            f"The server names the ranks that failed {shown}. Its TP numbers may not be global ranks."
+        )
 
 
 def _describe_kernel(evidence: Evidence, result: Explanation) -> None:
@@ -109,7 +111,9 @@ def _describe_kernel(evidence: Evidence, result: Explanation) -> None:
     if kernel.locator and asserts.positions:
         lowest = sorted(asserts.positions)[:_MOST_POSITIONS_SHOWN]
         locator = kernel.locator
-        result.position = Position(locator.noun, lowest, len(asserts.positions), locator.exact, locator.meaning)
+        result.position = Position(
+            locator.noun, lowest, len(asserts.positions), locator.exact, locator.meaning
+        )
 
 
 def _describe_twin(twin: SeenTwin | None, result: Explanation) -> SeenTwin | None:
@@ -121,11 +125,15 @@ def _describe_twin(twin: SeenTwin | None, result: Explanation) -> SeenTwin | Non
     if sighting.frames:
         called = asserting_ops_in(raising_frame(sighting.frames))
         ops = [op for op in ops if op in called] or ops
-    result.cpu_twin = CpuTwin(printable(sighting.text), ops, error.value, error.bound, _blame(sighting))
+    result.cpu_twin = CpuTwin(
+        printable(sighting.text), ops, error.value, error.bound, _blame(sighting)
+    )
     if error.twin.caveat:
         result.notes.append(error.twin.caveat)
     if result.ops and not set(ops) & set(result.ops):
-        result.notes.append("The CPU's exception is from another op than the assert line: these may be two faults.")
+        result.notes.append(
+            "The CPU's exception is from another op than the assert line: these may be two faults."
+        )
         return None
     result.ops.sort(key=lambda op: op not in ops)
     return twin
@@ -140,13 +148,19 @@ def _describe_traceback(evidence: Evidence, twin: SeenTwin | None, result: Expla
         return
     if traceback is None:
         if evidence.lacks_first_traceback:
-            result.notes.append("The first traceback is cut off. Those chained to it only show the job cleaning up.")
+            result.notes.append(
+                "The first traceback is cut off. Those chained to it only show the job cleaning up."
+            )
         elif evidence.stacks.has_lost_frames:
-            result.notes.append("No error ends the log's traceback. Check that its lines are all there, in order.")
+            result.notes.append(
+                "No error ends the log's traceback. Check that its lines are all there, in order."
+            )
         return
     result.blamed = _blame(traceback)
     if traceback.is_cut:
-        result.notes.append("The traceback stops before its exception, so its innermost lines may be missing.")
+        result.notes.append(
+            "The traceback stops before its exception, so its innermost lines may be missing."
+        )
     if traceback.is_cut or not result.is_device_assert:
         return
     frame = raising_frame(traceback.frames)
@@ -161,7 +175,9 @@ def _describe_traceback(evidence: Evidence, twin: SeenTwin | None, result: Expla
         suspects = asserting_ops_in(frame)
         result.ops.sort(key=lambda op: op not in suspects)
     if result.in_notebook and result.blamed and _SETS_UP.search(result.blamed.source):
-        result.notes.append("After an assert, every CUDA call fails until a restart. An earlier cell may be at fault.")
+        result.notes.append(
+            "After an assert, every CUDA call fails until a restart. An earlier cell may be at fault."
+        )
 
 
 def _describe_causes(evidence: Evidence, twin: SeenTwin | None, result: Explanation) -> None:
@@ -173,13 +189,17 @@ def _describe_causes(evidence: Evidence, twin: SeenTwin | None, result: Explanat
         frames = evidence.traceback.frames if evidence.traceback else []
         is_exact = evidence.launch.blocking and result.traceback_misleading is False
         tiers = _cuda_tiers(evidence, result, frames, is_exact)
-        trail = Trail(frames, is_exact, next(iter(result.ops), None), None, evidence.warned_of_length)
+        trail = Trail(
+            frames, is_exact, next(iter(result.ops), None), None, evidence.warned_of_length
+        )
     is_server = bool(evidence.ranks.places("assert", "library"))
     trail = replace(trail, nan_metrics=evidence.metrics.names, has_server_ranks=is_server)
     result.causes, notes = rank_causes(tiers, trail)
     result.notes += notes
     if not _is_twin_alone(result):
-        result.causes.append(usual.ROCM_HARDWARE if "trap" in evidence.sightings else usual.HARDWARE)
+        result.causes.append(
+            usual.ROCM_HARDWARE if "trap" in evidence.sightings else usual.HARDWARE
+        )
 
 
 def _cuda_tiers(
@@ -209,20 +229,26 @@ def _describe_launch(evidence: Evidence, secrets: set[str], result: Explanation)
     result.launcher = launcher.name if launcher else None
     result.capture_command = evidence.launch.capture_command(secrets)
     if REDACTED in result.capture_command:
-        result.notes.append("The job's command held a secret. Put it back before you run the one below.")
+        result.notes.append(
+            "The job's command held a secret. Put it back before you run the one below."
+        )
     result.notes += evidence.launch.advice()
 
 
 def _remarks(evidence: Evidence, kind: Failure) -> list[str]:
     if kind == "assert" and "hardware" in evidence.sightings:
-        return ["The log also shows a hardware error, which can corrupt valid indices. Check the GPU."]
+        return [
+            "The log also shows a hardware error, which can corrupt valid indices. Check the GPU."
+        ]
     if kind == "trap":
         return [
             "ROCm prints this line for a device-side assert, often with nothing else. Other faults in a kernel print "
             "it too, such as code built for another GPU. Despite its wording, it does not show faulty hardware."
         ]
     if kind == "peer":
-        return ["This process only lost a peer. The cause is in the log of the rank that died first."]
+        return [
+            "This process only lost a peer. The cause is in the log of the rank that died first."
+        ]
     return []
 
 
@@ -250,4 +276,6 @@ def _blame(sighting: Sighting) -> Blame | None:
 
 
 def _place(frame: Frame) -> Place:
-    return Place(printable(frame.file), frame.line, printable(frame.source), printable(frame.function))
+    return Place(
+        printable(frame.file), frame.line, printable(frame.source), printable(frame.function)
+    )

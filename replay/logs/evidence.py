@@ -26,25 +26,50 @@ from .statements import EXCEPTION_NAME, split_statements
 from .tracebacks import Traceback, cut_off_frames, locate
 
 _FRAME_KEYWORDS = (
-    *("traceback", 'file "', "cell in", ".py in", ".py: in", ".py:, in", ".py:: in", "-> ", ">   ", "❱"),
+    *(
+        "traceback",
+        'file "',
+        "cell in",
+        ".py in",
+        ".py: in",
+        ".py:, in",
+        ".py:: in",
+        "-> ",
+        ">   ",
+        "❱",
+    ),
     *("error:", "exception", ".cu", "block:"),
 )
 _TWIN_KEYWORDS = ("out of range", "out of bounds")
-_LAUNCHER_KEYWORDS = [(keyword, launcher) for launcher in LAUNCHERS for keyword in launcher.keywords]
+_LAUNCHER_KEYWORDS = [
+    (keyword, launcher) for launcher in LAUNCHERS for keyword in launcher.keywords
+]
 _SIEVE = Sieve(
     (
-        *(*_FRAME_KEYWORDS, *_TWIN_KEYWORDS, *failures.KEYWORDS, *command.KEYWORDS, *causes.KEYWORDS),
+        *(
+            *_FRAME_KEYWORDS,
+            *_TWIN_KEYWORDS,
+            *failures.KEYWORDS,
+            *command.KEYWORDS,
+            *causes.KEYWORDS,
+        ),
         *(keyword for keyword, _ in _LAUNCHER_KEYWORDS),
     )
 )
 _EXCEPTION = re.compile(rf"\s*(?P<name>{EXCEPTION_NAME}|KeyboardInterrupt|StopIteration)(?::|\s*$)")
 # An exception's class can have any name, so after a frame any unindented "Name: message" is one.
-_CUSTOM_EXCEPTION = re.compile(r"(?P<name>(?:[a-z_][\w.]{0,100}\.)?[A-Z][a-z]\w{0,60}[A-Z]\w{1,60}): ")
+_CUSTOM_EXCEPTION = re.compile(
+    r"(?P<name>(?:[a-z_][\w.]{0,100}\.)?[A-Z][a-z]\w{0,60}[A-Z]\w{1,60}): "
+)
 _NOT_THE_JOBS_ERROR = re.compile("|".join((*OWN_ERRORS, "KeyboardInterrupt")))
-_PASSES_ON = re.compile(r"Caught \w{1,100} in (?:replica|DataLoader worker)|failed in the TorchScript interpreter")
+_PASSES_ON = re.compile(
+    r"Caught \w{1,100} in (?:replica|DataLoader worker)|failed in the TorchScript interpreter"
+)
 _HEADING = re.compile(r"Traceback (?:of TorchScript(?:, original code)? )?\(most recent call l")
 _IGNORED_TRACEBACK = re.compile("Exception ignored|--- Logging error")
-_CHAINS = re.compile("During handling of the above exception|The above exception was the direct cause")
+_CHAINS = re.compile(
+    "During handling of the above exception|The above exception was the direct cause"
+)
 _LONGEST_QUOTE = 400
 _LINES_LOOKED_BACK = 24
 _LONGEST_RECENT = 1000
@@ -154,7 +179,9 @@ class Evidence:
         if self._read_assert(speaker, text):
             return
         lowered = text.lower()
-        launchers = {launcher.name: launcher for word, launcher in _LAUNCHER_KEYWORDS if word in lowered}.values()
+        launchers = {
+            launcher.name: launcher for word, launcher in _LAUNCHER_KEYWORDS if word in lowered
+        }.values()
         self.ranks.observe(speaker, text, launchers)
         exception = _EXCEPTION.match(text)
         if exception is None and self.stacks.has_frames(speaker):
@@ -175,7 +202,9 @@ class Evidence:
         if self.asserts.count == 1:
             whole = self.asserts.first_text
             self.sightings["assert"] = self._sighting(speaker, whole, len(whole))
-        if not line.opens_statement:  # the driver writes past Python, so the line's tag belongs to another writer
+        if (
+            not line.opens_statement
+        ):  # the driver writes past Python, so the line's tag belongs to another writer
             speaker = speaker._replace(rank=None, place="")
         self.ranks.report("assert", speaker)
         return True
@@ -210,17 +239,27 @@ class Evidence:
             self._chaining.add(speaker)
         if _IGNORED_TRACEBACK.search(text):
             self._ignoring = speaker
-        self.warned_of_length = self.warned_of_length or causes.LENGTH_WARNING.search(text) is not None
+        self.warned_of_length = (
+            self.warned_of_length or causes.LENGTH_WARNING.search(text) is not None
+        )
         xids = failures.find_xids(text)
         self.xids.update(xids)
-        symptom = Symptom("hardware", 0) if failures.HARDWARE_XIDS.intersection(xids) else failures.classify(text)
+        symptom = (
+            Symptom("hardware", 0)
+            if failures.HARDWARE_XIDS.intersection(xids)
+            else failures.classify(text)
+        )
         if symptom is None:
             self._read_caught_twin(speaker, text)
             return
         sighting = self._sighting(speaker, text, symptom.column)
-        if follows and follows.text.endswith(":"):  # the exception's message starts on the next line
+        if follows and follows.text.endswith(
+            ":"
+        ):  # the exception's message starts on the next line
             sighting.frames, sighting.speaker = follows.frames, follows.speaker
-        elif symptom.kind == "assert" and text.lstrip().startswith("CUDA error"):  # pastes lose the exception's name
+        elif symptom.kind == "assert" and text.lstrip().startswith(
+            "CUDA error"
+        ):  # pastes lose the exception's name
             sighting.frames = list(self.stacks.end(speaker).frames)
         self._record(symptom.kind, sighting)
 
@@ -244,7 +283,11 @@ class Evidence:
 
     def _read_caught_twin(self, speaker: Speaker, text: str) -> None:
         """A server or a loop that catches the exception prints only its message."""
-        if self.twin is None and any(word in text for word in _TWIN_KEYWORDS) and (twin := identify_twin(text)):
+        if (
+            self.twin is None
+            and any(word in text for word in _TWIN_KEYWORDS)
+            and (twin := identify_twin(text))
+        ):
             sighting = self._sighting(speaker, text, 0)
             self._keep_twin(twin, sighting)
             if "exception" not in self.sightings:
@@ -267,17 +310,27 @@ class Evidence:
 
     def _keep_abandoned(self, traceback: Traceback) -> None:
         error = self._error_without_frames or self.sightings.get("assert")
-        if error is None or self._abandoned_traceback or all(frame.is_plumbing for frame in traceback.frames):
+        if (
+            error is None
+            or self._abandoned_traceback
+            or all(frame.is_plumbing for frame in traceback.frames)
+        ):
             return
         # Some programs print the error and then its frames, with no heading.
         is_whole = error is self._error_without_frames and not traceback.has_heading
         frames = list(traceback.frames)
-        self._abandoned_traceback = Sighting(error.text, error.speaker, error.order, self._file, frames, not is_whole)
+        self._abandoned_traceback = Sighting(
+            error.text, error.speaker, error.order, self._file, frames, not is_whole
+        )
 
     def _record(self, kind: Failure, sighting: Sighting, is_chained: bool = False) -> None:
         self.ranks.report(kind, sighting.speaker, sighting.text)
         first = self.sightings.setdefault(kind, sighting)
-        if kind == "exception" and not is_chained and (first.speaker, first.file) == (sighting.speaker, sighting.file):
+        if (
+            kind == "exception"
+            and not is_chained
+            and (first.speaker, first.file) == (sighting.speaker, sighting.file)
+        ):
             self.sightings[kind] = sighting  # the process outlived its earlier exception
         if not sighting.frames:
             if kind == "assert":
@@ -287,16 +340,27 @@ class Evidence:
         elif kind in ("assert", "library"):
             self._without_frames.discard(sighting.speaker)
             known = self._cuda_traceback
-            is_fuller = known is not None and _is_pasted(known.frames) and not _is_pasted(sighting.frames)
+            is_fuller = (
+                known is not None and _is_pasted(known.frames) and not _is_pasted(sighting.frames)
+            )
             if known is None or (is_fuller and not is_chained):
                 self._cuda_traceback = sighting
-        elif self.asserts.count and kind not in ("peer", "timeout") and failures.names_device(sighting.text):
+        elif (
+            self.asserts.count
+            and kind not in ("peer", "timeout")
+            and failures.names_device(sighting.text)
+        ):
             self._device_traceback = self._device_traceback or sighting
 
-    def _sighting(self, speaker: Speaker, text: str, column: int, frames: Sequence[Frame] = ()) -> Sighting:
+    def _sighting(
+        self, speaker: Speaker, text: str, column: int, frames: Sequence[Frame] = ()
+    ) -> Sighting:
         self._sighted += 1
         # In a flattened log, PyTorch's standard advice trails the error.
-        text = text[:column] + re.split(" CUDA kernel errors might| Search for .?cuda", text[column:], maxsplit=1)[0]
+        text = (
+            text[:column]
+            + re.split(" CUDA kernel errors might| Search for .?cuda", text[column:], maxsplit=1)[0]
+        )
         start = max(0, min(column - _LONGEST_QUOTE // 2, len(text) - _LONGEST_QUOTE))
         quote = text[start : start + _LONGEST_QUOTE].strip()
         if start and not text[start - 1].isspace() and " " in quote[: column - start]:

@@ -24,7 +24,9 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def _behind(error: BaseException) -> Iterator[BaseException]:
-    members = [item for argument in error.args if type(argument) in (list, tuple) for item in argument]  # of a group
+    members = [
+        item for argument in error.args if type(argument) in (list, tuple) for item in argument
+    ]  # of a group
     for earlier in (error.__cause__, error.__context__, *members):
         if isinstance(earlier, BaseException):
             yield earlier
@@ -35,5 +37,7 @@ def _one_traceback(error: BaseException, name_file: Callable[[str], str]) -> str
     for frame in frames:
         frame.filename = name_file(frame.filename)
     # Not str(error): an argument may be a tensor, and printing one reads the device.
-    message = " ".join(str(argument) for argument in error.args if type(argument) in (str, int, float))
+    message = " ".join(
+        str(argument) for argument in error.args if type(argument) in (str, int, float)
+    )
     return f"Traceback (most recent call last):\n{''.join(frames.format())}{type(error).__name__}: {message}\n\n"

@@ -9,7 +9,9 @@ from ..cuda.usual_causes import Cause
 
 SCHEMA = 1
 
-Ended = Literal["assert", "hardware", "illegal-access", "out-of-memory", "time-limit", "timeout", "exception"]
+Ended = Literal[
+    "assert", "hardware", "illegal-access", "out-of-memory", "time-limit", "timeout", "exception"
+]
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,12 @@ class Blame:
     error: str
     function: str = ""
     inside: Place | None = None  # the library's line that raised, if this one only called it
-    user: Place | None = None  # the innermost line outside installed packages, if this one is in one
-    callers: list[Place] = field(default_factory=list)  # the user's and the model's other lines, innermost first
+    user: Place | None = (
+        None  # the innermost line outside installed packages, if this one is in one
+    )
+    callers: list[Place] = field(
+        default_factory=list
+    )  # the user's and the model's other lines, innermost first
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,9 @@ class Explanation:
     ops: list[str] = field(default_factory=list)
     traceback_misleading: bool | None = None
     ranks: list[int] | None = None
-    ranks_from_launcher: bool = False  # the failure's own lines had no rank, so the launcher's summary was used
+    ranks_from_launcher: bool = (
+        False  # the failure's own lines had no rank, so the launcher's summary was used
+    )
     failure: Ended | None = None
     failure_line: str | None = None
     may_hide_assert: bool = False  # an error of the kind that an assert causes, but no sign of one

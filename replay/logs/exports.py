@@ -24,7 +24,9 @@ _OBJECT_LINE = re.compile(r'(?P<prefix>[^{"]{0,200}?)[,\[]?(?P<json>\{ ?".*\})[ 
 _MEMBER_LINE = re.compile(r'\s*(?P<json>"[^"\\]{1,100}" ?: ?(?:".*"|[-+.\w]{1,40})),?\s*')
 _ITEM_LINE = re.compile(r'\s+(?P<json>".*\\n"),?\s*')
 _PUNCTUATION_LINE = re.compile(r'\s*(?:"[^"\\]{1,100}" ?: ?[\[{]|[\]}],?|[\[{])\s*')
-_LOGFMT_LINE = re.compile(r'(?:\w{1,40}=\S{0,200} ){1,20}(?:msg|message)=(?P<json>"[^"\\]*(?:\\.[^"\\]*)*").*')
+_LOGFMT_LINE = re.compile(
+    r'(?:\w{1,40}=\S{0,200} ){1,20}(?:msg|message)=(?P<json>"[^"\\]*(?:\\.[^"\\]*)*").*'
+)
 _TRAILING_COMMA = re.compile(r", ?\}$")
 _QUOTED_FRAME = re.compile(r'([,;\t])" *(?:\[rank\d+\]: *)?File ""')
 _CRASH = re.compile(r"Traceback \(most|\] Assertion ")
@@ -118,7 +120,9 @@ def _table_layout(head: str) -> tuple[str, list[str]] | None:
     for line in head.split("\n", _HEADER_LINES)[:_HEADER_LINES]:
         for delimiter in _DELIMITERS:
             names = [name.strip('" ') for name in line.split(delimiter)]
-            is_header = len(names) > 1 and all(re.fullmatch(r"[\w@.() -]{0,60}", name) for name in names)
+            is_header = len(names) > 1 and all(
+                re.fullmatch(r"[\w@.() -]{0,60}", name) for name in names
+            )
             if is_header and any(map(is_message_name, names)):
                 return delimiter, [plain_name(name) for name in names]
     if frame := _QUOTED_FRAME.search(head):
@@ -127,7 +131,11 @@ def _table_layout(head: str) -> tuple[str, list[str]] | None:
 
 
 def _rows(blocks: Iterable[str], delimiter: str, names: list[str]) -> Iterator[Record]:
-    lines = (f"{line}\n" for block in blocks for line in block.removesuffix("\n").replace("\0", "").split("\n"))
+    lines = (
+        f"{line}\n"
+        for block in blocks
+        for line in block.removesuffix("\n").replace("\0", "").split("\n")
+    )
     rows = csv.reader(lines, delimiter=delimiter)
     while True:
         try:
@@ -137,7 +145,9 @@ def _rows(blocks: Iterable[str], delimiter: str, names: list[str]) -> Iterator[R
         except csv.Error:  # an enormous field; the reader goes on with the next line
             continue
         if not names:
-            yield Record([(f"column {at}", value) for at, value in enumerate(row)], delimiter.join(row))
+            yield Record(
+                [(f"column {at}", value) for at, value in enumerate(row)], delimiter.join(row)
+            )
         elif len(row) == len(names):
             yield Record(list(zip(names, row)))
         else:

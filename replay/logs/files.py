@@ -21,7 +21,8 @@ _NOT_LOGS = re.compile(
 _NOT_LOG_FOLDERS = ("__pycache__", "site-packages", "node_modules")
 _RANK_IN_PATH = [re.compile(launcher.log_path) for launcher in LAUNCHERS if launcher.log_path] + [
     re.compile(
-        r"(?<![a-z])(?<!node.)(?<!lora.)rank[-_.]?(?P<label>\d{1,7})(?!\d)[^/]*(?:/std\w+[^/]*)?$", re.IGNORECASE
+        r"(?<![a-z])(?<!node.)(?<!lora.)rank[-_.]?(?P<label>\d{1,7})(?!\d)[^/]*(?:/std\w+[^/]*)?$",
+        re.IGNORECASE,
     )
 ]
 
@@ -34,7 +35,9 @@ def find_logs(paths: Iterable[Path]) -> list[Path]:
         for file in files:
             found.setdefault(os.path.realpath(file), file)
             if len(found) > MOST_FILES:
-                raise ReplayError(f"{path} brings the files to more than {MOST_FILES}. Name the job's own logs.")
+                raise ReplayError(
+                    f"{path} brings the files to more than {MOST_FILES}. Name the job's own logs."
+                )
     return list(found.values())
 
 
@@ -48,7 +51,9 @@ def label_in(path: Path) -> int | None:
 
 def _files_under(folder: Path) -> Iterator[Path]:
     for root, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _NOT_LOG_FOLDERS)
+        folders[:] = sorted(
+            name for name in folders if not name.startswith(".") and name not in _NOT_LOG_FOLDERS
+        )
         for name in sorted(names):
             path = Path(root, name)
             if not name.startswith(".") and not _NOT_LOGS.search(name) and os.path.isfile(path):

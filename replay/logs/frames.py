@@ -17,7 +17,9 @@ _CHECKOUT = re.compile(
     r"|deepspeed/runtime/|replay/record/)"
 )
 _INSTALLED = re.compile(r".*(?:site|dist)-packages/")
-_STANDARD = re.compile(r"/lib(?:64)?/python\d|^\w:/.*/[Ll]ib/(?:\w+/){0,2}\w+\.py$|/bin/[\w-]+$|\.exe/")
+_STANDARD = re.compile(
+    r"/lib(?:64)?/python\d|^\w:/.*/[Ll]ib/(?:\w+/){0,2}\w+\.py$|/bin/[\w-]+$|\.exe/"
+)
 _GENERATED = re.compile(r"^<(?!ipython|stdin|cell|command)|torchinductor_")
 _NOTEBOOK_CELL = re.compile(r"^(?:Cell|Input) In|ipython-input|ipykernel_\d|^<command-\d")
 

@@ -10,7 +10,9 @@ _NAME_BEFORE = re.compile(
     r"(?<![\w/.-])(?P<name>[A-Za-z][\w/.-]{0,60})(?P<separator>['\"]? ?[:=] *['\"]?| +(?:is )?)(?:tensor\(\[?)?-?$"
 )
 _USUAL_METRIC = re.compile(r"loss|norm|ppl|perplexity|reward|entropy", re.IGNORECASE)
-_SETTING = re.compile(r"missing|fill|default|value|best|error|exception|warning|^na_", re.IGNORECASE)
+_SETTING = re.compile(
+    r"missing|fill|default|value|best|error|exception|warning|^na_", re.IGNORECASE
+)
 _CRASH = re.compile(r"\] Assertion |CUDA error: ")
 _NUMBER_AFTER = re.compile(r"['\"]? ?[:= ] *['\"]?(?:tensor\(\[?)?-?\.?\d")
 _LOOKED_BACK = 90
@@ -37,7 +39,9 @@ class NanMetrics:
                 if name := _name_of(block, nan):
                     last_nan[name] = nan.end()
         names = dict.fromkeys([*self.names, *last_nan])
-        self.names = [name for name in names if not _recovers(name, block, last_nan.get(name, 0))][:_MOST_NAMES]
+        self.names = [name for name in names if not _recovers(name, block, last_nan.get(name, 0))][
+            :_MOST_NAMES
+        ]
 
     def end_file(self) -> None:
         """Metrics are often in stdout, and the crash in stderr."""
@@ -47,7 +51,9 @@ class NanMetrics:
 def _name_of(block: str, nan: re.Match[str]) -> str | None:
     if block[nan.end() : nan.end() + 1].isalnum() or block.startswith("_", nan.end()):
         return None
-    found = _NAME_BEFORE.search(block[max(nan.start() - _LOOKED_BACK, 0) : nan.start()].rpartition("\n")[2])
+    found = _NAME_BEFORE.search(
+        block[max(nan.start() - _LOOKED_BACK, 0) : nan.start()].rpartition("\n")[2]
+    )
     if found is None or _SETTING.search(found["name"]):
         return None
     is_assigned = ":" in found["separator"] or "=" in found["separator"]

@@ -12,7 +12,8 @@ from .files import label_in
 
 # grep writes ":" after a line that matches, and "-" after one of its context.
 _NAMED = re.compile(
-    r"^(?P<file>[^\s:]{1,300}?\.(?:log|out|err|txt)(?:\.\d{1,3})?)(?P<mark>[:-])(?:\d{1,10}(?P=mark))?", re.MULTILINE
+    r"^(?P<file>[^\s:]{1,300}?\.(?:log|out|err|txt)(?:\.\d{1,3})?)(?P<mark>[:-])(?:\d{1,10}(?P=mark))?",
+    re.MULTILINE,
 )
 _PREFIXES = (
     re.compile(r"^(?P<file>)(?P<line>\d{1,10})[:-]", re.MULTILINE),
@@ -40,11 +41,17 @@ def without_numbers(chunks: Iterable[str]) -> Iterator[str]:
 
 def _prefix_of(head: str) -> re.Pattern[str] | None:
     """A pasted command may come first, and a progress bar's redrawn lines have no number."""
-    lines = [line for line in head.split("\n", _EXAMINED_LINES)[:_EXAMINED_LINES] if line.strip("- ")]
+    lines = [
+        line for line in head.split("\n", _EXAMINED_LINES)[:_EXAMINED_LINES] if line.strip("- ")
+    ]
     for pattern in _PREFIXES:
         found = [match for line in lines if (match := pattern.match(line))]
         starts_so = any(map(pattern.match, lines[:2]))
-        if starts_so and len(found) >= max(2, len(lines) / 4) and (pattern is _NAMED or _count_up(found)):
+        if (
+            starts_so
+            and len(found) >= max(2, len(lines) / 4)
+            and (pattern is _NAMED or _count_up(found))
+        ):
             return pattern
     return None
 
@@ -55,7 +62,11 @@ def _count_up(found: list[re.Match[str]]) -> bool:
     if all(rest.startswith(" ") and not _TASK_LABEL.match(rest) for rest in rests):
         return False
     places = [(match["file"], int(match["line"])) for match in found]
-    steps = [later[1] > earlier[1] for earlier, later in itertools.pairwise(places) if earlier[0] == later[0]]
+    steps = [
+        later[1] > earlier[1]
+        for earlier, later in itertools.pairwise(places)
+        if earlier[0] == later[0]
+    ]
     return bool(steps) and sum(steps) >= 0.9 * len(steps)
 
 

@@ -29,7 +29,9 @@ def oldest_first(blocks: Iterable[str]) -> Iterator[str]:
     rest = iter(blocks)
     held: list[bytes] = []
     is_newest_first = _examine(rest, held)
-    whole = itertools.chain((zlib.decompress(packed).decode(errors="surrogatepass") for packed in held), rest)
+    whole = itertools.chain(
+        (zlib.decompress(packed).decode(errors="surrogatepass") for packed in held), rest
+    )
     if not is_newest_first:
         yield from whole
         return

@@ -12,8 +12,12 @@ from typing import NamedTuple
 _DEBRIS = r"(?:[^\x00-\x7f]|[?|]|\\u[\da-f]{4}|\\x[\da-f]{2})"
 _RIGHT_BORDER = re.compile(rf"{_DEBRIS}{{1,6}}")
 _HEADER = re.compile(r"(?P<file>\S.{0,400}?):(?P<line>\d{1,7}) ?in ?(?P<function>[\w.<>]{1,200})")
-_CODE = re.compile(rf" *(?:(?:{_DEBRIS}{{1,6}}|>) *)?(?P<line>\d{{1,7}})(?: (?: *{_DEBRIS}{{1,6}})*(?P<source>.*))?")
-_LOCALS = re.compile(rf"  {_DEBRIS}.*| {_DEBRIS}{{8}}.*")  # a second panel, to the right of the code
+_CODE = re.compile(
+    rf" *(?:(?:{_DEBRIS}{{1,6}}|>) *)?(?P<line>\d{{1,7}})(?: (?: *{_DEBRIS}{{1,6}})*(?P<source>.*))?"
+)
+_LOCALS = re.compile(
+    rf"  {_DEBRIS}.*| {_DEBRIS}{{8}}.*"
+)  # a second panel, to the right of the code
 _INNER_PANEL = re.compile(rf"{_DEBRIS}+(?: |$)|\+-")
 _LONGEST_ROW = 600
 
@@ -48,7 +52,9 @@ def code_in(body: str) -> Code | None:
     if found is None:
         return None
     source = _LOCALS.sub("", (found["source"] or "").strip())
-    return Code(int(found["line"]), source.strip(), body.startswith("❱"), not body.lstrip()[0].isdigit())
+    return Code(
+        int(found["line"]), source.strip(), body.startswith("❱"), not body.lstrip()[0].isdigit()
+    )
 
 
 class Panel:

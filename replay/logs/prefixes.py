@@ -17,7 +17,9 @@ class Speaker(NamedTuple):
     """The process behind a statement, as far as the line's prefixes tell."""
 
     rank: int | None = None  # the global rank
-    label: int | None = None  # a Slurm task, a local rank or a server's rank: the global rank only in some jobs
+    label: int | None = (
+        None  # a Slurm task, a local rank or a server's rank: the global rank only in some jobs
+    )
     process: str = ""  # a pid, a pod or a host
     place: str = ""  # a server's position on each of its parallel axes, such as "PP1 TP4"
 
@@ -41,7 +43,9 @@ _KNOWN_FORMS = (
 # A pattern cannot use a group's name twice, so each gets its form's number.
 _KNOWN = re.compile(
     " {0,8}(?:"
-    + "|".join(re.sub(r"\(\?P<(\w+)>", rf"(?P<\1_{at}>", form) for at, form in enumerate(_KNOWN_FORMS))
+    + "|".join(
+        re.sub(r"\(\?P<(\w+)>", rf"(?P<\1_{at}>", form) for at, form in enumerate(_KNOWN_FORMS)
+    )
     + ") ?"
 )
 
@@ -56,7 +60,9 @@ _ANCHOR = re.compile(
     r"|(?<!\S)[^\sA-Za-z]{4,1000} Traceback \(most recent call last\) [^\sA-Za-z]{4}"  # the top of rich's panel
     r"|(?<!\S)[^\x00-\x7f]{1,3} \S{1,400}\.py:\d{1,7} in "  # a frame in a panel that lost its top
 )
-_CONTENT = re.compile(r"Error\b|Exception\b|Assertion|Traceback|File \"|CUDA error|, in \S|\d%\||-> ")
+_CONTENT = re.compile(
+    r"Error\b|Exception\b|Assertion|Traceback|File \"|CUDA error|, in \S|\d%\||-> "
+)
 _PARTS = re.compile(r"\w+| +|.")
 _LONGEST_PREFIX = 300
 _MOST_SHAPES = 8
@@ -74,7 +80,9 @@ class Prefixes:
         if end > at:
             speaker, at = read_known(line, end, _named_in(line[at:end], speaker))
         # A heading comes before the first frame, so a tag may still be behind a prefix that is not yet learned.
-        if not speaker.is_numbered and (tag := _TAGGED_HEADING.search(line, at, at + _LONGEST_PREFIX)):
+        if not speaker.is_numbered and (
+            tag := _TAGGED_HEADING.search(line, at, at + _LONGEST_PREFIX)
+        ):
             speaker = _named_in(tag["tag"], speaker)
         return speaker, at
 
@@ -87,7 +95,12 @@ class Prefixes:
         return max(ends)
 
     def _learn(self, line: str, at: int) -> None:
-        if "File " not in line and "Cell In" not in line and "Traceback" not in line and ".py:" not in line:
+        if (
+            "File " not in line
+            and "Cell In" not in line
+            and "Traceback" not in line
+            and ".py:" not in line
+        ):
             return
         anchor = _ANCHOR.search(line, at, at + _LONGEST_PREFIX + 1200)
         if anchor is None or anchor.start() - at > _LONGEST_PREFIX:

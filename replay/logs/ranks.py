@@ -26,7 +26,9 @@ class Ranks:
         self._anonymous_reports: Counter[Failure] = Counter()
         self._rank_of_process: dict[str, int | None] = {}  # None: it speaks for several ranks
         self._labels_are_ranks = True
-        self._quoted: tuple[Speaker, int] | None = None  # a launcher, and the rank whose error it is repeating
+        self._quoted: tuple[Speaker, int] | None = (
+            None  # a launcher, and the rank whose error it is repeating
+        )
         self._exited: set[int] = set()
         self._exited_labels: set[int] = set()
         self._root_cause: int | None = None

@@ -69,10 +69,14 @@ def explain_paths(paths: Iterable[str | os.PathLike[str]]) -> Explanation:
         raise ReplayError(
             f"there is no text log in {_some(named)}. Pass the job's output, or use `replay diagnose` for a capture."
         )
-    return conclude(evidence, [_summary(evidence, len(files) - len(skipped), skipped), *notes[:_MOST_NAMED]])
+    return conclude(
+        evidence, [_summary(evidence, len(files) - len(skipped), skipped), *notes[:_MOST_NAMED]]
+    )
 
 
-def _read(evidence: Evidence, stream: IO[bytes], name: str, notes: list[str], label: int | None = None) -> None:
+def _read(
+    evidence: Evidence, stream: IO[bytes], name: str, notes: list[str], label: int | None = None
+) -> None:
     text = without_numbers(read_text(stream, name, notes.append))
     evidence.read_file(oldest_first(unwrap(text, notes.append)), name, label)
 
@@ -86,7 +90,9 @@ def _opened(path: Path) -> Iterator[tuple[IO[bytes], str]]:
             with open(path, "rb") as stream:
                 yield stream, str(path)
     except OSError as error:
-        raise ReplayError(f"cannot read {path}: {error.strerror}. Check the path, or pipe the log to `-`.") from None
+        raise ReplayError(
+            f"cannot read {path}: {error.strerror}. Check the path, or pipe the log to `-`."
+        ) from None
 
 
 def _summary(evidence: Evidence, read: int, skipped: list[Path]) -> str:

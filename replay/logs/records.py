@@ -12,13 +12,26 @@ from ..cuda import failures
 
 Field = tuple[str, str]  # a name and a value
 
-_MESSAGE_NAMES = ("log", "message", "msg", "textpayload", "line", "data", "text", "body", "content", "raw")
+_MESSAGE_NAMES = (
+    "log",
+    "message",
+    "msg",
+    "textpayload",
+    "line",
+    "data",
+    "text",
+    "body",
+    "content",
+    "raw",
+)
 _TRACEBACK_NAMES = ("exc_info", "exception")
 _RANK_NAMES = ("rank", "global_rank")
 _PROCESS_NAMES = ("pod", "pod_name", "logstream", "logstreamname", "pid")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9]")
 _TIME_NAME = re.compile(r"time|^ts$|^date")
-_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.,]{0,13} ?(?:Z|UTC|[+-][\d:]{4,5})?|\d{1,19}(?:\.\d{1,9})?")
+_TIME = re.compile(
+    r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.,]{0,13} ?(?:Z|UTC|[+-][\d:]{4,5})?|\d{1,19}(?:\.\d{1,9})?"
+)
 _TRACEBACK = re.compile(r'Traceback \(most|File "|Assertion |Error: |Exception: ')
 _KEYWORDS = ("traceback", 'file "', "error: ", "exception: ", *failures.KEYWORDS)
 _LONGEST_PARSED = 4096
@@ -71,14 +84,20 @@ def _leaves(value: object, name: str, depth: int) -> Iterator[tuple[str, object]
 class RecordReader:
     def __init__(self) -> None:
         self._text_names = {*_MESSAGE_NAMES, *_TRACEBACK_NAMES}
-        self.is_newest_first: bool | None = None  # None until the times of some messages have differed
+        self.is_newest_first: bool | None = (
+            None  # None until the times of some messages have differed
+        )
 
     def text_of(self, records: Iterable[Record]) -> str:
         """Return the lines that a run of records holds, oldest first."""
         batch = list(records)
         self._learn(batch)
         if self.is_newest_first is None:
-            messages = [record for record in batch if any(name in self._text_names for name, _ in record.fields)]
+            messages = [
+                record
+                for record in batch
+                if any(name in self._text_names for name, _ in record.fields)
+            ]
             self.is_newest_first = _is_newest_first(messages)
         if self.is_newest_first:
             batch.reverse()
@@ -86,22 +105,37 @@ class RecordReader:
 
     def _learn(self, records: list[Record]) -> None:
         """A field that has once shown a traceback or a failure holds the job's text, whatever its name."""
-        others = {field for record in records for field in record.fields if field[0] not in self._text_names}
+        others = {
+            field
+            for record in records
+            for field in record.fields
+            if field[0] not in self._text_names
+        }
         together = "\n".join(value for _, value in others).lower()
         present = [keyword for keyword in _KEYWORDS if keyword in together]
         for name, value in others:
             if len(self._text_names) >= _MOST_NAMES or not present:
                 return
-            worth_parsing = name not in self._text_names and any(keyword in value.lower() for keyword in present)
-            if worth_parsing and (_TRACEBACK.search(value) or failures.classify(value[:_LONGEST_PARSED])):
+            worth_parsing = name not in self._text_names and any(
+                keyword in value.lower() for keyword in present
+            )
+            if worth_parsing and (
+                _TRACEBACK.search(value) or failures.classify(value[:_LONGEST_PARSED])
+            ):
                 self._text_names.add(name)
 
     def _lines_of(self, record: Record) -> str:
-        texts = [value for name, value in record.fields if name in self._text_names and not _TIME.fullmatch(value)]
+        texts = [
+            value
+            for name, value in record.fields
+            if name in self._text_names and not _TIME.fullmatch(value)
+        ]
         if not texts:
             return f"{record.prefix}{record.raw}\n" if record.raw else ""
         prefix = record.prefix + _speaker_prefix(record.fields)
-        lines = (line for text in texts for line in text.rstrip("\r\n").replace("\r\n", "\n").split("\n"))
+        lines = (
+            line for text in texts for line in text.rstrip("\r\n").replace("\r\n", "\n").split("\n")
+        )
         return "".join(f"{prefix}{line}\n" for line in lines)
 
 

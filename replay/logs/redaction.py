@@ -6,7 +6,13 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from ..store.secrets import SHORTEST_SECRET, reads_as_words, redact, secrets_in_environment, secrets_in_text
+from ..store.secrets import (
+    SHORTEST_SECRET,
+    reads_as_words,
+    redact,
+    secrets_in_environment,
+    secrets_in_text,
+)
 from .explanation import Explanation
 
 

@@ -29,7 +29,9 @@ class Sieve:
         if len(line) <= 4 * _PIECE:
             return line
         starts = range(0, len(line), _PIECE)
-        flags = self.flag_lines("\n".join(line[start : start + _PIECE + _LONGEST_KEYWORD] for start in starts))
+        flags = self.flag_lines(
+            "\n".join(line[start : start + _PIECE + _LONGEST_KEYWORD] for start in starts)
+        )
         kept = []
         for at, start in enumerate(starts):
             is_needed = at == 0 or any(flags[at - 1 : at + 2])

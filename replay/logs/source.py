@@ -34,15 +34,23 @@ def read_text(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Iterat
         text = as_text(stream)
         head = text.read(_HEAD_CHARACTERS)
         if damage and not head:
-            raise ReplayError(f"{name} cannot be unpacked ({damage[0]}). Copy it again, or pass the plain log.")
+            raise ReplayError(
+                f"{name} cannot be unpacked ({damage[0]}). Copy it again, or pass the plain log."
+            )
         if not head and not has_hole:
-            raise NotALog(f"{name} is empty. CUDA prints to stderr: save it too, with `> job.log 2>&1`.")
+            raise NotALog(
+                f"{name} is empty. CUDA prints to stderr: save it too, with `> job.log 2>&1`."
+            )
         if _NOT_TEXT.match(magic) or _is_binary(head):
-            raise NotALog(f"{name} is binary data, not a log. Pass the job's output as text, plain or compressed.")
+            raise NotALog(
+                f"{name} is binary data, not a log. Pass the job's output as text, plain or compressed."
+            )
         yield head
         yield from iter(lambda: text.read(CHUNK_BYTES), "")
     if damage:
-        warn(f"The archive is cut short or damaged. Only the part of {name} before the damage was read.")
+        warn(
+            f"The archive is cut short or damaged. Only the part of {name} before the damage was read."
+        )
 
 
 def _skip_hole(stream: io.BufferedReader) -> bool:

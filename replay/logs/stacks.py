@@ -15,8 +15,12 @@ _ANNOUNCES = re.compile(r"(?:exception|error|fail).{0,200}:\s*$", re.IGNORECASE)
 
 
 class Stacks:
-    def __init__(self, on_frame: Callable[[Frame], None], on_abandoned: Callable[[Traceback], None]) -> None:
-        self.lines_to_watch = 0  # source lines hold no keyword, so for a while after a frame every line is read
+    def __init__(
+        self, on_frame: Callable[[Frame], None], on_abandoned: Callable[[Traceback], None]
+    ) -> None:
+        self.lines_to_watch = (
+            0  # source lines hold no keyword, so for a while after a frame every line is read
+        )
         self.has_lost_frames = False
         self._on_frame = on_frame
         self._on_abandoned = on_abandoned
@@ -89,6 +93,10 @@ def _speaks_for(logger: Speaker, speaker: Speaker) -> bool:
     """A logger tags only the first line of a message. Return whether the speaker may be the same one, untagged."""
     if logger == speaker or not logger.is_numbered:
         return False
-    is_untagged = speaker.rank is None and not speaker.place and speaker.label in (None, logger.label)
-    is_another_process = bool(speaker.process and logger.process) and speaker.process != logger.process
+    is_untagged = (
+        speaker.rank is None and not speaker.place and speaker.label in (None, logger.label)
+    )
+    is_another_process = (
+        bool(speaker.process and logger.process) and speaker.process != logger.process
+    )
     return is_untagged and not is_another_process

@@ -28,7 +28,8 @@ _BREAK = rf"""
 _PLAIN_BREAK = re.compile(_BREAK, re.VERBOSE)
 # "3: " inside a line is a Slurm label only if the line began with one; otherwise it is "Epoch 3: ".
 _LABELLED_BREAK = re.compile(
-    rf"{_BREAK}|(?<=[ ])(?=\d{{1,6}}:[ ]{{1,8}}(?:{_OPENINGS}|\S{{1,400}}:\d{{1,7}}:[ ]))", re.VERBOSE
+    rf"{_BREAK}|(?<=[ ])(?=\d{{1,6}}:[ ]{{1,8}}(?:{_OPENINGS}|\S{{1,400}}:\d{{1,7}}:[ ]))",
+    re.VERBOSE,
 )
 _INDENT = re.compile(r"[ ]*")
 
@@ -51,7 +52,9 @@ def split_statements(line: str, speaker: Speaker, start: int) -> Iterator[tuple[
             return
         if flattened:
             speaker = speaker._replace(rank=None)
-        if line.endswith("failed.", 0, end):  # the driver wrote that, so the logger's message was over
+        if line.endswith(
+            "failed.", 0, end
+        ):  # the driver wrote that, so the logger's message was over
             speaker = speaker._replace(place="")
         speaker, start = read_known(line, end, speaker)
 

@@ -21,11 +21,15 @@ _PLAIN_HEADERS = (
 )
 # After these come several lines, one of them marked.
 _LISTING_HEADERS = (
-    re.compile(rf"(?P<file>(?:Cell|Input) In ?\[\d{{1,7}}\])(?:, line (?P<line>\d{{1,7}}))?(?:, in {_FUNCTION})?"),
+    re.compile(
+        rf"(?P<file>(?:Cell|Input) In ?\[\d{{1,7}}\])(?:, line (?P<line>\d{{1,7}}))?(?:, in {_FUNCTION})?"
+    ),
     re.compile(rf'File (?P<file>[^"]{{1,400}}?):(?P<line>\d{{1,7}})(?:, in {_FUNCTION}|$)'),
     re.compile(rf"[│|] (?P<file>[^│|]{{1,400}}?):(?P<line>\d{{1,7}}) in {_FUNCTION}"),
     re.compile(rf"(?P<file>\S{{1,400}}\.py):(?P<line>\d{{1,7}}) in {_FUNCTION}$"),
-    re.compile(rf"(?P<file>\S{{1,400}}\.py|<(?:ipython-input|command)-[\w-]{{1,60}}>) in {_FUNCTION}"),
+    re.compile(
+        rf"(?P<file>\S{{1,400}}\.py|<(?:ipython-input|command)-[\w-]{{1,60}}>) in {_FUNCTION}"
+    ),
 )
 _CUT_HEADER = re.compile(r' *File "[^"]{0,400}(?:"[, line]{0,7}|", line \d{1,7}, ?i?)?')
 _ARROW = re.compile(r"(?:-{1,6}>|❱|[│|] >) {1,8}(?P<line>\d{1,7}) (?P<source>.*)")
@@ -71,7 +75,9 @@ class Traceback:
         if text.rstrip().endswith("~ <--- HERE"):
             self.frames[-1].source, self.frames[-1].marked = _tidy(previous), ""
             return True
-        return self._read_carets(text) or self._read_source(text) or self._read_listing(text.strip())
+        return (
+            self._read_carets(text) or self._read_source(text) or self._read_listing(text.strip())
+        )
 
     def _read_row(self, text: str) -> bool:
         body = row_body(text)
@@ -92,7 +98,9 @@ class Traceback:
             if header := pattern.match(stripped):
                 fields = header.groupdict("")
                 line = int(fields["line"]) if fields.get("line") else None
-                self._begin(Frame(fields["file"], line, fields["function"], _tidy(fields.get("source", ""))))
+                self._begin(
+                    Frame(fields["file"], line, fields["function"], _tidy(fields.get("source", "")))
+                )
                 if pattern in _PLAIN_HEADERS:
                     self._header_indent = _indent(text)
                 return True
@@ -104,7 +112,9 @@ class Traceback:
                 self._begin(Frame("", None, ""))
             frame = self.frames[-1]
             frame.line = int(arrow["line"])
-            frame.source = _tidy(f"{arrow['source']} ".partition(f" {frame.line + 1} ")[0].strip("│| "))
+            frame.source = _tidy(
+                f"{arrow['source']} ".partition(f" {frame.line + 1} ")[0].strip("│| ")
+            )
             return True
         if self._header_indent is None and (arrow := _PYTEST_ARROW.match(text)):
             self._begin(Frame("", None, "", _tidy(arrow["source"])))
@@ -125,7 +135,10 @@ class Traceback:
         frame, is_indented = self.frames[-1], _indent(text) > self._header_indent
         if is_indented or (self._header_indent == 0 and not frame.source):
             # What trailed both the header and this line is a table's next column.
-            frame.source, self._source_line = _tidy(text.rstrip().removesuffix(frame.source)), text[:_LONGEST_SOURCE]
+            frame.source, self._source_line = (
+                _tidy(text.rstrip().removesuffix(frame.source)),
+                text[:_LONGEST_SOURCE],
+            )
             self._header_indent = None
             return True
         # Either the source lost its indentation, or another writer came in between and it is still to come.
@@ -194,7 +207,9 @@ def is_code(text: str) -> bool:
             tree = ast.parse(text.strip())
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
-    if not tree.body or isinstance(tree.body[0], ast.AnnAssign):  # "loss: tensor(0.3)" is only a message
+    if not tree.body or isinstance(
+        tree.body[0], ast.AnnAssign
+    ):  # "loss: tensor(0.3)" is only a message
         return False
     return any(isinstance(node, (ast.Call, ast.Subscript)) for node in ast.walk(tree))
 

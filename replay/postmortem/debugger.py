@@ -32,23 +32,40 @@ from ..store.records import CallRecord, SourceLine
 from ..store.sources import sources_of
 from ..text import printable
 
-_NOT_REACHED = "the replay did not reach the fault in this process. Try `replay diagnose --pdb` in a terminal."
+_NOT_REACHED = (
+    "the replay did not reach the fault in this process. Try `replay diagnose --pdb` in a terminal."
+)
 _LAST_LINE = 1_000_000
 
 
 def debug_fault(investigation: Investigation) -> None:
     study = investigation.study
     if study is None:
-        raise ReplayError("no fault was reproduced, so there is no op to stop at. The diagnosis says what was checked.")
+        raise ReplayError(
+            "no fault was reproduced, so there is no op to stop at. The diagnosis says what was checked."
+        )
     fault, finding = study.fault, study.finding
     lines = sources_of(investigation.capture.rank(fault.batch.rank)).lines
-    names = {"op": finding.op, "bound": finding.bound, "value": finding.value, "position": finding.position}
-    if finding.unchecked:  # no replay stops at such an op, and its operand is known only as a part of the batch
+    names = {
+        "op": finding.op,
+        "bound": finding.bound,
+        "value": finding.value,
+        "position": finding.position,
+    }
+    if (
+        finding.unchecked
+    ):  # no replay stops at such an op, and its operand is known only as a part of the batch
         source = study.trace.source
-        entries, values = _recorded_frame(fault, torch.tensor(source.tensor.values) if source else None, lines)
-        hint = "It comes from the batch, so this frame holds only that and the DataLoader's `batch`."
+        entries, values = _recorded_frame(
+            fault, torch.tensor(source.tensor.values) if source else None, lines
+        )
+        hint = (
+            "It comes from the batch, so this frame holds only that and the DataLoader's `batch`."
+        )
     elif fault.recorded:
-        entries, values = _recorded_frame(fault, tensors_of(fault.recorded.blobs()).get("operand"), lines)
+        entries, values = _recorded_frame(
+            fault, tensors_of(fault.recorded.blobs()).get("operand"), lines
+        )
         hint = "It was recorded, not replayed, so this frame holds only that and the DataLoader's `batch`."
     elif fault.call:
         entries, values = _replayed_frames(investigation, fault, fault.call)
@@ -103,15 +120,25 @@ def _replayed_frames(
     """The model's frames at the op, without ours and torch's plumbing, and the operand."""
     rank = investigation.capture.rank(fault.batch.rank)
     model = rank.model(call.model or "")
-    request = Request(call, model.path, rank.number, investigation.capture.world_size, gpu=rank.info.gpu)
+    request = Request(
+        call, model.path, rank.number, investigation.capture.world_size, gpu=rank.info.gpu
+    )
     task, shadow = Task(request, call.blobs()), rebuild(model, investigation.trust)
     if fault.weights:
-        task.checkpoint = Checkpoint(fault.weights, model, investigation.trust, shadow.modules).for_call(call)
+        task.checkpoint = Checkpoint(
+            fault.weights, model, investigation.trust, shadow.modules
+        ).for_call(call)
     run = run_call(shadow, task, Guesses())
     if not isinstance(run.stopped_by, WouldAssert) or run.ledger.failed is None:
         raise ReplayError(_NOT_REACHED)
-    entries = [entry for entry in _entries(run.stopped_by.__traceback__) if not is_replay_frame(entry.tb_frame)]
-    models = [entry for entry in entries if not _is_torch(entry.tb_frame) or _is_forward(entry.tb_frame)]
+    entries = [
+        entry
+        for entry in _entries(run.stopped_by.__traceback__)
+        if not is_replay_frame(entry.tb_frame)
+    ]
+    models = [
+        entry for entry in entries if not _is_torch(entry.tb_frame) or _is_forward(entry.tb_frame)
+    ]
     return models or entries, {"operand": run.ledger.failed.operand}
 
 
@@ -120,8 +147,12 @@ def _recorded_frame(
 ) -> tuple[list[TracebackType], dict[str, Any]]:
     """A frame that stands at the user's line. Their code does not run."""
     file, number = split_place(fault.source or "") or ("the training loop", 1)
-    function = next((line.function for line in lines if (line.file, line.number) == (file, number)), "<module>")
-    code = compile("raise WouldAssert", file, "exec").replace(co_firstlineno=number, co_name=function)
+    function = next(
+        (line.function for line in lines if (line.file, line.number) == (file, number)), "<module>"
+    )
+    code = compile("raise WouldAssert", file, "exec").replace(
+        co_firstlineno=number, co_name=function
+    )
     values = {
         "operand": operand,
         "batch": recorded_values(fault.batch.fetches[0]) if fault.batch.fetches else None,
@@ -142,9 +173,16 @@ def _listings(lines: list[SourceLine]) -> dict[str, Any]:
     listings = {}
     for file, kept in by_file.items():
         linecache.checkcache(file)
-        if is_cell(file) or any(linecache.getline(file, number).rstrip() != text for number, text in kept.items()):
+        if is_cell(file) or any(
+            linecache.getline(file, number).rstrip() != text for number, text in kept.items()
+        ):
             listing = [f"{printable(kept.get(number, ''))}\n" for number in range(1, max(kept) + 1)]
-            listings[file] = (0, None, listing, file)  # without a time, the entry is never checked against a file
+            listings[file] = (
+                0,
+                None,
+                listing,
+                file,
+            )  # without a time, the entry is never checked against a file
     return listings
 
 

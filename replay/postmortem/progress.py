@@ -35,9 +35,13 @@ class _Display:
             self._advance, self._announced = None, True
             print(_announcement(progress.fault, left), file=sys.stderr, flush=True)
         if self._advance is None:
-            self._advance = self.bar.enter_context(progress_bar(f"Checking {counted(left, 'batch', 'batches')}"))
+            self._advance = self.bar.enter_context(
+                progress_bar(f"Checking {counted(left, 'batch', 'batches')}")
+            )
             self._done_before_the_bar = progress.done
-        self._advance(progress.done - self._done_before_the_bar, progress.total - self._done_before_the_bar)
+        self._advance(
+            progress.done - self._done_before_the_bar, progress.total - self._done_before_the_bar
+        )
 
 
 def _announcement(fault: Fault, left: int) -> str:
@@ -45,7 +49,9 @@ def _announcement(fault: Fault, left: int) -> str:
     how = "recorded a fault" if fault.recorded else "fails in replay"
     what = printable(fault.finding.describe())
     rest = counted(left, "more batch", "more batches")
-    return f"replay: rank {fault.batch.rank}, step {fault.batch.step} {how}: {what}. Checking {rest}."
+    return (
+        f"replay: rank {fault.batch.rank}, step {fault.batch.step} {how}: {what}. Checking {rest}."
+    )
 
 
 @contextlib.contextmanager

@@ -21,7 +21,15 @@ _MAX_TRACED, _MAX_SAMPLES_A_BATCH, _INPUTS_SHOWN = 64, 1 << 16, 6
 _IDENTITY_COLUMNS = ("rank", "step", "global_step", "phase")
 _FAULT_COLUMNS = ("op", "module", "value", "bound")
 _SAMPLE_COLUMNS = ("batch_row", "dataset_index", "stream_position", "source_index", "name")
-_INTEGERS = ("global_step", "samples", "batch_row", "dataset_index", "stream_position", "source_index", "bound")
+_INTEGERS = (
+    "global_step",
+    "samples",
+    "batch_row",
+    "dataset_index",
+    "stream_position",
+    "source_index",
+    "bound",
+)
 
 
 def table(rows: Sequence[Mapping[str, object]], columns: list[str]) -> pd.DataFrame:
@@ -33,7 +41,12 @@ def table(rows: Sequence[Mapping[str, object]], columns: list[str]) -> pd.DataFr
 
 
 def _identity(batch: Batch) -> dict[str, object]:
-    return {"rank": batch.rank, "step": batch.step, "global_step": batch.global_step, "phase": batch.phase}
+    return {
+        "rank": batch.rank,
+        "step": batch.step,
+        "global_step": batch.global_step,
+        "phase": batch.phase,
+    }
 
 
 def _first_tree(batch: Batch) -> Tree:
@@ -47,7 +60,9 @@ def batches_table(capture: Capture) -> pd.DataFrame:
     rows = []
     for batch in capture.batches:
         shapes = [f"{leaf.name} {list(leaf.shape)}" for leaf in leaves(_first_tree(batch))]
-        left_out = sum(call.left_out for call in batch.calls) + sum(fetch.left_out for fetch in batch.fetches)
+        left_out = sum(call.left_out for call in batch.calls) + sum(
+            fetch.left_out for fetch in batch.fetches
+        )
         rows.append(
             {
                 **_identity(batch),
@@ -64,7 +79,9 @@ def batches_table(capture: Capture) -> pd.DataFrame:
 def _features_table(batches: list[Batch]) -> pd.DataFrame:
     rows = [batch_features(batch) for batch in batches]
     features = dict.fromkeys(feature for row in rows for feature in row)
-    columns = {feature.name: _column(feature, [row.get(feature) for row in rows]) for feature in features}
+    columns = {
+        feature.name: _column(feature, [row.get(feature) for row in rows]) for feature in features
+    }
     return pd.DataFrame(columns, index=range(len(rows)))
 
 
@@ -84,7 +101,9 @@ def samples_table(capture: Capture, investigation: Investigation | None) -> pd.D
                 sample = identify(fetch, row)
                 is_culprit = _place_of(sample) in blamed[batch] if batch in blamed else None
                 rows.append({**_identity(batch), **vars(sample), "culprit": is_culprit})
-    return table(rows, [*_IDENTITY_COLUMNS, *_SAMPLE_COLUMNS, "culprit"]).astype({"culprit": "boolean"})
+    return table(rows, [*_IDENTITY_COLUMNS, *_SAMPLE_COLUMNS, "culprit"]).astype(
+        {"culprit": "boolean"}
+    )
 
 
 def _place_of(sample: SampleRef) -> _Place:
@@ -93,7 +112,9 @@ def _place_of(sample: SampleRef) -> _Place:
 
 def _culprits(investigation: Investigation) -> dict[Batch, set[_Place]]:
     """For the batches that are clean, and those whose fault was traced to its samples."""
-    blamed: dict[Batch, set[_Place]] = {v.batch: set() for v in investigation.verdicts if v.status == "clean"}
+    blamed: dict[Batch, set[_Place]] = {
+        v.batch: set() for v in investigation.verdicts if v.status == "clean"
+    }
     for fault in investigation.faults[:_MAX_TRACED]:
         if samples := investigation.study_of(fault).trace.samples:
             blamed[fault.batch] = set(map(_place_of, samples))
@@ -104,18 +125,33 @@ def bisection_table(investigation: Investigation) -> pd.DataFrame:
     """A row for each batch, and for a failing one a row for each sample that is to blame."""
     rows = []
     for verdict in investigation.verdicts:
-        row = {**_identity(verdict.batch), "status": verdict.status, **dict.fromkeys(_FAULT_COLUMNS)}
+        row = {
+            **_identity(verdict.batch),
+            "status": verdict.status,
+            **dict.fromkeys(_FAULT_COLUMNS),
+        }
         if verdict.fault:
             finding = verdict.fault.finding
-            row.update(op=finding.op, module=finding.module, value=spelled(finding.value), bound=finding.bound)
+            row.update(
+                op=finding.op,
+                module=finding.module,
+                value=spelled(finding.value),
+                bound=finding.bound,
+            )
         rows.append(row)
     batches = table(rows, [*_IDENTITY_COLUMNS, "status", *_FAULT_COLUMNS])
     batches["fails"] = batches["status"] == "fails"
-    batches["first"] = batches.index.isin(batches[batches["fails"]].sort_values(["step", "rank"]).index[:1])
+    batches["first"] = batches.index.isin(
+        batches[batches["fails"]].sort_values(["step", "rank"]).index[:1]
+    )
     samples = [
         {"rank": fault.batch.rank, "step": fault.batch.step, **vars(sample)}
         for fault in investigation.faults[:_MAX_TRACED]
         for sample in investigation.study_of(fault).trace.samples
     ]
-    blamed = table(samples, ["rank", "step", *_SAMPLE_COLUMNS]).astype({"rank": "int64", "step": "int64"})
-    return batches.merge(blamed, on=["rank", "step"], how="left").sort_values(["step", "rank"], ignore_index=True)
+    blamed = table(samples, ["rank", "step", *_SAMPLE_COLUMNS]).astype(
+        {"rank": "int64", "step": "int64"}
+    )
+    return batches.merge(blamed, on=["rank", "step"], how="left").sort_values(
+        ["step", "rank"], ignore_index=True
+    )

@@ -50,13 +50,21 @@ class Batch:
     def copy(self) -> Batch:
         """One that the loop cannot change, and that outlives the loader's next batch."""
         provenance = self.provenance
-        return Batch(self.position, mapped(self.value, Tensor, lambda t: t.detach().clone()), lambda: provenance)
+        return Batch(
+            self.position,
+            mapped(self.value, Tensor, lambda t: t.detach().clone()),
+            lambda: provenance,
+        )
 
     def encoded(self) -> tuple[FetchRecord, dict[str, Blob], dict[Path, str]]:
         """Its record, that record's tensors, and the key of each leaf among those."""
         encoder = Encoder(_BUDGET)
         fetch = replace(self.provenance, batch=encoder.encode(self.value))
-        nodes = {path: encoder.encode(leaf) for path, leaf in leaves_of(self.value).items() if isinstance(leaf, Tensor)}
+        nodes = {
+            path: encoder.encode(leaf)
+            for path, leaf in leaves_of(self.value).items()
+            if isinstance(leaf, Tensor)
+        }
         blobs = encoder.finish()[0]
         return fetch, blobs, {path: node["key"] for path, node in nodes.items() if "key" in node}
 
@@ -70,7 +78,9 @@ class _LateWitness(Witness):
 
     def __call__(self, samples: Any) -> Any:
         # A collator may pop or replace a sample's fields.
-        self.samples = [_shallow_copy(sample) for sample in samples] if type(samples) is list else samples
+        self.samples = (
+            [_shallow_copy(sample) for sample in samples] if type(samples) is list else samples
+        )
         return self.original(samples)
 
     def evidence_for(self, batch: Any) -> list[list[SampleField]] | None:
@@ -86,7 +96,9 @@ def _shallow_copy(sample: Any) -> Any:
 class Reader:
     """The rest of one pass over batches. Those of a DataLoader come with their samples' indices."""
 
-    def __init__(self, iterator: Any, trails: LoaderTrails, count: int = 0, samples: int | None = 0) -> None:
+    def __init__(
+        self, iterator: Any, trails: LoaderTrails, count: int = 0, samples: int | None = 0
+    ) -> None:
         """``iterator`` has given ``count`` batches, and is None if it has no more. ``trails`` must be `followed`."""
         is_torchs = isinstance(iterator, torchapi.LoaderIterator)
         self.count = count
@@ -96,7 +108,9 @@ class Reader:
         self._iterator = iter(()) if iterator is None else iterator
         self._trail = trails.of(iterator) if is_torchs else None
         self._root = os.getcwd()
-        self._watched = range(count + 1, count + 1 + _WATCHED_FOR_DRAWS)  # a sampler draws its seed at first
+        self._watched = range(
+            count + 1, count + 1 + _WATCHED_FOR_DRAWS
+        )  # a sampler draws its seed at first
         trail = self._trail
         if trail and type(trail.witness) is Witness and not torchapi.settings_of(iterator).workers:
             trail.witness = _LateWitness(trail.witness.original)
@@ -107,7 +121,9 @@ class Reader:
         # Accelerate's wrapper would read ahead, and move each batch to a GPU that may be dead.
         loader = getattr(loader, "base_dataloader", loader)
         try:
-            iterator = torchapi.fresh_iterator(loader) if isinstance(loader, DataLoader) else iter(loader)
+            iterator = (
+                torchapi.fresh_iterator(loader) if isinstance(loader, DataLoader) else iter(loader)
+            )
         except Exception as error:
             raise LoaderRaised(error) from None
         return cls(iterator, trails)
@@ -139,11 +155,15 @@ class Reader:
         """The batch, and how many samples it has."""
         iterator = self._iterator
         tasks = torchapi.open_tasks(iterator)
-        done = {task: trail.requested.pop(task) for task in list(trail.requested) if task not in tasks}
+        done = {
+            task: trail.requested.pop(task) for task in list(trail.requested) if task not in tasks
+        }
         start = trail.yielded_samples
 
         def provenance() -> FetchRecord:
-            return replace(trail, requested=done, yielded_samples=start).provenance(iterator, value, self._root)
+            return replace(trail, requested=done, yielded_samples=start).provenance(
+                iterator, value, self._root
+            )
 
         batch = Batch(self.count, value, provenance)
         request = next(iter(done.values()), None)
@@ -195,10 +215,14 @@ def draws_at_random(loader: Any, reader: Reader) -> bool:
     before = _random_state()
     try:  # workers draw unseen, and so does a dataset's own generator, so one batch is made twice here
         first, second = (
-            instances_in(loader.collate_fn([loader.dataset[index] for index in reader.some_indices]), Tensor)
+            instances_in(
+                loader.collate_fn([loader.dataset[index] for index in reader.some_indices]), Tensor
+            )
             for _ in range(2)
         )
-        differs = not all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in zip(first, second))
+        differs = not all(
+            torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in zip(first, second)
+        )
     except Exception:  # it may work only in a worker
         return False
     return differs or before != _random_state()

@@ -40,7 +40,11 @@ _LATER_IN_A_JOB = Unchecked(
 
 
 def conclude(
-    run_dir: Path, ranks: list[RankFindings], unchecked: list[Unchecked], client: ShadowClient, is_a_job: bool = True
+    run_dir: Path,
+    ranks: list[RankFindings],
+    unchecked: list[Unchecked],
+    client: ShadowClient,
+    is_a_job: bool = True,
 ) -> PreflightReport:
     """``run_dir`` then holds the capture of the first crash, or else that of the job's first steps."""
     if not any(note.ends_the_job for note in unchecked):
@@ -48,8 +52,12 @@ def conclude(
     unchecked = [*unchecked, *(note for rank in ranks for note in rank.unchecked)]
     scan_command = _scan_command(run_dir, ranks)
     if scan_command:
-        what = "the job's batches do not come from a DataLoader, so only its first steps were checked"
-        unchecked.append(Unchecked(what, f"test its data files against their capture with `{scan_command}`"))
+        what = (
+            "the job's batches do not come from a DataLoader, so only its first steps were checked"
+        )
+        unchecked.append(
+            Unchecked(what, f"test its data files against their capture with `{scan_command}`")
+        )
     samples = _distinct([offender for rank in ranks for offender in rank.offenders()])
     loaders, faults = _joined_loaders(ranks), _joined_faults(ranks)
     earliest = min((rank for rank in ranks if rank.first), key=_when, default=None)
@@ -89,19 +97,25 @@ def conclude(
 
 def _when(rank: RankFindings) -> tuple[int, int, int]:
     """The rank that read a batch knows its samples, where another was only sent it."""
-    return (rank.first.step, rank.first.rank, rank.rank) if rank.first else (0, rank.rank, rank.rank)
+    return (
+        (rank.first.step, rank.first.rank, rank.rank) if rank.first else (0, rank.rank, rank.rank)
+    )
 
 
 def _scan_command(run_dir: Path, ranks: list[RankFindings]) -> str | None:
     """For a job whose data no loader leads to. DATA stands for files that it was not seen to read."""
     without = [rank for rank in ranks if rank.has_no_loader]
-    if any(rank.loaders for rank in ranks):  # a process that ran to its end was then only one stage of the launch
+    if any(
+        rank.loaders for rank in ranks
+    ):  # a process that ran to its end was then only one stage of the launch
         without = [rank for rank in without if rank.state != "exited"]
     if not without or not any(run_dir.glob("rank-*/model-*")):
         return None
     data = [os.path.relpath(path) for path in without[0].data_files] or ["DATA"]
     paths = [os.path.relpath(run_dir), *data]
-    return shlex.join(["replay", "scan", *(os.path.join(os.curdir, p) if p.startswith("-") else p for p in paths)])
+    return shlex.join(
+        ["replay", "scan", *(os.path.join(os.curdir, p) if p.startswith("-") else p for p in paths)]
+    )
 
 
 def _coverage(ranks: list[RankFindings]) -> list[Unchecked]:
@@ -109,7 +123,11 @@ def _coverage(ranks: list[RankFindings]) -> list[Unchecked]:
     world_size = max((rank.world_size for rank in ranks), default=0)
     if missing := sorted(set(range(world_size)) - {rank.rank for rank in ranks}):
         what = f"nothing is known of {_ranks(missing)}"
-        notes.append(Unchecked(what, "read the other nodes' reports, or give --dir a folder that all nodes share"))
+        notes.append(
+            Unchecked(
+                what, "read the other nodes' reports, or give --dir a folder that all nodes share"
+            )
+        )
     cancelled = {rank.rank for rank in ranks if rank.state == "cancelled"}
     running = {rank.rank for rank in ranks if rank.state == "running"} - cancelled
     if unfinished := sorted(running | {rank.rank for rank in ranks if rank.state == "checking"}):
@@ -122,7 +140,9 @@ def _ranks(numbers: list[int]) -> str:
     return f"{'rank' if len(numbers) == 1 else 'ranks'} {number_ranges(numbers)}"
 
 
-def _diagnose(run_dir: Path, rank: RankFindings, faults: list[FaultCount], client: ShadowClient) -> Report:
+def _diagnose(
+    run_dir: Path, rank: RankFindings, faults: list[FaultCount], client: ShadowClient
+) -> Report:
     """The ranks' real steps are not those before the crash, so the capture holds the failing rank alone."""
     assert rank.first is not None
     for folder in run_dir.glob("rank-*"):
@@ -151,7 +171,9 @@ def _needed_by_all(study: FaultStudy | None, faults: list[FaultCount]) -> Scanne
         return None
     highest, length = int(alike[0].highest), study.trace.length
     if length and length.actual:
-        return Scanned(length.actual + highest - int(study.finding.max), highest + 1, is_length=True)
+        return Scanned(
+            length.actual + highest - int(study.finding.max), highest + 1, is_length=True
+        )
     return Scanned(highest, highest + 1)
 
 
@@ -169,13 +191,20 @@ def _distinct(samples: list[Offender]) -> list[Offender]:
     return list(firsts.values())
 
 
-def _with_samples_of(first: Report, samples: list[Offender], loaders: list[LoaderCount]) -> list[Offender]:
+def _with_samples_of(
+    first: Report, samples: list[Offender], loaders: list[LoaderCount]
+) -> list[Offender]:
     """A fault that took real weights to find was stopped by the guard, and only the diagnosis names its samples."""
     fault = first.fault
-    in_step = [sample for sample in samples if (sample.rank, sample.step) == (fault.rank, fault.step)]
+    in_step = [
+        sample for sample in samples if (sample.rank, sample.step) == (fault.rank, fault.step)
+    ]
     named = {sample.batch_row for sample in in_step}
     alike = [count.name for count in loaders if count.phase == fault.phase]
-    loader = next(iter([*(sample.loader for sample in in_step), *alike, *(count.name for count in loaders)]), "")
+    loader = next(
+        iter([*(sample.loader for sample in in_step), *alike, *(count.name for count in loaders)]),
+        "",
+    )
     added = [
         Offender(
             **{field.name: getattr(sample, field.name) for field in fields(SampleRef)},
@@ -199,8 +228,14 @@ def _joined_loaders(ranks: list[RankFindings]) -> list[LoaderCount]:
         if known is None:
             joined[count.name] = replace(count)
             continue
-        known.samples = None if known.samples is None or count.samples is None else known.samples + count.samples
-        known.total = None if known.total is None or count.total is None else known.total + count.total
+        known.samples = (
+            None
+            if known.samples is None or count.samples is None
+            else known.samples + count.samples
+        )
+        known.total = (
+            None if known.total is None or count.total is None else known.total + count.total
+        )
         known.batches += count.batches
         known.ran += count.ran
         known.failing += count.failing
@@ -215,20 +250,30 @@ def _joined_faults(ranks: list[RankFindings]) -> list[FaultCount]:
         if known is None:
             joined[fault.op, fault.module, fault.source] = replace(fault)
             continue
-        known.lowest, known.highest = min(known.lowest, fault.lowest), max(known.highest, fault.highest)
+        known.lowest, known.highest = (
+            min(known.lowest, fault.lowest),
+            max(known.highest, fault.highest),
+        )
         known.batches += fault.batches
         known.unattributed += fault.unattributed
     return list(joined.values())
 
 
-def _summary(verdict: Verdict, first: Report | None, loaders: list[LoaderCount], unchecked: list[Unchecked]) -> str:
+def _summary(
+    verdict: Verdict, first: Report | None, loaders: list[LoaderCount], unchecked: list[Unchecked]
+) -> str:
     if first:
         return first.summary
     if verdict == "clean":
         named = [
-            f"{count.name} ({count.batches:,} {'batch' if count.batches == 1 else 'batches'})" for count in loaders
+            f"{count.name} ({count.batches:,} {'batch' if count.batches == 1 else 'batches'})"
+            for count in loaders
         ]
         listed = " or ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
         return f"no batch breaks a CUDA rule in one epoch of {listed}"
-    default = "a loader was not read to its end" if loaders else "no loader was seen to feed a model to its end"
+    default = (
+        "a loader was not read to its end"
+        if loaders
+        else "no loader was seen to feed a model to its end"
+    )
     return next((note.what for note in unchecked if note.blocks_clean), default)

@@ -15,7 +15,16 @@ from ..record.hostcopy import dtype_name, host_bytes
 from ..shadow.model.inputs import Decoder
 from ..shadow.outcomes import outcome_of
 from ..store.format import SUFFIX
-from ..store.records import FaultRecord, FetchUse, OpsRecord, RankRecord, Record, SourcesRecord, StepRecord, TappedOp
+from ..store.records import (
+    FaultRecord,
+    FetchUse,
+    OpsRecord,
+    RankRecord,
+    Record,
+    SourcesRecord,
+    StepRecord,
+    TappedOp,
+)
 from ..store.tree import children
 from ..store.writer import Blob, record_path, write_record
 from .batches import Batch
@@ -38,9 +47,13 @@ class CrashWriter:
 
     def _put(self, record: Record, blobs: dict[str, Blob], name: str | None = None) -> None:
         record.seq = next(self._numbers)
-        write_record(record_path(str(self._folder), name or f"slot-{record.seq}"), record.to_json(), blobs)
+        write_record(
+            record_path(str(self._folder), name or f"slot-{record.seq}"), record.to_json(), blobs
+        )
 
-    def _put_in_step(self, record: StepRecord, blobs: dict[str, Blob], when: Moment, name: str | None = None) -> None:
+    def _put_in_step(
+        self, record: StepRecord, blobs: dict[str, Blob], when: Moment, name: str | None = None
+    ) -> None:
         self._oldest = when.step if self._oldest is None else self._oldest
         record.step, record.global_step, record.phase = when[:3]
         record.oldest, record.fetches = self._oldest, [FetchUse(when.step, certain=True)]
@@ -56,7 +69,11 @@ class CrashWriter:
             self._add_loop_fault(rehearsed, calls, when)
         elif rehearsed.loop_checks and not rehearsed.ledger.faults:
             checks = (rehearsed.ledger.checks[number] for number in rehearsed.loop_checks)
-            ops = [TappedOp(*c.site.operand_at_line, c.bound, 1, *c.extremes) for c in checks if c.exact]
+            ops = [
+                TappedOp(*c.site.operand_at_line, c.bound, 1, *c.extremes)
+                for c in checks
+                if c.exact
+            ]
             self._put_in_step(OpsRecord(ops=ops), {}, when)
 
     def _add_call(self, call: ModelCall, index: int, when: Moment) -> None:
@@ -68,7 +85,10 @@ class CrashWriter:
         arguments = call.arguments if record.function is None else [shadow.root, *call.arguments]
         inputs = encoder.encode(dict(zip((name for name, _ in children(record.inputs)), arguments)))
         decoder = Decoder(state_tensors(call.callee), shadow.find_class, modules=shadow.modules)
-        state = [entry._replace(value=encoder.encode_state(decoder.decode(entry.value))) for entry in record.state]
+        state = [
+            entry._replace(value=encoder.encode_state(decoder.decode(entry.value)))
+            for entry in record.state
+        ]
         record = replace(record, inputs=inputs, state=state, index=index, dropped=0, placed=False)
         self._put_in_step(record, encoder.finish()[0], when)
 
@@ -87,7 +107,9 @@ class CrashWriter:
             source=finding.source,
             resumed_from=calls[-1].callee.record.resumed_from if calls else None,
         )
-        self._put_in_step(fault, {key: _blob(tensor) for key, tensor in tensors.items()}, when, "fault-1")
+        self._put_in_step(
+            fault, {key: _blob(tensor) for key, tensor in tensors.items()}, when, "fault-1"
+        )
 
 
 def _blob(tensor: torch.Tensor) -> Blob:

@@ -32,7 +32,11 @@ from .program import Layout, layout_of
 
 _MOST_LAYOUTS = 256
 _IGNORED_LABEL = -100
-_LOOP = Unchecked("what the loop does outside the model, such as a loss, was not seen", GIVE_A_STEP, blocks_clean=False)
+_LOOP = Unchecked(
+    "what the loop does outside the model, such as a loss, was not seen",
+    GIVE_A_STEP,
+    blocks_clean=False,
+)
 
 
 def preflight_directly(
@@ -45,7 +49,9 @@ def preflight_directly(
 ) -> PreflightReport:
     """``folder`` is for scratch files."""
     if isinstance(loader, (Dataset, str, bytes, os.PathLike)) or not isinstance(loader, Iterable):
-        raise ReplayError(f"loader is a {type(loader).__name__}. Pass a DataLoader, or another iterable of batches.")
+        raise ReplayError(
+            f"loader is a {type(loader).__name__}. Pass a DataLoader, or another iterable of batches."
+        )
     findings = RankFindings(0, 1, folder=str(folder))
     info = context.describe_process(0, 1, guard=False)
     users = [getattr(loader, "collate_fn", None), getattr(loader, "dataset", None)]
@@ -54,7 +60,9 @@ def preflight_directly(
     inspector = Inspector(findings, info, JobPlace(Gpu()), sources, "max_batches")
     given = GivenModel(model, step, folder, sources)
     phase: Phase = "train" if model.training else "eval"
-    course = Course(LoaderCount("the loader", phase), lambda position: Moment(position, None, phase))
+    course = Course(
+        LoaderCount("the loader", phase), lambda position: Moment(position, None, phase)
+    )
     findings.loaders.append(course.count)
     notes = [] if step else [_LOOP]
     try:
@@ -68,13 +76,19 @@ def preflight_directly(
 
 
 class _Pass:
-    def __init__(self, inspector: Inspector, course: Course, given: GivenModel, looks_for_labels: bool) -> None:
+    def __init__(
+        self, inspector: Inspector, course: Course, given: GivenModel, looks_for_labels: bool
+    ) -> None:
         self._inspector, self._course, self._given = inspector, course, given
         self._looks_for_labels = looks_for_labels
         self._layouts: set[Layout] = set()
 
     def run(
-        self, loader: Any, reader: Reader, max_batches: int | None, progress: Callable[[int, int | None], None]
+        self,
+        loader: Any,
+        reader: Reader,
+        max_batches: int | None,
+        progress: Callable[[int, int | None], None],
     ) -> None:
         count = self._course.count
         count.total = length_of(loader)
@@ -83,7 +97,9 @@ class _Pass:
             progress(reader.count, self._inspector.findings.planned)
         self._inspector.note_draws(count, loader, reader)
         if not count.batches:
-            raise ReplayError("the loader gave no batch. Pass one that has data, and has not been read to its end.")
+            raise ReplayError(
+                "the loader gave no batch. Pass one that has data, and has not been read to its end."
+            )
 
     def _decide(self, batch: Batch) -> None:
         course, layout = self._course, layout_of(batch.leaves)
@@ -94,7 +110,9 @@ class _Pass:
             course.programs.append(self._given.program_for(batch))
         failing = course.count.failing
         if not self._inspector.decide(course, batch):
-            self._inspector.findings.note(Unchecked("some batches lack a field that others have", GIVE_A_STEP))
+            self._inspector.findings.note(
+                Unchecked("some batches lack a field that others have", GIVE_A_STEP)
+            )
         elif self._looks_for_labels and course.count.failing == failing:
             self._look_for_labels(batch)
 
@@ -103,11 +121,19 @@ class _Pass:
         program = self._course.recent[-1][1]
         unused = [(path, leaf) for path, leaf in batch.leaves.items() if path not in program.inputs]
         for path, labels in unused:
-            if not (isinstance(labels, Tensor) and labels.dtype in (torch.int64, torch.uint8) and labels.numel()):
+            if not (
+                isinstance(labels, Tensor)
+                and labels.dtype in (torch.int64, torch.uint8)
+                and labels.numel()
+            ):
                 continue
             shapes = self._inspector.judge.judge(program, batch.leaves).output_shapes
-            classes = next(filter(None, (_classes(shape, tuple(labels.shape)) for shape in shapes)), 0)
-            outside = (labels.long() >= classes) | ((labels < 0) & (labels.long() != _IGNORED_LABEL))
+            classes = next(
+                filter(None, (_classes(shape, tuple(labels.shape)) for shape in shapes)), 0
+            )
+            outside = (labels.long() >= classes) | (
+                (labels < 0) & (labels.long() != _IGNORED_LABEL)
+            )
             if classes > 1 and outside.any():
                 what = (
                     f"{path_name(path)} holds {int(labels[outside][0])} in batch {batch.position}, and the model gives "

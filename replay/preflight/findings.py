@@ -37,7 +37,9 @@ class Unchecked:
 
 
 INTERRUPTED = Unchecked(
-    "the preflight was interrupted, and this is what it had found", "let it run to its end", ends_the_job=True
+    "the preflight was interrupted, and this is what it had found",
+    "let it run to its end",
+    ends_the_job=True,
 )
 
 
@@ -141,7 +143,9 @@ class RankFindings:
 
     def note(self, unchecked: Unchecked) -> None:
         known = self.unchecked
-        is_first_to_block = unchecked.blocks_clean and not any(other.blocks_clean for other in known)
+        is_first_to_block = unchecked.blocks_clean and not any(
+            other.blocks_clean for other in known
+        )
         if unchecked not in known and (len(known) < _MOST_NOTES or is_first_to_block):
             known.append(unchecked)
 
@@ -162,7 +166,9 @@ class RankFindings:
 
     def offenders(self) -> Iterator[Offender]:
         path = Path(self.folder, OFFENDERS_FILE)
-        for line in path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []:
+        for line in (
+            path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+        ):
             if line.endswith("\n"):  # a kill may have cut the last one
                 yield from_json(Offender, json.loads(line), "sample")
 
@@ -170,7 +176,9 @@ class RankFindings:
 def read_findings(scratch: Scratch) -> list[RankFindings]:
     found = []
     for path in sorted(Path(scratch.folder).glob(f"{FOLDER_PREFIX}*/{SUMMARY_FILE}")):
-        found.append(from_json(RankFindings, json.loads(path.read_text(encoding="utf-8")), "findings"))
+        found.append(
+            from_json(RankFindings, json.loads(path.read_text(encoding="utf-8")), "findings")
+        )
         found[-1].folder = str(path.parent)
     return found
 

@@ -32,16 +32,22 @@ def model_from(given: Module | Callable[[], Module]) -> Module:
     if isinstance(given, Module):
         return unwrap(given)
     if not callable(given):
-        raise ReplayError(f"model is a {type(given).__name__}. Pass a torch.nn.Module, or its class.")
+        raise ReplayError(
+            f"model is a {type(given).__name__}. Pass a torch.nn.Module, or its class."
+        )
     name = getattr(given, "__name__", "the function")
     try:
         with parameters_on_meta(), torch.device("cpu"):
             built = given()
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise ReplayError(f"{name}() fails ({cause}). Build the model on the CPU or on meta, and pass that.") from None
+        raise ReplayError(
+            f"{name}() fails ({cause}). Build the model on the CPU or on meta, and pass that."
+        ) from None
     if not isinstance(built, Module):
-        raise ReplayError(f"{name}() gives a {type(built).__name__}. Pass a torch.nn.Module, or its class.")
+        raise ReplayError(
+            f"{name}() gives a {type(built).__name__}. Pass a torch.nn.Module, or its class."
+        )
     return unwrap(built)
 
 
@@ -75,26 +81,40 @@ class GivenModel:
             inputs={"t": "dict", "pairs": [[name, None] for name in (*names, *kwargs)]},
             positional=len(names),
             state=[],
-            training="".join(str(int(module.training)) for module in named_modules(self._model).values()),
+            training="".join(
+                str(int(module.training)) for module in named_modules(self._model).values()
+            ),
             on_host=False,
         )
         inputs = {path: value for path, value in values.items() if value in used}
         call = Node("call", Callee(model, record), args, kwargs)
         return Program(layout_of(batch.leaves), inputs, [call], on_device=frozenset(inputs))
 
-    def _arguments(self, batch: Any, template: Any) -> tuple[list[str], tuple[Any, ...], dict[str, Any]]:
+    def _arguments(
+        self, batch: Any, template: Any
+    ) -> tuple[list[str], tuple[Any, ...], dict[str, Any]]:
         """The names of the positional arguments, those arguments, and the keywords."""
         if self._step:
             return ["model", "batch"], (template,), {}
         parameters = list(inspect.signature(self._model.forward).parameters.values())
         positional = [parameter for parameter in parameters if parameter.kind in _BY_POSITION]
-        required = [parameter.name for parameter in positional if parameter.default is parameter.empty]
+        required = [
+            parameter.name for parameter in positional if parameter.default is parameter.empty
+        ]
         if isinstance(batch, Mapping) and not isinstance(template, Value):
             fields = dict(template.items())
             named = {parameter.name for parameter in parameters if parameter.kind in _BY_NAME}
             if named & fields.keys() and fields.keys() >= set(required):
                 takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-                return [], (), {k: v for k, v in fields.items() if k in named or (takes_any and _is_tensor(batch[k]))}
+                return (
+                    [],
+                    (),
+                    {
+                        k: v
+                        for k, v in fields.items()
+                        if k in named or (takes_any and _is_tensor(batch[k]))
+                    },
+                )
             if len(required) > 1 or len(positional) != 1:
                 wanted = ", ".join(required or sorted(named)[:6])
                 raise ReplayError(
@@ -103,7 +123,9 @@ class GivenModel:
         elif isinstance(batch, (list, tuple)) and not isinstance(template, Value):
             count = max(len(required), 1)
             if len(batch) < count:
-                raise ReplayError(f"the batch has {len(batch)} parts, and forward needs {count}; {GIVE_A_STEP}.")
+                raise ReplayError(
+                    f"the batch has {len(batch)} parts, and forward needs {count}; {GIVE_A_STEP}."
+                )
             names = [*(parameter.name for parameter in positional), "arg0"][:count]
             return names, tuple(template[:count]), {}
         return [positional[0].name if positional else "arg0"], (template,), {}

@@ -59,13 +59,20 @@ class Course:
     moment_of: Callable[[int], Moment]  # by a batch's position
     programs: list[Program] = field(default_factory=list)
     is_limited: bool = False  # a trainer stops at the count's total, whatever the loader has left
-    recent: deque[tuple[Batch, Program]] = field(default_factory=lambda: deque(maxlen=_CLEAN_BATCHES_KEPT))
+    recent: deque[tuple[Batch, Program]] = field(
+        default_factory=lambda: deque(maxlen=_CLEAN_BATCHES_KEPT)
+    )
     declined_at: str | None = None  # the line at which a batch first left every program's path
 
 
 class Inspector:
     def __init__(
-        self, findings: RankFindings, info: RankRecord, place: JobPlace, sources: Sources, limit_name: str
+        self,
+        findings: RankFindings,
+        info: RankRecord,
+        place: JobPlace,
+        sources: Sources,
+        limit_name: str,
     ) -> None:
         """``limit_name`` is what the user calls the limit on batches."""
         self.findings = findings
@@ -77,15 +84,21 @@ class Inspector:
         self._offenders = 0
         self._latest: Judgement | None = None
 
-    def batches(self, course: Course, reader: Reader, max_batches: int | None) -> Generator[Batch, None, None]:
+    def batches(
+        self, course: Course, reader: Reader, max_batches: int | None
+    ) -> Generator[Batch, None, None]:
         """The batches that are left to check, which are counted as they go."""
         count, findings = course.count, self.findings
         is_endless = count.total is None or count.total > _ENDLESS
         limit = max_batches or (_BATCHES_OF_ENDLESS if is_endless else math.inf)
         deadline = math.inf
         if is_endless and not max_batches:
-            deadline = time.monotonic() + (_SECONDS_OF_A_STREAM if count.total is None else _SECONDS_OF_ENDLESS)
-        if reader.is_stream and count.total and not course.is_limited:  # it may run on past the length that it states
+            deadline = time.monotonic() + (
+                _SECONDS_OF_A_STREAM if count.total is None else _SECONDS_OF_ENDLESS
+            )
+        if (
+            reader.is_stream and count.total and not course.is_limited
+        ):  # it may run on past the length that it states
             limit = min(limit, max_batches or count.total + _BATCHES_OF_ENDLESS)
         last = count.total if course.is_limited or not reader.is_stream else None
         findings.planned += int(limit if count.total is None else min(limit, count.total))
@@ -129,7 +142,11 @@ class Inspector:
             elif judgement.declined_by.caller and not course.declined_at:
                 course.declined_at = judgement.declined_by.caller.source
         # A program without a model call is that of a batch which the loop skips.
-        return accepted if len(accepted) < 2 else [pair for pair in accepted if pair[0].callees] or accepted
+        return (
+            accepted
+            if len(accepted) < 2
+            else [pair for pair in accepted if pair[0].callees] or accepted
+        )
 
     def decide(self, course: Course, batch: Batch) -> bool:
         """False if the loop treats this batch unlike any that it was seen with."""
@@ -150,7 +167,10 @@ class Inspector:
         else:
             site = failing[0][1].breaches[0].finding.site.describe()
             self.findings.note(
-                Unchecked(f"the {site} fails on some batches, and the loop runs it in some steps only", WATCH_THE_RUN)
+                Unchecked(
+                    f"the {site} fails on some batches, and the loop runs it in some steps only",
+                    WATCH_THE_RUN,
+                )
             )
         return True
 
@@ -169,12 +189,19 @@ class Inspector:
             self.findings.note(unchecked)
         if not judgement.breaches:
             return None
-        rows = [sample.dataset_index for sample in self._culprits.samples(program, batch, judgement.breaches)[0]]
-        where = f"dataset row {rows[0]}" if rows and rows[0] is not None else f"batch {batch.position}"
+        rows = [
+            sample.dataset_index
+            for sample in self._culprits.samples(program, batch, judgement.breaches)[0]
+        ]
+        where = (
+            f"dataset row {rows[0]}" if rows and rows[0] is not None else f"batch {batch.position}"
+        )
         fault = judgement.breaches[0].finding.describe()
         return f"was checked as if the job trained on it, and {where} would fail: {fault}"
 
-    def _fail(self, course: Course, batch: Batch, program: Program, breaches: tuple[Breach, ...]) -> None:
+    def _fail(
+        self, course: Course, batch: Batch, program: Program, breaches: tuple[Breach, ...]
+    ) -> None:
         course.count.failing += 1
         when = course.moment_of(batch.position)
         if self._offenders < _MOST_OFFENDERS:
@@ -188,7 +215,12 @@ class Inspector:
             finding = breach.finding
             place = self._count(finding)
             named[place] = named.get(place, False) or bool(samples)
-            fault = {"op": finding.op, "module": finding.module, "step": when.step, "phase": when.phase}
+            fault = {
+                "op": finding.op,
+                "module": finding.module,
+                "step": when.step,
+                "phase": when.phase,
+            }
             for sample in samples:
                 rank = self._rank_of(when, batch, sample)
                 offender = Offender(**vars(sample), loader=course.count.name, rank=rank, **fault)  # type: ignore[arg-type]
@@ -212,27 +244,45 @@ class Inspector:
 
     def _count(self, finding: Finding) -> int:
         """The place of this fault among the rank's. A layer that repeats is one line of code, and one fault."""
-        source = finding.source if finding.module is None else None  # in a model, the stack is not the job's
+        source = (
+            finding.source if finding.module is None else None
+        )  # in a model, the stack is not the job's
         for place, known in enumerate(self.findings.faults):
-            if (known.op, unnumbered(known.module), known.source) == (finding.op, unnumbered(finding.module), source):
-                known.lowest, known.highest = min(known.lowest, finding.min), max(known.highest, finding.max)
+            if (known.op, unnumbered(known.module), known.source) == (
+                finding.op,
+                unnumbered(finding.module),
+                source,
+            ):
+                known.lowest, known.highest = (
+                    min(known.lowest, finding.min),
+                    max(known.highest, finding.max),
+                )
                 return place
         description, allowed = finding.describe_value(), finding.allowed.describe()
-        fault = FaultCount(finding.op, finding.module, source, description, allowed, finding.min, finding.max)
+        fault = FaultCount(
+            finding.op, finding.module, source, description, allowed, finding.min, finding.max
+        )
         self.findings.faults.append(fault)
         return len(self.findings.faults) - 1
 
-    def _write_crash(self, course: Course, batch: Batch, program: Program, first: FirstFault) -> None:
+    def _write_crash(
+        self, course: Course, batch: Batch, program: Program, first: FirstFault
+    ) -> None:
         steps = [(batch, program)]
         for earlier, its_program in reversed(course.recent):
-            if earlier.position == steps[0][0].position - 1 and course.moment_of(earlier.position).rank is None:
+            if (
+                earlier.position == steps[0][0].position - 1
+                and course.moment_of(earlier.position).rank is None
+            ):
                 steps.insert(0, (Batch(earlier.position, earlier.value, FetchRecord), its_program))
         self.findings.first = None  # a kill from here on must not leave half a capture behind it
         self.findings.save()
         info = replace(self._info, rank=first.rank)
         writer = CrashWriter(Path(self.findings.folder, CRASH_FOLDER), info, self._sources.record())
         for each, its_program in steps:
-            writer.add(each, self.judge.rehearse(its_program, each.leaves), course.moment_of(each.position))
+            writer.add(
+                each, self.judge.rehearse(its_program, each.leaves), course.moment_of(each.position)
+            )
         self.findings.first = first
 
 

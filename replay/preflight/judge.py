@@ -52,7 +52,9 @@ class _Path:
     tapes: list[Tape]  # one for each way of guessing
     judgement: Judgement
     sites: list[Site] = field(default_factory=list)  # of the first tape's checks
-    failed: frozenset[int] = frozenset()  # what follows a failed check is not on the tape as it would run
+    failed: frozenset[int] = (
+        frozenset()
+    )  # what follows a failed check is not on the tape as it would run
     proves_faults: bool = True  # no guess and no unwritten memory took part
 
 
@@ -63,7 +65,10 @@ class Judge:
 
     def judge(self, program: Program, leaves: Leaves) -> Judgement:
         inputs = tape_inputs(program, leaves)
-        shape = program, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs.values()]
+        shape = (
+            program,
+            *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs.values()],
+        )
         for known in self._paths.entries_for(shape):
             if (judgement := _by_tape(known, inputs)) is not None:
                 return judgement
@@ -97,10 +102,20 @@ class Judge:
         failures = (first.tape.failures(inputs) if first.tape.usable else None) or []
         path.failed = frozenset(failure.number for failure in failures)
         faults = [fault for fault in first.ledger.faults if not fault.on_host]
-        proven = [fault for number, fault in enumerate(faults) if not (number and fault.after_guess)]
-        on_tape = {(sites[failure.number], str(_finding(failure, sites).value)): failure for failure in failures}
-        breaches = [_breach(fault, on_tape.get((fault.site, str(fault.value))), first.tape) for fault in proven]
-        return replace(judgement, breaches=tuple(breaches), unchecked=()), path if is_reusable and failures else None
+        proven = [
+            fault for number, fault in enumerate(faults) if not (number and fault.after_guess)
+        ]
+        on_tape = {
+            (sites[failure.number], str(_finding(failure, sites).value)): failure
+            for failure in failures
+        }
+        breaches = [
+            _breach(fault, on_tape.get((fault.site, str(fault.value))), first.tape)
+            for fault in proven
+        ]
+        return replace(
+            judgement, breaches=tuple(breaches), unchecked=()
+        ), path if is_reusable and failures else None
 
 
 def _by_tape(path: _Path, inputs: dict[str, Tensor]) -> Judgement | None:
@@ -109,9 +124,15 @@ def _by_tape(path: _Path, inputs: dict[str, Tensor]) -> Judgement | None:
         return None
     if not failures:
         return None if path.failed else path.judgement
-    if not (path.proves_faults and path.failed and path.failed == {failure.number for failure in failures}):
+    if not (
+        path.proves_faults
+        and path.failed
+        and path.failed == {failure.number for failure in failures}
+    ):
         return None  # only a rehearsal knows whether an op runs on the device, and what a fault leaves unknown
-    breaches = (_breach(_finding(failure, path.sites), failure, path.tapes[0]) for failure in failures)
+    breaches = (
+        _breach(_finding(failure, path.sites), failure, path.tapes[0]) for failure in failures
+    )
     return replace(path.judgement, breaches=tuple(breaches), unchecked=())
 
 
@@ -120,19 +141,24 @@ def _finding(failure: Check, sites: list[Site]) -> Finding:
 
 
 def _breach(finding: Finding, failure: Check | None, tape: Tape) -> Breach:
-    return Breach(finding) if failure is None else Breach(finding, failure.limit, tape.up_to(failure.number))
+    return (
+        Breach(finding)
+        if failure is None
+        else Breach(finding, failure.limit, tape.up_to(failure.number))
+    )
 
 
 def _unchecked(outcome: Outcome, first: Rehearsed) -> list[Unchecked]:
     found = [_HOST_DRAWS] if first.drew_on_host else []
     if outcome.fault and outcome.fault.on_host:
-        what = (
-            f"the {outcome.fault.site.describe()} gets an index out of range on the host, and will raise an error there"
-        )
+        what = f"the {outcome.fault.site.describe()} gets an index out of range on the host, and will raise an error there"
         return [Unchecked(what, FIX_IT)]
     if outcome.fault and outcome.doubt:
         return [
-            Unchecked(f"the {outcome.fault.site.describe()} can fail, but {outcome.doubt.what}", outcome.doubt.remedy)
+            Unchecked(
+                f"the {outcome.fault.site.describe()} can fail, but {outcome.doubt.what}",
+                outcome.doubt.remedy,
+            )
         ]
     if outcome.stop and outcome.stop.raised:
         found.append(Unchecked(f"the model will raise {outcome.stop.raised}", FIX_IT))
@@ -142,9 +168,7 @@ def _unchecked(outcome: Outcome, first: Rehearsed) -> list[Unchecked]:
         what = f"the kernel {name} cannot run without its GPU, and it gets indices that its kernel may assert on"
         found.append(Unchecked(what, "run the job under `replay capture`"))
     for warning in outcome.warnings:
-        what = (
-            f"the {warning.site.describe()} gets values outside {warning.allowed.describe()}, which CUDA does not check"
-        )
+        what = f"the {warning.site.describe()} gets values outside {warning.allowed.describe()}, which CUDA does not check"
         found.append(Unchecked(what, "fix the data: the op reads out of bounds"))
     return [*found, *map(_undecided, outcome.undecided)]
 

@@ -35,7 +35,9 @@ _INSTALLED_FOLDERS = frozenset(("site-packages", "dist-packages", "node_modules"
 
 class KeptFile(NamedTuple):
     path: str
-    copy: str | None  # None where it was changed in place, unseen, and was too large for a precaution
+    copy: (
+        str | None
+    )  # None where it was changed in place, unseen, and was too large for a precaution
 
 
 def is_worth_keeping(path: str) -> bool:
@@ -62,12 +64,16 @@ class Keeper:
         return self._is_untouched(status) or os.path.exists(self._place(path, "json"))
 
     def _is_untouched(self, status: os.stat_result) -> bool:
-        in_the_future = time.time_ns() + 60 * 10**9  # as an archive or another clock may date a file
+        in_the_future = (
+            time.time_ns() + 60 * 10**9
+        )  # as an archive or another clock may date a file
         return self._launched is None or not self._launched <= status.st_mtime_ns < in_the_future
 
     def _place(self, path: str, kind: str) -> str:
         """Its name is meaningless, so that a job which searches its folder for data finds none here."""
-        return self._scratch.path(f"file-{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}-{kind}")
+        return self._scratch.path(
+            f"file-{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}-{kind}"
+        )
 
     def set_aside(self, path: str, status: os.stat_result, by_copy: bool) -> None:
         """Raises OSError if there is no room."""
@@ -93,7 +99,9 @@ class Keeper:
         draft = self._place(path, f"{os.getpid()}-{threading.get_ident()}")
         try:
             shutil.copy2(path, draft)
-            if _signature(os.stat(path)) == _signature(status):  # otherwise another rank has kept and changed it
+            if _signature(os.stat(path)) == _signature(
+                status
+            ):  # otherwise another rank has kept and changed it
                 os.replace(draft, self._place(path, "copy"))
                 self._note(path, status)
         finally:
@@ -101,7 +109,10 @@ class Keeper:
                 os.unlink(draft)
 
     def _note(self, path: str, status: os.stat_result) -> None:
-        with contextlib.suppress(FileExistsError), open(self._place(path, "json"), "x", encoding="utf-8") as file:
+        with (
+            contextlib.suppress(FileExistsError),
+            open(self._place(path, "json"), "x", encoding="utf-8") as file,
+        ):
             json.dump([path, _signature(status)], file)
 
     def take_precautions(self, roots: Iterable[str], skipped: str) -> None:
@@ -130,7 +141,9 @@ class Keeper:
             try:
                 with open(self._scratch.path(name), encoding="utf-8") as file:
                     path, signature = json.load(file)
-            except ValueError:  # the job was ended as it set the file aside, and so before the change
+            except (
+                ValueError
+            ):  # the job was ended as it set the file aside, and so before the change
                 continue
             earlier = self._earlier_state(path, signature)
             if _is_unchanged(path, signature, earlier):
@@ -181,7 +194,9 @@ def _nearest_files(roots: Iterable[str], skipped: str) -> Iterator[tuple[str, os
             status = os.lstat(path)
             if stat.S_ISREG(status.st_mode):
                 yield path, status
-            elif stat.S_ISDIR(status.st_mode) and not os.path.exists(os.path.join(path, "pyvenv.cfg")):
+            elif stat.S_ISDIR(status.st_mode) and not os.path.exists(
+                os.path.join(path, "pyvenv.cfg")
+            ):
                 with os.scandir(path) as entries:
                     for entry in itertools.islice(entries, _ENTRIES_A_FOLDER):
                         is_foreign = entry.name.startswith(".") or entry.name in _INSTALLED_FOLDERS

@@ -43,12 +43,22 @@ def preflight_command(
         scratch = Scratch(str(folder.live))
         os.mkdir(scratch.folder, 0o700)
     except OSError as error:
-        raise ReplayError(f"cannot write to {error.filename}: {error.strerror}. Give --dir another folder.") from None
-    settings = Settings(scratch.run_dir, guard=True, host=socket.gethostname(), preflight=True, max_batches=max_batches)
+        raise ReplayError(
+            f"cannot write to {error.filename}: {error.strerror}. Give --dir another folder."
+        ) from None
+    settings = Settings(
+        scratch.run_dir,
+        guard=True,
+        host=socket.gethostname(),
+        preflight=True,
+        max_batches=max_batches,
+    )
     report = None
     client = ShadowClient(trusted=True)
     try:
-        ending = _Launch(settings, scratch, progress, on_fault=client.start).run(command, folder.directory)
+        ending = _Launch(settings, scratch, progress, on_fault=client.start).run(
+            command, folder.directory
+        )
         with shielded():
             kept = Keeper(scratch).collect(str(folder.live / "kept"))
         if ending == [INTERRUPTED]:
@@ -56,11 +66,15 @@ def preflight_command(
         report = conclude(folder.live, read_findings(scratch), ending, client)
     except CannotStart as error:
         shutil.rmtree(scratch.folder)
-        raise ReplayError(f"cannot run {command[0]}: {error}. Check the command's name and path.") from None
+        raise ReplayError(
+            f"cannot run {command[0]}: {error}. Check the command's name and path."
+        ) from None
     except FileNotFoundError:
         if os.path.isdir(scratch.folder):
             raise
-        raise ReplayError(f"the job has deleted {directory}. Give --dir a folder that the job leaves alone.") from None
+        raise ReplayError(
+            f"the job has deleted {directory}. Give --dir a folder that the job leaves alone."
+        ) from None
     finally:
         client.close()
         _tidy(folder, scratch, report)
@@ -69,7 +83,9 @@ def preflight_command(
 
 def _tidy(folder: RunFolder, scratch: Scratch, report: PreflightReport | None) -> None:
     """Leave the files that were kept, and a capture that the report refers to."""
-    if report is not None or scratch.marked_at(COLLECTED):  # otherwise it may hold a file's only copy
+    if report is not None or scratch.marked_at(
+        COLLECTED
+    ):  # otherwise it may hold a file's only copy
         shutil.rmtree(scratch.folder, ignore_errors=True)
     if report is None or not (report.first or report.scan_command):
         for records in folder.live.glob("rank-*"):
@@ -86,7 +102,9 @@ def _shown(path: str) -> str:
 
 
 class _Launch:
-    def __init__(self, settings: Settings, scratch: Scratch, progress: Progress, on_fault: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: Settings, scratch: Scratch, progress: Progress, on_fault: Callable[[], None]
+    ) -> None:
         self._settings = settings
         self._scratch = scratch
         self._progress = progress
@@ -99,7 +117,9 @@ class _Launch:
         try:
             with interruptible():
                 named = (word.rpartition("=")[2] for word in command[1:])
-                Keeper(self._scratch).take_precautions([os.curdir, *filter(os.path.exists, named)], str(directory))
+                Keeper(self._scratch).take_precautions(
+                    [os.curdir, *filter(os.path.exists, named)], str(directory)
+                )
                 self._mark_launch()
                 job = start_job(command, self._settings, relay)
                 return self._wait(job)
@@ -127,12 +147,17 @@ class _Launch:
             status = job.poll()
             ranks = read_findings(self._scratch)
             self._show(ranks)
-            if halts := [Unchecked(what, remedy, ends_the_job=True) for what, remedy in self._scratch.values(HALTED)]:
+            if halts := [
+                Unchecked(what, remedy, ends_the_job=True)
+                for what, remedy in self._scratch.values(HALTED)
+            ]:
                 return halts
             now = time.monotonic()
             cancelled = {rank.rank for rank in ranks if rank.state == "cancelled"}
             # A helper of a cancelled rank may have called a model too, and will wait for that rank for ever.
-            awaited = (rank for rank in ranks if rank.state == "checking" or rank.rank not in cancelled)
+            awaited = (
+                rank for rank in ranks if rank.state == "checking" or rank.rank not in cancelled
+            )
             is_running = any(rank.is_at_work for rank in awaited)
             if cancelled and not is_running:
                 cancelled_at = cancelled_at or now
@@ -140,16 +165,24 @@ class _Launch:
                 if has_all or now - cancelled_at > _SECONDS_FOR_UNSEEN_RANKS:
                     return []
             if status:
-                return [Unchecked(f"the job failed, with status {status}", "see its own output for the reason")]
+                return [
+                    Unchecked(
+                        f"the job failed, with status {status}", "see its own output for the reason"
+                    )
+                ]
             if status == 0 and not cancelled_at:
                 ended_at = ended_at or now
-                is_awaited = is_running or now - ended_at < _SECONDS_FOR_A_BACKGROUND_JOB * (not ranks)
+                is_awaited = is_running or now - ended_at < _SECONDS_FOR_A_BACKGROUND_JOB * (
+                    not ranks
+                )
                 if not (is_awaited and job_processes(self._settings)):
                     return [] if ranks else [_NO_MODEL]
 
     def _show(self, ranks: list[RankFindings]) -> None:
         counts = [count for rank in ranks for count in rank.loaders]
         if any(rank.state == "checking" for rank in ranks) and counts:
-            self._progress(sum(count.batches for count in counts), sum(rank.planned for rank in ranks) or None)
+            self._progress(
+                sum(count.batches for count in counts), sum(rank.planned for rank in ranks) or None
+            )
         if any(rank.first for rank in ranks):
             self._on_fault()

@@ -20,7 +20,9 @@ from ..shadow.model.rebuild import parameters_on_meta
 from ..store.writer import write_record
 
 
-def store_model(model: Module, path: Path, classes: set[type], steps: Sequence[Callable[..., Any]] = ()) -> Description:
+def store_model(
+    model: Module, path: Path, classes: set[type], steps: Sequence[Callable[..., Any]] = ()
+) -> Description:
     """Write the record of a model as it would be on the GPU. ``classes`` are those of its inputs."""
     with _with_real_buffers(model):
         description = describe(named_modules(model), classes, os.getcwd(), list(steps))
@@ -28,7 +30,9 @@ def store_model(model: Module, path: Path, classes: set[type], steps: Sequence[C
             description.complete(read_all(description.tensors))
         except RuntimeError as error:
             cause = str(error).splitlines()[0]
-            raise ReplayError(f"the model cannot be read ({cause}). Build it anew on the CPU, and pass that.") from None
+            raise ReplayError(
+                f"the model cannot be read ({cause}). Build it anew on the CPU, and pass that."
+            ) from None
     for row in description.record.tensors:
         row.on_host = False  # the job will have moved it
     write_record(str(path), description.record.to_json(), description.blobs)
@@ -40,14 +44,23 @@ def _with_real_buffers(model: Module) -> Iterator[None]:
     """A transformers model on the meta device borrows its index buffers from a twin that its config builds."""
     with contextlib.ExitStack() as stack:
         for holder in model.modules():
-            lost = [name for name, b in holder.named_buffers() if b.is_meta and not b.is_floating_point()]
+            lost = [
+                name
+                for name, b in holder.named_buffers()
+                if b.is_meta and not b.is_floating_point()
+            ]
             if lost and has_base(holder, "PreTrainedModel"):
-                with contextlib.suppress(Exception):  # they then stay unknown, and the report says what that costs
+                with contextlib.suppress(
+                    Exception
+                ):  # they then stay unknown, and the report says what that costs
                     with parameters_on_meta(), torch.device("cpu"):
                         twin = type(holder)(holder.config)
                     for name in lost:
                         owner, _, key = name.rpartition(".")
-                        buffers, values = holder.get_submodule(owner)._buffers, twin.get_buffer(name)
+                        buffers, values = (
+                            holder.get_submodule(owner)._buffers,
+                            twin.get_buffer(name),
+                        )
                         if values.shape == holder.get_buffer(name).shape:
                             stack.callback(buffers.__setitem__, key, buffers[key])
                             buffers[key] = values

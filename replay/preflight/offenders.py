@@ -28,11 +28,15 @@ class Culprits:
         # The field and axis that make a batch too long for an op, and the length that fits.
         self._longest: dict[tuple[Program, Site, int | None], tuple[Path, int, int] | None] = {}
 
-    def samples(self, program: Program, batch: Batch, breaches: tuple[Breach, ...]) -> list[list[SampleRef]]:
+    def samples(
+        self, program: Program, batch: Batch, breaches: tuple[Breach, ...]
+    ) -> list[list[SampleRef]]:
         """The samples behind each breach."""
         fields = _Fields(batch)
         tensors = tape_inputs(program, batch.leaves)
-        paths = {str(number): path for number, path in enumerate(program.inputs) if path in fields.stored}
+        paths = {
+            str(number): path for number, path in enumerate(program.inputs) if path in fields.stored
+        }
         inputs = [fields.as_input(path, key) for key, path in paths.items()]
         found = []
         for breach in breaches:
@@ -40,7 +44,9 @@ class Culprits:
             if breach.limit is not None and breach.tape is not None:
                 lineage = lineage_of(breach.finding.op, breach.limit, breach.tape, tensors, paths)
                 finder = SampleFinder(breach.finding, inputs, [fields.loaded])
-                attribution = blame(finder, lineage, functools.partial(self._length, program, fields, breach))
+                attribution = blame(
+                    finder, lineage, functools.partial(self._length, program, fields, breach)
+                )
             found.append(attribution.samples if attribution else [])
         return found
 
@@ -54,7 +60,9 @@ class Culprits:
         path, axis, limit = found
         return Length(limit, fields.leaves[path].shape[axis])
 
-    def _longest_that_fits(self, program: Program, fields: _Fields, site: Site) -> tuple[Path, int, int] | None:
+    def _longest_that_fits(
+        self, program: Program, fields: _Fields, site: Site
+    ) -> tuple[Path, int, int] | None:
         """A field, one of its axes, and the length to which cutting that ends the fault."""
 
         def fails(width: int, length: int) -> bool | None:

@@ -77,7 +77,9 @@ class Program:
     inputs: dict[Path, Value]  # the leaves that it uses
     nodes: list[Node]
     constants: dict[Value, Constant | float] = field(default_factory=dict)
-    fixed: Leaves = field(default_factory=dict)  # plain values in the batch, which must stay what they were
+    fixed: Leaves = field(
+        default_factory=dict
+    )  # plain values in the batch, which must stay what they were
     on_device: frozenset[Path] = frozenset()  # leaves that arrive on the GPU
 
     @property

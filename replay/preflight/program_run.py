@@ -40,7 +40,9 @@ class Rehearsed(Pass):
 
     declined_by: Node | None = None  # where this batch leaves the program's path
     calls: list[ModelCall] = field(default_factory=list)
-    loop_faults: dict[int, Caller] = field(default_factory=dict)  # by their number among the ledger's faults
+    loop_faults: dict[int, Caller] = field(
+        default_factory=dict
+    )  # by their number among the ledger's faults
     loop_checks: list[int] = field(default_factory=list)
 
 
@@ -54,7 +56,9 @@ def tape_inputs(program: Program, leaves: Leaves) -> dict[str, Tensor]:
     return {str(number): leaf for number, leaf in enumerate(used) if isinstance(leaf, Tensor)}
 
 
-def rehearse(program: Program, leaves: Leaves, place: JobPlace, guesses: Guesses, zeroes_empty: bool) -> Rehearsed:
+def rehearse(
+    program: Program, leaves: Leaves, place: JobPlace, guesses: Guesses, zeroes_empty: bool
+) -> Rehearsed:
     try:
         shadows = [callee.model.shadow for callee in program.callees]
     except CannotRebuild as refusal:
@@ -62,8 +66,12 @@ def rehearse(program: Program, leaves: Leaves, place: JobPlace, guesses: Guesses
         return Rehearsed(Ledger({}), guesses, Tape({}), stop=stop)
 
     def run_once(guesses: Guesses, may_spare: bool) -> Rehearsed:
-        copies = {path: _copy_of(leaves[path]) for path in program.inputs}  # the loop may write to its batch
-        run = Rehearsed(Ledger({}, stop_at_fault=False), guesses, Tape(tape_inputs(program, copies)))
+        copies = {
+            path: _copy_of(leaves[path]) for path in program.inputs
+        }  # the loop may write to its batch
+        run = Rehearsed(
+            Ledger({}, stop_at_fault=False), guesses, Tape(tape_inputs(program, copies))
+        )
         for shadow in shadows:
             run.ledger.module_names.update(shadow.names)
         running = prepare_pass(run, place, zeroes_empty)
@@ -100,10 +108,15 @@ class _Rehearsal:
             self._values[value] = leaves[path]
             placement.put(instances_in(leaves[path], Tensor), path in program.on_device)
         for value, constant in program.constants.items():
-            self._values[value] = self._tensor(constant) if isinstance(constant, Constant) else constant
+            self._values[value] = (
+                self._tensor(constant) if isinstance(constant, Constant) else constant
+            )
         for node in program.nodes:
             args, kwargs = mapped((node.args, node.kwargs), Value, self._values.__getitem__)
-            if node.kind in ("guard", "call"):  # a guard needs their values, and so does the record of a call
+            if node.kind in (
+                "guard",
+                "call",
+            ):  # a guard needs their values, and so does the record of a call
                 refuse_spared(instances_in((args, kwargs), Tensor))
             if isinstance(node.function, Callee):
                 self._keep(node, self._call(node.function, args, kwargs))
@@ -111,14 +124,20 @@ class _Rehearsal:
                 with self._in_loop(node.caller), self._engine, self._stage:
                     output = node.function(*args, **kwargs)
                 self._keep(node, output)
-            elif all(self._engine.contents(tensor) is None for tensor in instances_in(args, Tensor)):
+            elif all(
+                self._engine.contents(tensor) is None for tensor in instances_in(args, Tensor)
+            ):
                 with self._engine, self._stage:
                     read = node.function(*args, **kwargs)
                 if read != node.expected:
                     self._decline(node)
 
     def _tensor(self, constant: Constant) -> Tensor:
-        tensor = unknown(constant.shape, constant.dtype) if constant.values is None else constant.values.clone()
+        tensor = (
+            unknown(constant.shape, constant.dtype)
+            if constant.values is None
+            else constant.values.clone()
+        )
         self._engine.placement.put([tensor], constant.on_device)
         return tensor
 
@@ -129,8 +148,12 @@ class _Rehearsal:
     def _keep(self, node: Node, output: Any) -> None:
         leaves = leaves_of(output)
         is_split = node.kind != "call" and isinstance(output, (list, tuple))
-        if not node.results.keys() <= leaves.keys() or (is_split and len(leaves) != len(node.results)):
-            self._decline(node)  # as when the loop goes through a tensor's rows, and this batch has fewer
+        if not node.results.keys() <= leaves.keys() or (
+            is_split and len(leaves) != len(node.results)
+        ):
+            self._decline(
+                node
+            )  # as when the loop goes through a tensor's rows, and this batch has fewer
         self._values.update((value, leaves[path]) for path, value in node.results.items())
 
     @contextlib.contextmanager
@@ -146,18 +169,27 @@ class _Rehearsal:
         try:
             yield
         finally:
-            ledger.checks[checks:] = [replace(check, site=moved(check.site)) for check in ledger.checks[checks:]]
-            ledger.undecided[undecided:] = [replace(op, site=moved(op.site)) for op in ledger.undecided[undecided:]]
+            ledger.checks[checks:] = [
+                replace(check, site=moved(check.site)) for check in ledger.checks[checks:]
+            ]
+            ledger.undecided[undecided:] = [
+                replace(op, site=moved(op.site)) for op in ledger.undecided[undecided:]
+            ]
             self.result.loop_checks += range(checks, len(ledger.checks))
             for number in range(faults, len(ledger.faults)):
-                ledger.faults[number] = replace(ledger.faults[number], module=caller.module, source=caller.source)
+                ledger.faults[number] = replace(
+                    ledger.faults[number], module=caller.module, source=caller.source
+                )
                 self.result.loop_faults[number] = caller
 
     def _call(self, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shadow, record, engine = callee.model.shadow, callee.record, self._engine
         arguments = mapped([*args, *kwargs.values()], Tensor, self._snapshot)
         self.result.calls.append(ModelCall(callee, arguments, len(engine.ledger.faults)))
-        kwargs = {name: copy.deepcopy(item) if _is_empty_cache(name, item) else item for name, item in kwargs.items()}
+        kwargs = {
+            name: copy.deepcopy(item) if _is_empty_cache(name, item) else item
+            for name, item in kwargs.items()
+        }
         decoder = Decoder(state_tensors(callee), shadow.find_class, modules=shadow.modules)
         if record.function is not None:
             args = (shadow.root, *args)
@@ -165,11 +197,17 @@ class _Rehearsal:
             shares = shares_of((args, kwargs), record.split, engine.placement)
             outputs = [target(*share, **keywords) for share, keywords in shares]
             output = outputs[0] if len(outputs) == 1 else _gathered(outputs)
-        self.result.output_shapes = [tuple(tensor.shape) for tensor in instances_in(output, Tensor)[:8]]
+        self.result.output_shapes = [
+            tuple(tensor.shape) for tensor in instances_in(output, Tensor)[:8]
+        ]
         return output
 
     def _snapshot(self, tensor: Tensor) -> Tensor:
-        return tensor.clone() if self._engine.contents(tensor) is None else unknown(tensor.shape, tensor.dtype)
+        return (
+            tensor.clone()
+            if self._engine.contents(tensor) is None
+            else unknown(tensor.shape, tensor.dtype)
+        )
 
 
 def _is_empty_cache(name: str, value: Any) -> bool:
@@ -181,4 +219,6 @@ def _gathered(outputs: list[Any]) -> Any:
     """What DataParallel makes of its replicas' outputs."""
     parts = [leaves_of(output) for output in outputs]
     paths = [path for path, leaf in parts[0].items() if isinstance(leaf, Tensor)]
-    return with_leaves(outputs[0], {path: torch.cat([torch.atleast_1d(p[path]) for p in parts]) for path in paths})
+    return with_leaves(
+        outputs[0], {path: torch.cat([torch.atleast_1d(p[path]) for p in parts]) for path in paths}
+    )

@@ -47,14 +47,26 @@ class Audit:
     seconds: float = 0.0
     entries: list[_Entry] = field(default_factory=list)
 
-    def note(self, rule: OpRule, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType, replica: int) -> None:
+    def note(
+        self,
+        rule: OpRule,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        replica: int,
+    ) -> None:
         if len(self.entries) >= _MAX_OPS:
             self.truncated = True
             return
         started = time.perf_counter()
         for limit in rule.limits(args, kwargs):
             if not limit.unchecked:
-                op = AuditedOp(rule.rule.op, limit.operand.numel(), limit.bound, nearest_source(frame, self.root))
+                op = AuditedOp(
+                    rule.rule.op,
+                    limit.operand.numel(),
+                    limit.bound,
+                    nearest_source(frame, self.root),
+                )
                 self.entries.append(_Entry(replica, op, *self._summarise(limit)))
         self.seconds += time.perf_counter() - started
 
@@ -69,7 +81,9 @@ class Audit:
         """The call has ended. This much is known without a copy."""
         self.entries.sort(key=lambda entry: entry.replica)
         ops = [entry.op for entry in self.entries]
-        record = AuditRecord(index=0, ops=ops, truncated=self.truncated, returned=returned, awaited=self.awaited)
+        record = AuditRecord(
+            index=0, ops=ops, truncated=self.truncated, returned=returned, awaited=self.awaited
+        )
         return Audited(self.call, record, [])
 
     def with_values(self, device: torch.device | None) -> tuple[Audited, list[Tensor]]:
@@ -79,7 +93,11 @@ class Audit:
         for number, entry in enumerate(self.entries):
             if (summary := entry.summary) is not None:
                 event.summarised.append(Summarised(number, entry.has_total))
-                summaries.append(summary if device is None or summary.is_cpu else summary.to(device, non_blocking=True))
+                summaries.append(
+                    summary
+                    if device is None or summary.is_cpu
+                    else summary.to(device, non_blocking=True)
+                )
         return event, summaries
 
 
@@ -88,7 +106,9 @@ class AuditSchedule:
 
     def __init__(self, last: int) -> None:
         self.budget = TimeBudget(EVIDENCE_SHARE)
-        self._period = max(1, last - 2)  # the last step fails, and the one before may not have its values yet
+        self._period = max(
+            1, last - 2
+        )  # the last step fails, and the one before may not have its values yet
         self._audited_step: dict[int, int] = {}
 
     def is_due(self, model: int, step: int) -> bool:

@@ -40,7 +40,9 @@ class Invocation:
     kwargs: dict[str, Any]
     frame: FrameType | None
     grad: bool
-    function: Any = None  # a compiled function that runs the module, in place of the module's own call
+    function: Any = (
+        None  # a compiled function that runs the module, in place of the module's own call
+    )
     graphed: bool = False  # a CUDA graph replays it
 
 
@@ -108,7 +110,9 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
     if not autocast and torchapi.is_any_autocast_on():
         cuda_autocast = torchapi.autocast_dtype("cuda")
         autocast = cuda_autocast or torchapi.autocast_dtype("cpu")
-    is_compiled = wrapper == "OptimizedModule" or call.module.__dict__.get("_compiled_call_impl") is not None
+    is_compiled = (
+        wrapper == "OptimizedModule" or call.module.__dict__.get("_compiled_call_impl") is not None
+    )
     record = CallRecord(
         model=None,
         target=member.name,
@@ -158,7 +162,9 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
     recorder.calls_in_step += 1
     if not cache_is_filled:
         recorder.may_begin_step(id(module))
-    running = RunningCall(description=model.description if described else None, graphs_before=graphs)
+    running = RunningCall(
+        description=model.description if described else None, graphs_before=graphs
+    )
     if torchapi.CAN_TAP and not (record.compiled or call.graphed or model.description is None):
         may_audit = recorder.calls_in_step <= FIRST_CALLS and not recorder.settings.guard
         if described or (may_audit and recorder.audits.is_due(model.description, recorder.step)):
@@ -176,7 +182,9 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
 def _by_name(member: Member, call: Invocation) -> dict[str, Any]:
     names = member.arguments if call.function is None else context.positional_names(call.function)
     free = [name for name in names or () if name not in call.kwargs]
-    return {free[n] if n < len(free) else f"arg{n}": value for n, value in enumerate(call.args)} | call.kwargs
+    return {
+        free[n] if n < len(free) else f"arg{n}": value for n, value in enumerate(call.args)
+    } | call.kwargs
 
 
 def _is_filled(cache: Any) -> bool:
@@ -184,7 +192,9 @@ def _is_filled(cache: Any) -> bool:
         length = cache.get_seq_length() if hasattr(type(cache), "get_seq_length") else len(cache)
     except Exception:
         return False
-    return issubclass(type(length), torch.Tensor) or bool(length)  # a static cache keeps its length on the device
+    return issubclass(type(length), torch.Tensor) or bool(
+        length
+    )  # a static cache keeps its length on the device
 
 
 def _describe_if_needed(

@@ -21,7 +21,9 @@ from ..store.records import Gpu, RankRecord
 
 
 def _from_environment(names: tuple[str, ...], default: int) -> int:
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), default)
+    return next(
+        (int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), default
+    )
 
 
 def group_rank() -> tuple[int, int] | None:
@@ -31,7 +33,10 @@ def group_rank() -> tuple[int, int] | None:
 
 
 def rank_and_size() -> tuple[int, int]:
-    return group_rank() or (_from_environment(RANK_VARIABLES, 0), _from_environment(SIZE_VARIABLES, 1) or 1)
+    return group_rank() or (
+        _from_environment(RANK_VARIABLES, 0),
+        _from_environment(SIZE_VARIABLES, 1) or 1,
+    )
 
 
 def describe_process(rank: int, world_size: int, guard: bool) -> RankRecord:
@@ -59,12 +64,16 @@ def describe_gpu(index: int) -> Gpu:
     uuid, driver = getattr(properties, "uuid", None), None
     with contextlib.suppress(OSError), open("/sys/module/nvidia/version") as file:
         driver = file.read().strip()
-    return Gpu(index, properties.name, uuid and f"GPU-{uuid}", driver, (properties.major, properties.minor))
+    return Gpu(
+        index, properties.name, uuid and f"GPU-{uuid}", driver, (properties.major, properties.minor)
+    )
 
 
 @functools.cache
 def has_gpu() -> bool:
-    return torch.cuda.device_count() > 0  # unlike is_available(), this leaves the process free to fork
+    return (
+        torch.cuda.device_count() > 0
+    )  # unlike is_available(), this leaves the process free to fork
 
 
 def current_device() -> int:

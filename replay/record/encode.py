@@ -30,7 +30,9 @@ from .hostcopy import dtype_name, first_elements, read_all
 _MAX_NODES, _MAX_STATE_NODES = 20_000, 512
 _MAX_TEXT = 512
 _MAX_PROBED_ROWS = 1024
-FLOAT_SHARE = 16  # floats rarely decide an assert and images are large, so they get 1/16 of the budget
+FLOAT_SHARE = (
+    16  # floats rarely decide an assert and images are large, so they get 1/16 of the budget
+)
 _NARROWED_ALLOWANCE = 3  # masks decide asserts, so they may cost the ring some of its batches
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 _STORED_AS_THEY_ARE = frozenset({type(None), bool, int})
@@ -40,7 +42,13 @@ _NAMED = (torch.dtype, torch.device, enum.Enum, type)
 _TYPED_NODES = frozenset({"dict", "list", "tuple", "object", "enum"})
 _new_tuple = tuple.__new__  # a named tuple's own constructor is a Python call
 _order_of_copying = operator.itemgetter(0, 1)
-_NOT_DATA = (torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType, torch.utils.data.Dataset)
+_NOT_DATA = (
+    torch.nn.Module,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    torch.utils.data.Dataset,
+)
 
 
 def qualified_name(cls: Any) -> str:
@@ -58,7 +66,10 @@ class Encoder:
     """
 
     def __init__(
-        self, budget: int, probes: bool = False, name_of: Callable[[torch.nn.Module], str | None] = lambda module: None
+        self,
+        budget: int,
+        probes: bool = False,
+        name_of: Callable[[torch.nn.Module], str | None] = lambda module: None,
     ) -> None:
         """With ``probes``, a tensor over the budget leaves a few values of each row. ``name_of`` names a module."""
         self.classes: set[type] = set()
@@ -66,7 +77,9 @@ class Encoder:
         self.left_out = 0  # bytes that were over the budget
         self._budget, self._probes, self._name_of = budget, probes, name_of
         self._nodes_left = _MAX_NODES
-        self._wanted: list[tuple[bool, int, Json, Tensor]] = []  # whether it is floating, and its size
+        self._wanted: list[
+            tuple[bool, int, Json, Tensor]
+        ] = []  # whether it is floating, and its size
         self._seen: dict[int, Json] = {}
         self._enclosing: set[int] = set()
         self._repeating = False
@@ -86,13 +99,17 @@ class Encoder:
             return self._tensor(value, shapes_only)
         self._enclosing.add(id(value))
         if issubclass(kind, dict):
-            fits = dict.__len__(value) <= self._nodes_left  # through the base: a subclass's methods are the user's
+            fits = (
+                dict.__len__(value) <= self._nodes_left
+            )  # through the base: a subclass's methods are the user's
             self._nodes_left -= dict.__len__(value) * fits
             node = self._mapping(value, shapes_only, depth + 1) if fits else _opaque(value)
         elif issubclass(kind, (list, tuple)):
             node = self._sequence(value, shapes_only, depth + 1)
         elif (
-            kind is slice or issubclass(kind, _NAMED) or (issubclass(kind, Module) and self._name_of(value) is not None)
+            kind is slice
+            or issubclass(kind, _NAMED)
+            or (issubclass(kind, Module) and self._name_of(value) is not None)
         ):
             node = self._simple(value, depth + 1)
         else:
@@ -114,19 +131,29 @@ class Encoder:
         if length > self._nodes_left:
             return _opaque(value)
         self._nodes_left -= length
-        if shapes_only and type(value) is list and length > 1 and not self._repeating and _are_alike(value):
+        if (
+            shapes_only
+            and type(value) is list
+            and length > 1
+            and not self._repeating
+            and _are_alike(value)
+        ):
             self._repeating = True  # a cache's layers
             first = self.encode(value[0], True, depth)
             self._repeating = False
             return {"t": "list", "items": [first], "times": length}
         items = []
         for item in base.__iter__(value):
-            items.append(item if type(item) in _STORED_AS_THEY_ARE else self.encode(item, shapes_only, depth))
+            items.append(
+                item if type(item) in _STORED_AS_THEY_ARE else self.encode(item, shapes_only, depth)
+            )
         return {"t": base.__name__, "items": items}
 
     def _mapping(self, mapping: dict[Any, Any], shapes_only: bool, depth: int) -> Json:
         # An OrderedDict keeps its order apart from the dict below it.
-        entries = list((OrderedDict if issubclass(type(mapping), OrderedDict) else dict).items(mapping))
+        entries = list(
+            (OrderedDict if issubclass(type(mapping), OrderedDict) else dict).items(mapping)
+        )
         pairs = []
         has_plain_keys = True
         for key, value in entries:
@@ -173,24 +200,36 @@ class Encoder:
         kind, numpy = type(value), sys.modules.get("numpy")
         if kind is torch.Generator:
             return {"t": "generator"}
-        if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)) and value.dtype.name in DTYPES:
+        if (
+            numpy
+            and issubclass(kind, (numpy.ndarray, numpy.generic))
+            and value.dtype.name in DTYPES
+        ):
             if issubclass(kind, numpy.generic):
                 return self.encode(value.item())
-            node = self._tensor(torch.from_numpy(numpy.array(value, value.dtype.name, order="C")), shapes_only)
+            node = self._tensor(
+                torch.from_numpy(numpy.array(value, value.dtype.name, order="C")), shapes_only
+            )
             node["numpy"] = True
             return node
         is_plain = kind.__dictoffset__ and not issubclass(kind, _NOT_DATA)
         state = object.__getattribute__(value, "__dict__") if is_plain else _other_state(value)
         if not isinstance(state, dict):
             return _opaque(value)
-        if type(state.get("data")) is dict and issubclass(kind, Mapping):  # a UserDict, such as BatchEncoding
+        if type(state.get("data")) is dict and issubclass(
+            kind, Mapping
+        ):  # a UserDict, such as BatchEncoding
             return self._mapping(state["data"], shapes_only, depth)
         return {"t": "object", "state": self._mapping(state, shapes_only, depth)["pairs"]}
 
     def _tensor(self, tensor: Tensor, shapes_only: bool) -> Json:
         if id(tensor) in self._seen:
             return self._seen[id(tensor)]
-        if issubclass(type(tensor), torchapi.LazyTensor) or tensor.is_nested or tensor.dim() > MAX_DIMS:
+        if (
+            issubclass(type(tensor), torchapi.LazyTensor)
+            or tensor.is_nested
+            or tensor.dim() > MAX_DIMS
+        ):
             return _opaque(tensor)
         dtype = tensor.dtype
         node: Json = {"t": "tensor", "dtype": dtype_name(dtype), "shape": list(tensor.shape)}
@@ -238,7 +277,12 @@ class Encoder:
                 start = first_elements(tensor, 64)
                 pieces.append(Piece(None, node["dtype"], tuple(start.shape), shape))
                 tensors.append(start)
-                if self._probes and len(shape) > 1 and shape[0] <= _MAX_PROBED_ROWS and tensor.is_contiguous():
+                if (
+                    self._probes
+                    and len(shape) > 1
+                    and shape[0] <= _MAX_PROBED_ROWS
+                    and tensor.is_contiguous()
+                ):
                     rows = tensor.view(shape[0], -1)
                     probe = rows[:, probed_columns(rows.shape[1])]
                     node["probe"] = f"t{len(pieces)}"
@@ -268,7 +312,9 @@ def _are_alike(items: Sequence[Any]) -> bool:
     if len(set(map(type, items))) > 1:
         return False
     columns: Iterable[Sequence[Any]] = [items]
-    if type(items[0]).__dictoffset__ and not issubclass(type(items[0]), (Tensor, type, dict, list, tuple)):
+    if type(items[0]).__dictoffset__ and not issubclass(
+        type(items[0]), (Tensor, type, dict, list, tuple)
+    ):
         states = list(map(object.__getattribute__, items, itertools.repeat("__dict__")))
         if len(set(map(len, states))) > 1:
             return False
@@ -302,8 +348,14 @@ def _opaque(value: object) -> Json:
 def _other_state(value: Any) -> dict[str, Any] | None:
     """The fields of an object that has no plain ``__dict__``, or None if it is no data."""
     kind = type(value)
-    if issubclass(kind, torch.nn.Module) and is_cache(None, value):  # as in some transformers 4 releases
-        return {name: item for name, item in state_of(value).items() if name not in torchapi.MODULE_STATE}
+    if issubclass(kind, torch.nn.Module) and is_cache(
+        None, value
+    ):  # as in some transformers 4 releases
+        return {
+            name: item
+            for name, item in state_of(value).items()
+            if name not in torchapi.MODULE_STATE
+        }
     if issubclass(kind, _NOT_DATA):
         return None
     if dataclasses.is_dataclass(kind):

@@ -42,7 +42,9 @@ class _Source:
         for node in ast.walk(ast.parse("".join(lines))):
             for _, block in ast.iter_fields(node):
                 if isinstance(block, list):
-                    self.parents.update((item, (node, block)) for item in block if isinstance(item, ast.stmt))
+                    self.parents.update(
+                        (item, (node, block)) for item in block if isinstance(item, ast.stmt)
+                    )
 
     def at(self, number: int) -> ast.stmt | None:
         """Return the innermost statement that holds this line."""
@@ -104,8 +106,13 @@ class _Scope:
         local = self.frame.f_locals if self.frame else dict.fromkeys(self.code.co_varnames)
         for name in self.source.statement(node).reads:
             variable = look_up(name, local, self.module_level)
-            writers = [self.source.last_writer(variable.name, reader) for reader in (node, self.running)]
-            yield variable, node is self.running or (writers[0] is not None and writers[0] is writers[1])
+            writers = [
+                self.source.last_writer(variable.name, reader) for reader in (node, self.running)
+            ]
+            yield (
+                variable,
+                node is self.running or (writers[0] is not None and writers[0] is writers[1]),
+            )
 
 
 def _running_scope(frame: FrameType | None) -> _Scope | None:
@@ -122,12 +129,18 @@ def _returned_scope(function: object) -> _Scope | None:
     if type(function) is not FunctionType:
         return None
     code = function.__code__
-    source = _source_of(code.co_filename) if is_user_file(code.co_filename, function.__module__ or "") else None
+    source = (
+        _source_of(code.co_filename)
+        if is_user_file(code.co_filename, function.__module__ or "")
+        else None
+    )
     definition = source.at(code.co_firstlineno) if source else None
     if source is None or not isinstance(definition, _FUNCTIONS) or definition.name != code.co_name:
         return None
     returns = [node for node in ast.walk(definition) if isinstance(node, ast.Return)]
-    return _Scope(source, code, returns[0], function.__globals__, None) if len(returns) == 1 else None
+    return (
+        _Scope(source, code, returns[0], function.__globals__, None) if len(returns) == 1 else None
+    )
 
 
 class FaultyOperand(NamedTuple):
@@ -138,7 +151,9 @@ class FaultyOperand(NamedTuple):
     arguments: tuple[Any, ...]  # all of the op's
 
 
-def lines_behind(frame: FrameType, faulty: FaultyOperand, root: str, shown: Callable[[str], str]) -> FaultLines | None:
+def lines_behind(
+    frame: FrameType, faulty: FaultyOperand, root: str, shown: Callable[[str], str]
+) -> FaultLines | None:
     """``root`` is the job's folder, and ``shown`` takes the secrets out of a line."""
     operand = faulty.tensor
     scope = _running_scope(frame)
@@ -146,7 +161,12 @@ def lines_behind(frame: FrameType, faulty: FaultyOperand, root: str, shown: Call
         return None
     variables = [variable for variable, _ in scope.variables(scope.running)]
     table = next(
-        (value for value in faulty.arguments if isinstance(value, Tensor) and not _shares_memory(value, operand)), None
+        (
+            value
+            for value in faulty.arguments
+            if isinstance(value, Tensor) and not _shares_memory(value, operand)
+        ),
+        None,
     )
     indexed = [variable for variable in variables if _shares_memory(variable.value, table)]
     others = [variable for variable in variables if not _shares_memory(variable.value, table)]
@@ -155,14 +175,25 @@ def lines_behind(frame: FrameType, faulty: FaultyOperand, root: str, shown: Call
     walk.note(scope, scope.running, "op")
     walk.follow(scope, index[:1] or _likely_makers(others, operand), "index")
     walk.follow(scope, indexed[:1], "bound")
-    index_name, indexed_name = (".".join(found[0].name) if found else None for found in (index, indexed))
-    return FaultLines(faulty.op, faulty.source, faulty.extremes, index_name, indexed_name, list(walk.lines.values()))
+    index_name, indexed_name = (
+        ".".join(found[0].name) if found else None for found in (index, indexed)
+    )
+    return FaultLines(
+        faulty.op,
+        faulty.source,
+        faulty.extremes,
+        index_name,
+        indexed_name,
+        list(walk.lines.values()),
+    )
 
 
 def _shares_memory(value: object, tensor: Tensor | None) -> bool:
     if tensor is None or not isinstance(value, Tensor) or not torchapi.has_plain_data(value):
         return False
-    return torchapi.has_plain_data(tensor) and torchapi.storage_id(value) == torchapi.storage_id(tensor)
+    return torchapi.has_plain_data(tensor) and torchapi.storage_id(value) == torchapi.storage_id(
+        tensor
+    )
 
 
 def _likely_makers(variables: list[Variable], operand: Tensor) -> list[Variable]:
@@ -195,7 +226,9 @@ class _Walk:
     def note(self, scope: _Scope, node: ast.stmt, part: DerivationPart) -> None:
         statement = scope.source.statement(node)
         described = (
-            (".".join(v.name), self._describe(v.value)) for v, is_current in scope.variables(node) if is_current
+            (".".join(v.name), self._describe(v.value))
+            for v, is_current in scope.variables(node)
+            if is_current
         )
         values = {name: value for name, value in described if value}
         place = library_place(scope.code.co_filename, statement.number, self._root)
@@ -208,7 +241,11 @@ class _Walk:
         if not torchapi.has_plain_data(value):
             return None
         is_operand = _shares_memory(value, self._operand) and value.numel() == self._operand.numel()
-        return f"{self._span}, shape {list(value.shape)}" if is_operand else f"shape {list(value.shape)}"
+        return (
+            f"{self._span}, shape {list(value.shape)}"
+            if is_operand
+            else f"shape {list(value.shape)}"
+        )
 
     def follow(self, scope: _Scope, variables: list[Variable], part: DerivationPart) -> None:
         waiting = deque((scope, scope.running, variable) for variable in variables)
@@ -224,23 +261,41 @@ class _Walk:
                 room -= 1
             if isinstance(node, ast.For) and isinstance(node.target, ast.Tuple):
                 continue  # nothing tells which of its sources gave this one name
-            waiting += ((scope, node, read) for read in passed or [read for read, _ in scope.variables(node)])
+            waiting += (
+                (scope, node, read)
+                for read in passed or [read for read, _ in scope.variables(node)]
+            )
 
 
-def _maker_of(scope: _Scope, reader: ast.stmt, variable: Variable) -> tuple[_Scope, ast.stmt, list[Variable]] | None:
+def _maker_of(
+    scope: _Scope, reader: ast.stmt, variable: Variable
+) -> tuple[_Scope, ast.stmt, list[Variable]] | None:
     """Return the statement that gave a variable its value, and the names in it that did, if not all."""
     if called := _returned_scope(variable.value):
         is_running = any(frame.f_code is called.code for frame in stack(sys._getframe()))
         return None if is_running else (called, called.running, [])
-    is_data = variable.value is None or issubclass(type(variable.value), (Tensor, dict, list, tuple))
+    is_data = variable.value is None or issubclass(
+        type(variable.value), (Tensor, dict, list, tuple)
+    )
     if not (is_data or describe_numbers(variable.value)):
         return None  # a module or a loader, whose making explains no value
     writer = scope.source.last_writer(variable.name, reader)
     if not isinstance(writer, _FUNCTIONS):
         return (scope, writer, []) if isinstance(writer, ast.stmt) else None
-    is_argument = variable.name[0] in scope.code.co_varnames[: scope.code.co_argcount + scope.code.co_kwonlyargcount]
-    caller = _running_scope(scope.frame.f_back) if scope.frame and is_argument and len(variable.name) == 1 else None
+    is_argument = (
+        variable.name[0]
+        in scope.code.co_varnames[: scope.code.co_argcount + scope.code.co_kwonlyargcount]
+    )
+    caller = (
+        _running_scope(scope.frame.f_back)
+        if scope.frame and is_argument and len(variable.name) == 1
+        else None
+    )
     if caller is None:
         return None
-    passed = [read for read, _ in caller.variables(caller.running) if read.value is variable.value is not None]
+    passed = [
+        read
+        for read, _ in caller.variables(caller.running)
+        if read.value is variable.value is not None
+    ]
     return caller, caller.running, passed

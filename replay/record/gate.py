@@ -45,7 +45,9 @@ class Gate:
         self.root = os.getcwd()
         self.thread = ThreadState()
         self.on = False
-        self.replicated: RunningCall | None = None  # the call that DataParallel's threads are running
+        self.replicated: RunningCall | None = (
+            None  # the call that DataParallel's threads are running
+        )
         self.reset()
 
     def reset(self, forked_as: tuple[int, int] | None = None) -> None:
@@ -113,6 +115,8 @@ torchapi.hide_from_dynamo(Gate.safely, callees_too=True)
 def _came_from_signal_handler(error: Exception) -> bool:
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     callables = [peek(handler, "func", handler) for handler in handlers if callable(handler)]
-    functions = (function for handler in callables for function in (handler, type(handler).__call__))
+    functions = (
+        function for handler in callables for function in (handler, type(handler).__call__)
+    )
     codes = {peek(peek(function, "__func__", function), "__code__") for function in functions}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -35,7 +35,9 @@ class GraphHooks:
         self._patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._capture_end)
         self._patches.wrap(torch.cuda.CUDAGraph, "replay", self._replay)
 
-    def _remember(self, recorder: Recorder, action: Callable[[Recorder, FrameType], Exception | None]) -> None:
+    def _remember(
+        self, recorder: Recorder, action: Callable[[Recorder, FrameType], Exception | None]
+    ) -> None:
         recorder.journal.note_blind_spot("cuda-graphs")
         if not self.is_watching:
             self.watch()
@@ -45,12 +47,20 @@ class GraphHooks:
         member = recorder.models.member(unwrap(call.module))
         if member is None or not member.has_parameters:
             return None
-        module, inputs, grad = weakref.ref(call.module), self._graphs.held_weakly((call.args, call.kwargs)), call.grad
+        module, inputs, grad = (
+            weakref.ref(call.module),
+            self._graphs.held_weakly((call.args, call.kwargs)),
+            call.grad,
+        )
 
         def record(recorder: Recorder, frame: FrameType) -> None:
             if (alive := module()) is not None:
                 args, kwargs = inputs()
-                record_call(recorder, Invocation(alive, args, kwargs, frame, grad, graphed=True), wrapper_kind(alive))
+                record_call(
+                    recorder,
+                    Invocation(alive, args, kwargs, frame, grad, graphed=True),
+                    wrapper_kind(alive),
+                )
 
         self._remember(recorder, record)
         return RunningCall()
@@ -75,7 +85,12 @@ class GraphHooks:
         def check(recorder: Recorder, frame: FrameType) -> Exception | None:
             now = [replace(limit, operand=operand()) for limit, operand in held]
             return check_limits(
-                recorder, op, [limit for limit in now if not limit.operand.is_meta], frame, where, caller
+                recorder,
+                op,
+                [limit for limit in now if not limit.operand.is_meta],
+                frame,
+                where,
+                caller,
             )
 
         self._remember(recorder, check)

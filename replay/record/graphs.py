@@ -32,7 +32,9 @@ class StaticTensor:
         """Its values if the host has refilled it. Otherwise the graph may compute it, and only its shape is known."""
         if self._is_input and (storage := self._storage()) is not None:
             shape, stride, offset = self._view
-            return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, offset, shape, stride)
+            return torch.empty(0, dtype=self._dtype, device=storage.device).set_(
+                storage, offset, shape, stride
+            )
         base = self._base()
         if base is None or base.dtype != self._dtype or torchapi.write_count(base) == self._writes:
             return torch.empty(self._view[0], dtype=self._dtype, device="meta")
@@ -48,11 +50,17 @@ class Graphs:
         default_factory=weakref.WeakKeyDictionary
     )
 
-    _older: set[int] = field(default_factory=set)  # the storages of inference tensors, as a capture began
+    _older: set[int] = field(
+        default_factory=set
+    )  # the storages of inference tensors, as a capture began
 
     def begin(self) -> None:
         tensors = (found for found in gc.get_referrers(Tensor) if type(found) is Tensor)
-        inference = (tensor for tensor in tensors if tensor.is_inference() and torchapi.has_plain_data(tensor))
+        inference = (
+            tensor
+            for tensor in tensors
+            if tensor.is_inference() and torchapi.has_plain_data(tensor)
+        )
         self._older = set(map(torchapi.storage_id, inference))
 
     def held_weakly(self, value: Any) -> Callable[[], Any]:

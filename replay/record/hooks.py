@@ -59,7 +59,9 @@ def install_hooks(gate: Gate, patches: Patches) -> None:
         patches.on_undo(torchapi.register_taps(taps))
 
 
-def _run_model(gate: Gate, running: RunningCall, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _run_model(
+    gate: Gate, running: RunningCall, run: Function, /, *args: Any, **kwargs: Any
+) -> Any:
     thread = gate.thread
     trace = running.trace
     thread.inside = "model"
@@ -79,7 +81,11 @@ def _run_model(gate: Gate, running: RunningCall, run: Function, /, *args: Any, *
         if trace:
             trace.end = next_number()
     thread.inside = thread.running = thread.spans = None
-    has_news = running.audit or running.description is not None or running.graphs_before != torchapi.compiled_graphs()
+    has_news = (
+        running.audit
+        or running.description is not None
+        or running.graphs_before != torchapi.compiled_graphs()
+    )
     if has_news and running.replica is None:
         gate.safely(call_ended, running, True)
     return output
@@ -123,7 +129,10 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
 
     def enter(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningCall | None:
         context_of_call = torchapi.context_of_call() if gate.on else None
-        if context_of_call not in ("plain", "graph-capture"):  # under a transform, each op is checked on its own
+        if context_of_call not in (
+            "plain",
+            "graph-capture",
+        ):  # under a transform, each op is checked on its own
             return None
         call = Invocation(module, args, kwargs, sys._getframe(2), torch.is_grad_enabled())
         return gate.safely(begin, call, context_of_call == "graph-capture")
@@ -131,7 +140,9 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
     def begin(recorder: Recorder, call: Invocation, is_captured: bool) -> RunningCall | None:
         state = call.module.__dict__
         if state.get("_is_replica"):  # DataParallel's thread: the whole batch is already recorded
-            return RunningCall(gate.replicated.audit if gate.replicated else None, replica=context.current_device())
+            return RunningCall(
+                gate.replicated.audit if gate.replicated else None, replica=context.current_device()
+            )
         wrapper = wrapper_kind(call.module)
         if (wrapper or "forward" in state) and is_transparent(call.module, wrapper):
             if wrapper == "DeepSpeedEngine":
@@ -151,7 +162,12 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
         return len(running.audit.entries) if running and running.audit else 0
 
     def note_inner_call(
-        module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, first: int, ops_before: int
+        module: Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        output: Any,
+        first: int,
+        ops_before: int,
     ) -> None:
         running = thread.running
         if running is None or torchapi.context_of_call() == "tracing":
@@ -160,7 +176,9 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
             running.trace.spans += id(module), first, next_number()
         outlines = running.outlines
         if outlines and may_hold_a_kernel(module):
-            gate.safely(lambda _: outlines.note(module, args, kwargs, output, ops_so_far() - ops_before))
+            gate.safely(
+                lambda _: outlines.note(module, args, kwargs, output, ops_so_far() - ops_before)
+            )
 
     for helper in (enter, ops_so_far, note_inner_call):
         torchapi.hide_from_dynamo(helper, callees_too=True)
@@ -179,7 +197,11 @@ def _compile(gate: Gate, original: Function) -> Function:
 
 def _recorded_step(gate: Gate, function: Any, compiled: Any) -> Function | None:
     """A compiled function of the user's hides the model calls inside it, so its own call is recorded."""
-    if compiled is function or not is_user_function(function) or getattr(function, "__name__", "") == "forward":
+    if (
+        compiled is function
+        or not is_user_function(function)
+        or getattr(function, "__name__", "") == "forward"
+    ):
         return None
 
     def begin(recorder: Recorder, call: tuple[Any, ...]) -> RunningCall | None:
@@ -237,7 +259,9 @@ def _loader_next(gate: Gate, original: Function) -> Function:
 
 def _backward(gate: Gate, original: Function) -> Function:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        is_the_jobs_own = kwargs.get("accumulate_grad") and not gate.thread.inside and not torchapi.in_backward()
+        is_the_jobs_own = (
+            kwargs.get("accumulate_grad") and not gate.thread.inside and not torchapi.in_backward()
+        )
         observer = gate.listener() if gate.observer and is_the_jobs_own else None
         if observer:
             observer.backward_began()
@@ -280,7 +304,11 @@ def _tap(gate: Gate, graphs: GraphHooks, op: torchapi.Op, rule: OpRule) -> Funct
     left_to_replay = not (rule.rule.needs_recording or gate.settings.guard)
 
     def look(
-        recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType, is_captured: bool
+        recorder: Recorder,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType,
+        is_captured: bool,
     ) -> Exception | None:
         if torchapi.in_fake_kernel():  # as when DTensor works out an op's sharding in torch 2.10
             return None
@@ -307,7 +335,9 @@ def _tap(gate: Gate, graphs: GraphHooks, op: torchapi.Op, rule: OpRule) -> Funct
         context_of_call = None if skip else torchapi.context_of_call()
         if context_of_call in (None, "backward", "tracing"):
             return launch(keys & below, *args, **kwargs)
-        refusal = gate.safely(look, args, kwargs, sys._getframe().f_back, context_of_call == "graph-capture")
+        refusal = gate.safely(
+            look, args, kwargs, sys._getframe().f_back, context_of_call == "graph-capture"
+        )
         if refusal is not None:
             raise refusal
         thread.busy = True  # embedding runs on index_select, and is one op to the user

@@ -89,7 +89,9 @@ class Log:
         self._entries = 0
         self._awaited = -1  # the last entry that should be taken in as soon as it has landed
         self._segment_numbers = itertools.count()
-        self._stamps: dict[torch.device, Tensor] = {}  # known to be filled, and so good on any stream
+        self._stamps: dict[
+            torch.device, Tensor
+        ] = {}  # known to be filled, and so good on any stream
         self._has_saved_state = False
         self._budget = TimeBudget(EVIDENCE_SHARE / 2)
         self._lock: int | None = None
@@ -101,8 +103,12 @@ class Log:
         sizes = list(map(len, chunks))
         if sum(sizes) > self._segment_bytes // 4:
             return False
-        places: list[Any] = list(zip(itertools.repeat(None), itertools.accumulate(sizes, initial=0), sizes))
-        head, body, _, size = encode_entry(self._entries, event, backward_passes, chunks, places, [])
+        places: list[Any] = list(
+            zip(itertools.repeat(None), itertools.accumulate(sizes, initial=0), sizes)
+        )
+        head, body, _, size = encode_entry(
+            self._entries, event, backward_passes, chunks, places, []
+        )
         is_due = len(self._unfiled) >= _MAX_UNFILED or time.monotonic() >= self._budget.due
         if is_due or self._place + size + HEAD_SIZE > self._room:
             self._make_room(size, may_wait=True)
@@ -132,7 +138,10 @@ class Log:
         head, body, area_starts, entry_size = encode_entry(
             self._entries, event, backward_passes, host_chunks, places, areas
         )
-        is_due = len(self._unfiled) + len(self.in_flight) >= _MAX_UNFILED or time.monotonic() >= self._budget.due
+        is_due = (
+            len(self._unfiled) + len(self.in_flight) >= _MAX_UNFILED
+            or time.monotonic() >= self._budget.due
+        )
         if is_due or self._place + entry_size + HEAD_SIZE > self._room:
             self._make_room(entry_size, may_wait=type(event) is not Ended)
         segment = self._used[-1]
@@ -160,7 +169,9 @@ class Log:
             else:
                 offset += start + area_starts[area]
                 chunks.append(slice(offset, offset + size))
-        entry = _InFlight(self._entries, event, backward_passes, segment, chunks, stamps, is_urgent, landed)
+        entry = _InFlight(
+            self._entries, event, backward_passes, segment, chunks, stamps, is_urgent, landed
+        )
         self._used[-1].write(head, body, self._place, self._place + entry_size)
         self._place += entry_size
         self._entries += 1
@@ -260,8 +271,12 @@ class Log:
     def _hold_lock(self) -> None:
         """Others tell by it whether this process is alive."""
         path = os.path.join(self._ring.folder, LOCK_NAME)
-        self._lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666 if self._ring.share else 0o600)
-        with contextlib.suppress(OSError):  # where nobody can lock, nobody takes the process for dead either
+        self._lock = os.open(
+            path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666 if self._ring.share else 0o600
+        )
+        with contextlib.suppress(
+            OSError
+        ):  # where nobody can lock, nobody takes the process for dead either
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _fit_allowance(self) -> None:
@@ -279,7 +294,9 @@ class Log:
         writer = self._writer
         writer.state.next_entry = next_entry
         writer.state.has_entry = True
-        self._ring.replace_named(STATE_NAME, writer.state, {"ids": writer.last_ids} if writer.last_ids else None)
+        self._ring.replace_named(
+            STATE_NAME, writer.state, {"ids": writer.last_ids} if writer.last_ids else None
+        )
         self._has_saved_state = True
 
     def _take_first(self) -> None:
@@ -287,7 +304,9 @@ class Log:
         chunks = []
         for chunk in entry.chunks:
             chunks.append(chunk if isinstance(chunk, bytes) else bytes(entry.segment.memory[chunk]))
-        if type(entry.event) is Called:  # a stamp made inside compiled code may lie in a CUDA graph's pool
+        if (
+            type(entry.event) is Called
+        ):  # a stamp made inside compiled code may lie in a CUDA graph's pool
             for device, (_, stamp) in entry.stamps.items():
                 self._stamps[device] = stamp
         if entry.landed:
@@ -299,7 +318,9 @@ class Log:
     def _wait_until(self, is_done: Callable[[], bool], patience: float) -> None:
         def poll() -> bool:
             for device in self.in_flight[0].stamps if self.in_flight else ():
-                torch.cuda.current_stream(device).query()  # which raises after an assert, and does not block
+                torch.cuda.current_stream(
+                    device
+                ).query()  # which raises after an assert, and does not block
             self.collect()
             return is_done()
 
@@ -309,16 +330,31 @@ class Log:
         """File what has landed, and see that the last segment has room for an entry and its end mark."""
         size += HEAD_SIZE
         self.collect()
-        if len(self._unfiled) >= _MAX_UNFILED // 2 or self._budget.has_time or self._place + size > self._room:
+        if (
+            len(self._unfiled) >= _MAX_UNFILED // 2
+            or self._budget.has_time
+            or self._place + size > self._room
+        ):
             self.file()
         if self._place + size <= self._room:
             return
         wanted = max(self._segment_bytes, size + size // 4)
-        while may_wait and self.in_flight and sum(used.size for used in self._used) + wanted > self._log_bytes:
+        while (
+            may_wait
+            and self.in_flight
+            and sum(used.size for used in self._used) + wanted > self._log_bytes
+        ):
             # The oldest entry may be the failing batch, so it is the host that gives way.
-            self._wait_until(lambda: not self.in_flight or self.in_flight[0].segment is not self._used[0], math.inf)
+            self._wait_until(
+                lambda: not self.in_flight or self.in_flight[0].segment is not self._used[0],
+                math.inf,
+            )
             self.file()
-        segment = min((free for free in self._free if free.size >= size), key=lambda free: free.size, default=None)
+        segment = min(
+            (free for free in self._free if free.size >= size),
+            key=lambda free: free.size,
+            default=None,
+        )
         if segment:
             self._free.remove(segment)
         else:
@@ -340,14 +376,18 @@ class Log:
 
 def _lay_out(
     payload: Payload, behind: torch.device | None
-) -> tuple[list[tuple[int | None, int, int]], list[bytes], dict[torch.device, list[Tensor]], list[int]]:
+) -> tuple[
+    list[tuple[int | None, int, int]], list[bytes], dict[torch.device, list[Tensor]], list[int]
+]:
     """Where each chunk goes, the host's chunks, each device's tensors, and the size of each one's area."""
     places: list[tuple[int | None, int, int]] = []
     host_chunks: list[bytes] = []
     host_size = 0
     on_devices: dict[torch.device, list[Tensor]] = {}
     areas: list[int] = []
-    known: dict[int, tuple[int | None, int, int]] = {}  # a tensor that is given twice is copied once
+    known: dict[
+        int, tuple[int | None, int, int]
+    ] = {}  # a tensor that is given twice is copied once
     for item in payload:
         if isinstance(item, bytes) or item.is_cpu or not item.numel():
             chunk = item if isinstance(item, bytes) else host_bytes(item)

@@ -33,7 +33,9 @@ def read_extremes(limits: list[Limit]) -> list[tuple[float, float]]:
     for limit, is_whole in zip(limits, are_whole):
         dtype = dtype_name(tensors[place].dtype)
         if is_whole:
-            extremes.append(extremes_of(numbers_in(chunks[place], dtype), limit.low, limit.high, limit.ignore))
+            extremes.append(
+                extremes_of(numbers_in(chunks[place], dtype), limit.low, limit.high, limit.ignore)
+            )
         else:
             lowest, highest = numbers_in(chunks[place] + chunks[place + 1], dtype)
             extremes.append((lowest, highest))
@@ -60,7 +62,9 @@ def _extremes(limit: Limit, values: Tensor) -> list[Tensor]:
     return list(extremes_on_device(limit))
 
 
-def gather(limit: Limit, limits: list[Limit], budget: int) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
+def gather(
+    limit: Limit, limits: list[Limit], budget: int
+) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
     """The tested values, and the chunks and pieces that `Measured` wants. Nothing here waits for the device."""
     values = _tested_values(limit)
     count = values.numel()
@@ -70,15 +74,22 @@ def gather(limit: Limit, limits: list[Limit], budget: int) -> tuple[Tensor, list
     return values, chunks, fault_tensors(limit, limits, budget)
 
 
-def _search_on_device(limit: Limit, limits: list[Limit], budget: int) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
+def _search_on_device(
+    limit: Limit, limits: list[Limit], budget: int
+) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
     """For values that are too many to copy: the device finds the first offender, whether or not there is one."""
     values = limit.values(repeats=False)
     offenders = _offenders(limit, values)
     flat = offenders.reshape(-1)
     first = flat.view(torch.uint8).argmax()
-    value = values.reshape(-1).index_select(0, first.view(1))  # a subscript would read `first` on the host
+    value = values.reshape(-1).index_select(
+        0, first.view(1)
+    )  # a subscript would read `first` on the host
     found = torch.stack([*extremes_on_device(limit), value.view(())])
-    numbers = [found.double() if values.is_floating_point() else found, torch.stack([first, flat.sum()])]
+    numbers = [
+        found.double() if values.is_floating_point() else found,
+        torch.stack([first, flat.sum()]),
+    ]
     whole = values.shape if limit.derive else limit.operand.shape
     return values, numbers, fault_tensors(limit, limits, budget, row_flags(offenders, whole[:1]))
 
@@ -106,7 +117,9 @@ def row_flags(offenders: Tensor, rows: tuple[int, ...]) -> Tensor | None:
     return (offenders if offenders.dim() == 1 else offenders.flatten(1).any(1)).expand(rows)
 
 
-def fault_tensors(limit: Limit, limits: list[Limit], budget: int, rows: Tensor | None = None) -> dict[str, Tensor]:
+def fault_tensors(
+    limit: Limit, limits: list[Limit], budget: int, rows: Tensor | None = None
+) -> dict[str, Tensor]:
     """What a fault's record holds, as far as each fits ``budget``."""
     if limit.unchecked:
         return {}
@@ -117,13 +130,19 @@ def fault_tensors(limit: Limit, limits: list[Limit], budget: int, rows: Tensor |
     if rows is not None:
         tensors["rows"] = rows
     for key, tensor in list(tensors.items()):
-        if tensor.numel() * tensor.element_size() > budget or dtype_name(tensor.dtype) not in DTYPES:
+        if (
+            tensor.numel() * tensor.element_size() > budget
+            or dtype_name(tensor.dtype) not in DTYPES
+        ):
             del tensors[key]
     return tensors
 
 
 def pieces_of(tensors: dict[str, Tensor]) -> list[Piece]:
-    return [Piece(key, dtype_name(t.dtype), tuple(t.shape), tuple(t.shape)) for key, t in tensors.items()]
+    return [
+        Piece(key, dtype_name(t.dtype), tuple(t.shape), tuple(t.shape))
+        for key, t in tensors.items()
+    ]
 
 
 def _offenders(limit: Limit, values: Tensor) -> Tensor:

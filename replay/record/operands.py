@@ -42,7 +42,11 @@ class Caller(NamedTuple):
 
 
 def readable_limits(
-    recorder: Recorder, rule: OpRule, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    recorder: Recorder,
+    rule: OpRule,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    frame: FrameType,
 ) -> tuple[str, list[Limit]]:
     """The op as the user called it, and its limits if it can assert."""
     op = rule.rule.op
@@ -57,7 +61,12 @@ def readable_limits(
     for limit in rule.limits(args, kwargs) if can_assert else ():
         if torchapi.has_plain_data(limit.operand):
             limits.append(limit)
-    if op == "scatter" and limits and could_be_one_hot(op, args) and not calls_scatter(caller_of_op(frame)):
+    if (
+        op == "scatter"
+        and limits
+        and could_be_one_hot(op, args)
+        and not calls_scatter(caller_of_op(frame))
+    ):
         op, limits[0].operand = "one_hot", limits[0].operand.squeeze(-1)
     return op, limits
 
@@ -96,7 +105,9 @@ def check_limits(
     if not has_begun or where == "loader":
         passed = []
     if passed:
-        (recorder.opened or recorder.journal).send(Passed(recorder.site_of_op(site, frame, where), passed))
+        (recorder.opened or recorder.journal).send(
+            Passed(recorder.site_of_op(site, frame, where), passed)
+        )
         if site.is_new or site.cell != recorder.cell:
             recorder.save_sources(site)
     if recorder.observer:
@@ -107,7 +118,9 @@ def check_limits(
     with may_sync():
         if caller is None:
             recorder.sources.note_fault(caller_of_op(frame), op, limit, extremes, arguments)
-        _send_breach(recorder, op, limit, limits, extremes, frame, where, caller or locate(recorder, frame))
+        _send_breach(
+            recorder, op, limit, limits, extremes, frame, where, caller or locate(recorder, frame)
+        )
     fault = recorder.journal.writer.last_fault
     refuses = recorder.settings.guard and not limit.unchecked
     return _guard_error(fault, recorder.journal.rank) if fault and refuses else None
@@ -137,12 +150,24 @@ def _send_unjudged(
         gathered.append((limit, values, own_chunks, own_pieces))
         chunks += own_chunks
         pieces += own_pieces.values()
-        key += limit.name, limit.low, limit.high, limit.ignore, operand.shape, operand.dtype, values.shape
+        key += (
+            limit.name,
+            limit.low,
+            limit.high,
+            limit.ignore,
+            operand.shape,
+            operand.dtype,
+            values.shape,
+        )
     if site.op_key != key:  # a line's op is nearly always as it was the last time
         site.op_key = key
         module, source, site.library = caller or (None, site.source, library_caller(frame))
-        site.operands = [describe_operand(*each, Site(op, module, source, each[0].name)) for each in gathered]
-    event = Measured(recorder.site_of_op(site, frame, where), site.operands, site.generating, site.library)
+        site.operands = [
+            describe_operand(*each, Site(op, module, source, each[0].name)) for each in gathered
+        ]
+    event = Measured(
+        recorder.site_of_op(site, frame, where), site.operands, site.generating, site.library
+    )
     journal.send(event, [*chunks, *pieces])
     if site.is_new or site.cell != recorder.cell:
         recorder.save_sources(site)
@@ -171,17 +196,28 @@ def _send_breach(
     bad_weights = None
     # Only the model that ran last is sure to be in memory.
     root = recorder.last_model.root() if recorder.last_model else None
-    if not extremes.are_finite and root is not None and (journal.may_block or recorder.model_on_host):
+    if (
+        not extremes.are_finite
+        and root is not None
+        and (journal.may_block or recorder.model_on_host)
+    ):
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
             bad_weights = non_finite_weights(parameter_slots(named_modules(root)))
     if journal.may_block and not limit.unchecked:
         journal.catch_up()  # the device is about to die
     offenders = limit.offenders()
-    tensors = fault_tensors(limit, limits, journal.fault_bytes, row_flags(offenders, offenders.shape[:1]))
+    tensors = fault_tensors(
+        limit, limits, journal.fault_bytes, row_flags(offenders, offenders.shape[:1])
+    )
     site = recorder.sites.of(frame)
     op_site = recorder.site_of_op(site, frame, where)
     event = Breached(
-        op_site, finding, pieces_of(tensors), site.generating, caller.library, bad_weights and bad_weights[:1000]
+        op_site,
+        finding,
+        pieces_of(tensors),
+        site.generating,
+        caller.library,
+        bad_weights and bad_weights[:1000],
     )
     journal.send(event, list(tensors.values()))
     recorder.save_sources(site)
@@ -191,7 +227,9 @@ def _send_breach(
 
 def _guard_error(fault: FaultRecord, rank: int) -> GuardError:
     finding = fault.finding
-    module = "outside the model" if finding.module is None else f"in {finding.module or 'the model'}"
+    module = (
+        "outside the model" if finding.module is None else f"in {finding.module or 'the model'}"
+    )
     message = (
         f"{finding.op} would trigger a device-side assert: {finding.describe_value()}\n"
         f"  rank {rank}, batch {fault.step}, {module}, called from {finding.source}\n"

@@ -27,7 +27,9 @@ class Patches:
         setattr(owner, name, wrapper)
 
         def restore() -> None:
-            if getattr(owner, name) is wrapper:  # otherwise someone has wrapped ours, which now only passes through
+            if (
+                getattr(owner, name) is wrapper
+            ):  # otherwise someone has wrapped ours, which now only passes through
                 setattr(owner, name, original)
 
         self.on_undo(restore)

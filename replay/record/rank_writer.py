@@ -34,7 +34,14 @@ _Deferred = tuple[Sequence[Tensor], Receiver, Any, bool]
 _PATIENCE = 5.0  # seconds to wait for a device at the end. The job may have left it waiting for a dead peer.
 _MAX_DEFERRED = 1024
 _FILED_AT_ONCE = 3  # the first events, so that whoever looks at the folder finds a batch
-_ROUTINE = (events.Fetched, events.Called, events.Passed, events.Measured, events.Audited, events.Awaited)
+_ROUTINE = (
+    events.Fetched,
+    events.Called,
+    events.Passed,
+    events.Measured,
+    events.Audited,
+    events.Awaited,
+)
 _ROUTINE += (events.LoaderStarted, events.LoaderEnded)  # type: ignore[assignment]
 _REFUSED = (
     "replay: --no-sync is off in this process, which cannot pin a file in {folder}: {why}. Capture goes on with "
@@ -48,8 +55,17 @@ class Journal:
     def __init__(self, settings: Settings, is_helper: bool = False) -> None:
         self.rank, self.world_size = context.rank_and_size()
         self._settings = settings
-        self.space = Space(settings.run_dir, self.rank, self.world_size, settings.max_bytes, settings.share, is_helper)
-        self.ring = Ring(self.space.folder, settings.share)  # for named records that belong to no step
+        self.space = Space(
+            settings.run_dir,
+            self.rank,
+            self.world_size,
+            settings.max_bytes,
+            settings.share,
+            is_helper,
+        )
+        self.ring = Ring(
+            self.space.folder, settings.share
+        )  # for named records that belong to no step
         state = FilingState(contents=Contents(settings.last, settings.max_bytes))
         self.writer = EventWriter(self.space.folder, state, settings.share, settings.guard)
         self.steps = self.writer.steps
@@ -97,7 +113,9 @@ class Journal:
         with contextlib.suppress(OSError):
             self.ring.mark(STOPPED_MARKER)
 
-    def send(self, event: events.Event, payload: Payload = (), behind: torch.device | None = None) -> None:
+    def send(
+        self, event: events.Event, payload: Payload = (), behind: torch.device | None = None
+    ) -> None:
         """Put an event on the disk: after a blocking copy, or under --no-sync with its copies queued.
 
         ``behind`` is given for a model call. It is the device that must get this far for the call
@@ -107,14 +125,18 @@ class Journal:
         self.sent += 1
         if log.allowance != self._allowance:
             self._fit_records()
-        is_urgent = type(event) not in _ROUTINE or self.sent <= _FILED_AT_ONCE or self._settings.guard
+        is_urgent = (
+            type(event) not in _ROUTINE or self.sent <= _FILED_AT_ONCE or self._settings.guard
+        )
         count = len(payload)
         landed = None
         if self._deferred and type(event) is events.Called:
             payload, landed = self._with_deferred(payload, first_device(payload) or behind)
         if not self.may_block and (log.in_flight or behind or first_device(payload)):
             try:
-                log.append_in_flight(event, payload, self.backward_passes, behind, is_urgent, landed)
+                log.append_in_flight(
+                    event, payload, self.backward_passes, behind, is_urgent, landed
+                )
             except PinningRefused as refusal:
                 self._block_from_now_on(str(refusal))
             else:
@@ -135,7 +157,9 @@ class Journal:
         else:
             self.send(event, tensors)
 
-    def read_later(self, tensors: Sequence[Tensor], receive: Receiver, is_awaited: bool = True) -> None:
+    def read_later(
+        self, tensors: Sequence[Tensor], receive: Receiver, is_awaited: bool = True
+    ) -> None:
         """Call ``receive`` with the bytes of small tensors, once a copy that is made anyway has brought them.
 
         Receivers run in the order of their calls on each stream, and before the next model call's
@@ -155,7 +179,9 @@ class Journal:
         landed(chunks)
         return chunks[: len(tensors)]
 
-    def _with_deferred(self, payload: Payload, device: torch.device | None) -> tuple[Payload, Receiver]:
+    def _with_deferred(
+        self, payload: Payload, device: torch.device | None
+    ) -> tuple[Payload, Receiver]:
         """Add the waiting tensors that this copy can bring. The function hands out their bytes."""
         taken = []
         extended = list(payload)
@@ -167,7 +193,9 @@ class Journal:
                 index = stream[1]
                 if device is not None and index not in streams:
                     streams[index] = torchapi.current_stream_of(torch.device("cuda", index))
-                if device is None or (stream != streams[index] and not torchapi.stream_from(stream).query()):
+                if device is None or (
+                    stream != streams[index] and not torchapi.stream_from(stream).query()
+                ):
                     self._deferred.append(entry)  # a copy on this stream would not wait for them
                     continue
             taken.append((receive, len(extended), len(extended) + len(tensors)))
@@ -198,7 +226,9 @@ class Journal:
         self._deferred = [entry for entry in self._deferred if entry[3]]
         if not self._deferred:
             return
-        streams = [torchapi.stream_from(entry[2]) for entry in self._deferred if entry[2] is not None]
+        streams = [
+            torchapi.stream_from(entry[2]) for entry in self._deferred if entry[2] is not None
+        ]
         device = streams[0].device if streams else None
         if device is not None:
             streams.append(torch.cuda.current_stream(device))

@@ -73,8 +73,12 @@ class Recorder:
         self.calls_in_step = 0
         self._first_module: int | None = None  # of the step, or None once it is over
         self._group = 0  # the id of the process group that gave the journal its rank
-        self.loading: dict[int, weakref.ref[Any]] = {}  # the iterators that have yielded, and may yield more
-        self._positions: weakref.WeakKeyDictionary[Trail, itertools.count[int]] = weakref.WeakKeyDictionary()
+        self.loading: dict[
+            int, weakref.ref[Any]
+        ] = {}  # the iterators that have yielded, and may yield more
+        self._positions: weakref.WeakKeyDictionary[Trail, itertools.count[int]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._tokenizers = Tokenizers(settings)
         self._collate = weakly(None)
         self._collate_id = 0
@@ -89,7 +93,9 @@ class Recorder:
             return self.opened
         self._group = group
         identity = context.group_rank()
-        if self.opened is None or (identity and identity != (self.opened.rank, self.opened.world_size)):
+        if self.opened is None or (
+            identity and identity != (self.opened.rank, self.opened.world_size)
+        ):
             if self.opened is not None:  # it has only now joined its process group
                 self.opened.info.superseded = True
                 self.opened.save_info()
@@ -97,7 +103,9 @@ class Recorder:
                 self.models = Models(self.root)
                 self.sites = CallSites(self.sources)
                 self.gpu = None
-            self.opened = Journal(self.settings, is_helper=context.rank_and_size() == self.forked_as)
+            self.opened = Journal(
+                self.settings, is_helper=context.rank_and_size() == self.forked_as
+            )
             self.nan = NanWatch(self.opened, self.trainers)
             if self.announce:
                 sys.stderr.write(self.announce)
@@ -126,13 +134,17 @@ class Recorder:
         positions = self._positions.get(trail)
         record.position = None if positions is None else next(positions)
         if trail.number not in self.loading:
-            self.loading[trail.number] = weakref.ref(iterator, functools.partial(self.loading.pop, trail.number))
+            self.loading[trail.number] = weakref.ref(
+                iterator, functools.partial(self.loading.pop, trail.number)
+            )
         if id(trail.collate) != self._collate_id or self.has_new_loader:
             self._collate = weakly(trail.collate)
             self._collate_id = id(trail.collate)
         trail.holds_one |= reads_ahead
         self._first_module = None
-        event = events.Fetched(record, pieces, trail.loader, trail.number, reads_ahead, list(self.loading))
+        event = events.Fetched(
+            record, pieces, trail.loader, trail.number, reads_ahead, list(self.loading)
+        )
         journal.send(event, tensors)
         if self.observer:
             self.observer.batch_fetched(iterator, batch, record, reads_ahead)
@@ -182,7 +194,9 @@ class Recorder:
         on_gpu = torch.cuda.is_initialized()
         self.model_on_host = device.type == "cpu" and not on_gpu
         if self.gpu is None and on_gpu:
-            self.gpu = device.index if device.type == "cuda" else torch.cuda.current_device()  # offloaded weights
+            self.gpu = (
+                device.index if device.type == "cuda" else torch.cuda.current_device()
+            )  # offloaded weights
             self.device = torch.device("cuda", self.gpu)
             self.journal.info.gpu = context.describe_gpu(self.gpu)
             self.journal.save_info()
@@ -204,15 +218,21 @@ class Recorder:
 
     def trainer_step(self, site: CallSite, frame: FrameType | None) -> events.TrainerStep:
         trainers = self.trainers
-        trainer = trainers.running(None if site.trainer_depth is None else frame_at(frame, site.trainer_depth))
-        return events.TrainerStep(trainers.global_step(trainer, True), trainers.global_step(trainer, False))
+        trainer = trainers.running(
+            None if site.trainer_depth is None else frame_at(frame, site.trainer_depth)
+        )
+        return events.TrainerStep(
+            trainers.global_step(trainer, True), trainers.global_step(trainer, False)
+        )
 
     def site_of_op(self, site: CallSite, frame: FrameType, where: Where) -> events.OpSite:
         step, resumed_from = NO_TRAINER, None
         if site.trainer_depth is not None or self.trainers.engine:
             step = self.trainer_step(site, frame)
             resumed_from = self.trainers.resumed_from
-        return events.OpSite(where, site.source, resumed_from, step, list(self.loading), int(time.time()))
+        return events.OpSite(
+            where, site.source, resumed_from, step, list(self.loading), int(time.time())
+        )
 
     def check_compiled(self, spot: BlindSpot = "compiled-loop") -> None:
         """Note that code was compiled since the last check, if it was."""

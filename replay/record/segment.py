@@ -85,7 +85,10 @@ class Segment:
         if not self.is_pinned:
             return
         runtime: Any = torch.cuda.cudart()
-        with contextlib.suppress(RuntimeError), torch.cuda.device(self._device):  # the device may be dead
+        with (
+            contextlib.suppress(RuntimeError),
+            torch.cuda.device(self._device),
+        ):  # the device may be dead
             if int(runtime.cudaHostUnregister(self.tensor.data_ptr())):
                 _clear_error(self._device)
             else:

@@ -58,7 +58,9 @@ class CallSites:
         generating: Generating = "no"
         if "generate" in names:
             generating = "yes"
-        elif any(name.startswith("generate_") for name in names):  # in training, it may be making batches
+        elif any(
+            name.startswith("generate_") for name in names
+        ):  # in training, it may be making batches
             generating = "unless-training"
         return CallSite(
             source=self._sources.place_of(frame),

@@ -23,14 +23,18 @@ from .rank_writer import Journal
 
 _MAX_LINES, _LONGEST_LINE = 20_000, 200
 _MAX_FAULTS = 16
-_CELL_MAGIC = "get_ipython().run_cell_magic("  # what IPython makes of such a cell: all of it in one string
+_CELL_MAGIC = (
+    "get_ipython().run_cell_magic("  # what IPython makes of such a cell: all of it in one string
+)
 
 
 class Sources:
     def __init__(self, root: str) -> None:
         self._root = root
         self._lines: dict[tuple[str, int], SourceLine] = {}
-        self._seen: dict[tuple[str, int, int], CodeType] = {}  # by the code's id too, as a module may be reloaded
+        self._seen: dict[
+            tuple[str, int, int], CodeType
+        ] = {}  # by the code's id too, as a module may be reloaded
         self._secrets = known_secrets()
         self._record = SourcesRecord(notebook=notebook_name())
         if running_shell() is None and sys.orig_argv:
@@ -60,17 +64,25 @@ class Sources:
             self._record.flags = flags_on_stack(sys._getframe())
             self._saved_in = None
         for function in functions:
-            if is_user_file(function.__code__.co_filename, function.__globals__.get("__name__") or ""):
+            if is_user_file(
+                function.__code__.co_filename, function.__globals__.get("__name__") or ""
+            ):
                 linecache.checkcache(function.__code__.co_filename)
                 self._keep_whole(function.__code__)
 
-    def note_fault(self, frame: FrameType, op: str, limit: Limit, seen: Extremes, arguments: tuple[Any, ...]) -> None:
+    def note_fault(
+        self, frame: FrameType, op: str, limit: Limit, seen: Extremes, arguments: tuple[Any, ...]
+    ) -> None:
         """Keep the lines behind an operand that breaks its rule. Only the first faults can have ended the job."""
         if len(self._record.faults) >= _MAX_FAULTS or limit.derive:
             return
         operand = FaultyOperand(op, self.place_of(frame), limit.operand, seen, arguments)
-        with contextlib.suppress(Exception):  # the fault's own record must be written whatever the source is like
-            self._record.faults += filter(None, [lines_behind(frame, operand, self._root, self._shown)])
+        with contextlib.suppress(
+            Exception
+        ):  # the fault's own record must be written whatever the source is like
+            self._record.faults += filter(
+                None, [lines_behind(frame, operand, self._root, self._shown)]
+            )
             self._saved_in = None
 
     def record(self) -> SourcesRecord:
@@ -90,7 +102,9 @@ class Sources:
 
     def _keep_whole(self, code: CodeType) -> None:
         file = short_path(code.co_filename, self._root)
-        numbers = {number for _, number in dis.findlinestarts(code) if number} | {code.co_firstlineno}
+        numbers = {number for _, number in dis.findlinestarts(code) if number} | {
+            code.co_firstlineno
+        }
         for number in range(min(numbers), max(numbers) + 1):
             self._keep(file, code, number)
         for inner in code.co_consts:

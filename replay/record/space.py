@@ -24,13 +24,17 @@ class Space:
 
     has_forked = False  # this process has, so helpers may have folders too
 
-    def __init__(self, run_dir: str, rank: int, world_size: int, max_bytes: int, share: bool, is_helper: bool) -> None:
+    def __init__(
+        self, run_dir: str, rank: int, world_size: int, max_bytes: int, share: bool, is_helper: bool
+    ) -> None:
         self._run_dir = run_dir
         self._prefix = f"rank-{rank:05d}-"
         self._max_bytes = max_bytes
         self._is_helper = is_helper
         local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        self._ranks = max(1, int(local_ranks)) if local_ranks.isdigit() else min(world_size, _RANKS_OF_A_NODE)
+        self._ranks = (
+            max(1, int(local_ranks)) if local_ranks.isdigit() else min(world_size, _RANKS_OF_A_NODE)
+        )
         self.folder = ""
         start = 0
         if is_helper:
@@ -58,7 +62,9 @@ class Space:
         if keep_faults and _has_failed(self.folder):
             entries = [entry for entry in entries if entry.name.startswith(("landing", "draft"))]
         left = _LEFT_BYTES
-        for entry in sorted(entries, key=lambda entry: (not entry.name.startswith("rank."), entry.stat().st_size)):
+        for entry in sorted(
+            entries, key=lambda entry: (not entry.name.startswith("rank."), entry.stat().st_size)
+        ):
             size = entry.stat().st_size
             if size <= left and not entry.name.startswith(("landing", "draft")):
                 left -= size
@@ -68,7 +74,9 @@ class Space:
     def _family(self) -> list[str]:
         """The rank's other folders, in the order of their starts."""
         names = os.listdir(self._run_dir) if os.path.isdir(self._run_dir) else []
-        folders = [os.path.join(self._run_dir, name) for name in names if name.startswith(self._prefix)]
+        folders = [
+            os.path.join(self._run_dir, name) for name in names if name.startswith(self._prefix)
+        ]
         return sorted((folder for folder in folders if folder != self.folder), key=_start_of)
 
     def _helpers(self) -> list[str]:

@@ -79,13 +79,20 @@ def _rows(cells: list[Cell]) -> list[_Row]:
     for rank, statuses in sorted(by_rank.items()):
         alike[tuple(sorted(statuses.items()))].append(rank)
     rows = [_Row(ranks, dict(statuses)) for statuses, ranks in alike.items()]
-    rows.sort(key=lambda row: min((-_SEVERITY.index(status), step) for step, status in row.statuses.items()))
+    rows.sort(
+        key=lambda row: min(
+            (-_SEVERITY.index(status), step) for step, status in row.statuses.items()
+        )
+    )
     if len(rows) > _MAX_ROWS:
         rest = rows[_MAX_ROWS - 1 :]
         worst_last = sorted(
-            (item for row in rest for item in row.statuses.items()), key=lambda i: _SEVERITY.index(i[1])
+            (item for row in rest for item in row.statuses.items()),
+            key=lambda i: _SEVERITY.index(i[1]),
         )
-        rows[_MAX_ROWS - 1 :] = [_Row([rank for row in rest for rank in row.ranks], dict(worst_last))]
+        rows[_MAX_ROWS - 1 :] = [
+            _Row([rank for row in rest for rank in row.ranks], dict(worst_last))
+        ]
     return rows
 
 
@@ -99,13 +106,17 @@ def rank_map(cells: list[Cell]) -> RankMap:
     xs = {step: left + column * size for column, step in enumerate(steps)}
     every = math.ceil(_CHARACTER_WIDTH * len(str(steps[-1])) / (size - 2))
     headings = [Mark(xs[step], 13, str(step)) for step in steps[::every]]
-    chart = RankMap(left + len(steps) * size + 16, top + len(rows) * pitch, left, size - 2, headings, [], [])
+    chart = RankMap(
+        left + len(steps) * size + 16, top + len(rows) * pitch, left, size - 2, headings, [], []
+    )
     for number, row in enumerate(rows):
         y = top + number * pitch
         chart.ranks.append(Mark(left - 8, y + 14, row.label, number_ranges(row.ranks)))
         for step in steps:
             if status := row.statuses.get(step):
-                chart.cells.append(Mark(xs[step], y, "", f"{row.label}, batch {step}: {status}", status))
+                chart.cells.append(
+                    Mark(xs[step], y, "", f"{row.label}, batch {step}: {status}", status)
+                )
     return chart
 
 
@@ -129,7 +140,10 @@ def bound_plot(batches: list[BatchReport], fault: FaultReport) -> BoundPlot | No
         return round(BoundPlot.left + BoundPlot.width * (steps.index(step) + 0.5) / len(steps))
 
     every = math.ceil(len(steps) * (_CHARACTER_WIDTH * len(str(steps[-1])) + 10) / BoundPlot.width)
-    headings = [Mark(x_of(step), BoundPlot.top + BoundPlot.height + 20, str(step)) for step in steps[::every]]
+    headings = [
+        Mark(x_of(step), BoundPlot.top + BoundPlot.height + 20, str(step))
+        for step in steps[::every]
+    ]
     spots = {}
     for batch, end in points:
         status = "fails" if batch.status == "fails" else "dot"

@@ -21,13 +21,16 @@ _OTHER_FAILURES: dict[Ended, _Other] = {
         "the job ran out of memory", "Lower the batch size or the sequence length, or ask for more."
     ),
     "time-limit": _Other(
-        "the scheduler ended the job at its time limit", "Ask for more time, or resume from a checkpoint."
+        "the scheduler ended the job at its time limit",
+        "Ask for more time, or resume from a checkpoint.",
     ),
     "timeout": _Other(
         "a wait timed out",
         "Read the logs of the ranks that did not report it: one of them died or hung first, perhaps on an assert.",
     ),
-    "hardware": _Other("the GPU reported a hardware error", "Rerun on another GPU, and report this one."),
+    "hardware": _Other(
+        "the GPU reported a hardware error", "Rerun on another GPU, and report this one."
+    ),
     "illegal-access": _Other(
         "a kernel made an illegal access",
         "Rerun with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer. Bad data can cause this in kernels without checks.",
@@ -66,7 +69,10 @@ def _headline(explanation: Explanation) -> tuple[str, str]:
     if explanation.may_hide_assert:
         return "MAYBE A DEVICE-SIDE ASSERT", "the log shows none, but this error often hides one"
     if twin:
-        return "CPU TWIN OF A DEVICE-SIDE ASSERT", f"{_in(twin.ops)}; on a GPU, this fault can assert"
+        return (
+            "CPU TWIN OF A DEVICE-SIDE ASSERT",
+            f"{_in(twin.ops)}; on a GPU, this fault can assert",
+        )
     if explanation.failure is None:
         return "NO FAILURE FOUND", "the log shows no assert and no other error that replay knows"
     return "NOT A DEVICE-SIDE ASSERT", _OTHER_FAILURES[explanation.failure].what
@@ -83,7 +89,9 @@ def _sections(explanation: Explanation) -> Iterator[Section]:
             yield _section("Kernel", missing)
     if explanation.ranks:
         origin = " (from the launcher's summary)" if explanation.ranks_from_launcher else ""
-        yield _section("Ranks" if explanation.ranks[1:] else "Rank", number_ranges(explanation.ranks) + origin)
+        yield _section(
+            "Ranks" if explanation.ranks[1:] else "Rank", number_ranges(explanation.ranks) + origin
+        )
     if explanation.blamed and not (twin and twin.blamed == explanation.blamed):
         yield _traceback_section(explanation, explanation.blamed)
     if twin:
@@ -114,10 +122,14 @@ def _kernel_sections(explanation: Explanation) -> Iterator[Section]:
         lines.append(f"later: {', '.join(explanation.other_kernels)}")
     yield _section("Kernel", *lines)
     yield _section(
-        "Ops", ", ".join(explanation.ops) or "Unknown: this is not one of the PyTorch kernels that replay knows."
+        "Ops",
+        ", ".join(explanation.ops)
+        or "Unknown: this is not one of the PyTorch kernels that replay knows.",
     )
     if explanation.bound is not None:
-        yield _section("Bound", f"{explanation.bound}: look for a table or a dimension of that size.")
+        yield _section(
+            "Bound", f"{explanation.bound}: look for a table or a dimension of that size."
+        )
     if position := explanation.position:
         values = number_ranges(position.values)
         if more := position.count - len(position.values):
@@ -135,7 +147,10 @@ def _traceback_section(explanation: Explanation, blamed: Blame) -> Section:
 def _twin_section(twin: CpuTwin) -> Section:
     lines = [twin.error]
     if twin.blamed:
-        lines += ["The CPU raises at the faulty op itself, so this line is exact:", *_code_lines(twin.blamed)]
+        lines += [
+            "The CPU raises at the faulty op itself, so this line is exact:",
+            *_code_lines(twin.blamed),
+        ]
     return Section("CPU twin", lines)
 
 

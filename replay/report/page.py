@@ -74,6 +74,9 @@ def capture_view(capture: Capture) -> str:
         Section("Stack", [f"Python {info.python}, {versions}"]),
         Section("Next", [Code("crash.diagnose()")]),
     ]
-    cells = [Cell(batch.rank, batch.step, "fails" if batch.faults else "recorded") for batch in capture.batches]
+    cells = [
+        Cell(batch.rank, batch.step, "fails" if batch.faults else "recorded")
+        for batch in capture.batches
+    ]
     size = f"{counted(len(cells), 'batch', 'batches')} on {counted(len(capture.ranks), 'rank')}"
     return render("capture.html", size=size, sections=facts, ranks=rank_map(cells))

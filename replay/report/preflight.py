@@ -19,20 +19,35 @@ _FROM_THE_DIAGNOSIS = ("Where", "Value", "Sample", "Cause", "Fix", "Proof", "Nex
 
 
 def _sections(report: PreflightReport) -> list[Section]:
-    found = [part for part in sections(report.first) if part.label in _FROM_THE_DIAGNOSIS] if report.first else []
+    found = (
+        [part for part in sections(report.first) if part.label in _FROM_THE_DIAGNOSIS]
+        if report.first
+        else []
+    )
     if len(report.faults) > 1 or any(fault.batches > 1 for fault in report.faults):
         found.append(Section("Faults", list(map(_fault, report.faults)), starts_group=True))
     first = report.first.fault if report.first else None
     others = [
-        sample for sample in report.samples if not first or (sample.rank, sample.step) != (first.rank, first.step)
+        sample
+        for sample in report.samples
+        if not first or (sample.rank, sample.step) != (first.rank, first.step)
     ]
     follows_faults = any(section.label == "Faults" for section in found)
-    found.append(Section("Also" if first else "Samples", _offenders(others, report), starts_group=not follows_faults))
+    found.append(
+        Section(
+            "Also" if first else "Samples",
+            _offenders(others, report),
+            starts_group=not follows_faults,
+        )
+    )
     checked = list(map(_loader, report.loaders))
     if report.checked:
         checked.append(f"Ops: {', '.join(report.checked)}.")
     found.append(Section("Checked", checked, starts_group=True))
-    notes = [f"{note.what[:1].upper()}{note.what[1:]}. To settle it, {note.remedy}." for note in report.not_checked]
+    notes = [
+        f"{note.what[:1].upper()}{note.what[1:]}. To settle it, {note.remedy}."
+        for note in report.not_checked
+    ]
     found.append(Section("Unchecked", _capped(notes)))
     if report.scan_command and not report.first:
         found.append(Section("Next", [Code(report.scan_command)]))
@@ -48,7 +63,11 @@ def _kept(file: Kept) -> str:
 
 def _capped(lines: list[str], total: int | None = None) -> list[str]:
     more = (total or len(lines)) - _SHOWN
-    return lines[: _SHOWN + 1] if more <= 1 else [*lines[:_SHOWN], f"and {more:,} more; the JSON lists them"]
+    return (
+        lines[: _SHOWN + 1]
+        if more <= 1
+        else [*lines[:_SHOWN], f"and {more:,} more; the JSON lists them"]
+    )
 
 
 def _site(op: str, module: str | None) -> str:
@@ -92,7 +111,11 @@ def _loader(count: LoaderCount) -> str:
         read = f"all {_batches(count.batches)}" if count.batches > 1 else "its 1 batch"
     else:
         read = _batches(count.batches) + ("" if count.total is None else f" of {count.total:,}")
-    samples = "" if count.samples is None else f", {count.samples:,} {'sample' if count.samples == 1 else 'samples'}"
+    samples = (
+        ""
+        if count.samples is None
+        else f", {count.samples:,} {'sample' if count.samples == 1 else 'samples'}"
+    )
     ran = f"; {counted(count.ran, 'batch', 'batches')} ran for real" if count.ran else ""
     return f"{count.name[:1].upper()}{count.name[1:]}: {read}{samples}{ran}."
 

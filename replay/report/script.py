@@ -13,7 +13,9 @@ from ..results.finding import Finding
 def standalone_script(finding: Finding | None) -> str:
     """Only numbers from the capture reach the script, so a capture cannot put code into it."""
     if finding is None:
-        raise ReplayError("no fault was reproduced, so there is nothing to export. The report says what was checked.")
+        raise ReplayError(
+            "no fault was reproduced, so there is nothing to export. The report says what was checked."
+        )
     example = example_of(finding)
     if example is None:
         raise ReplayError(
@@ -27,7 +29,11 @@ def standalone_script(finding: Finding | None) -> str:
     ]
     if "F" in names:
         lines.append("import torch.nn.functional as F")
-    lines += ["", 'device = "cuda" if torch.cuda.is_available() else "cpu"', f"value = {_literal(finding.value)}"]
+    lines += [
+        "",
+        'device = "cuda" if torch.cuda.is_available() else "cpu"',
+        f"value = {_literal(finding.value)}",
+    ]
     if finding.bound is not None:
         lines.append(f"bound = {int(finding.bound)}")
     if "ignore_index" in names:

@@ -28,9 +28,17 @@ _SHOWN = 5
 _LONGEST_TEXT = 400
 _DERIVATION_LINES_SHOWN = 8
 _DERIVATION_LABELS = {"op": "Op", "index": "Index by", "bound": "Bound by"}
-_BANNERS = {"reproduced": "REPRODUCED on CPU", "not-reproduced": "NOT REPRODUCED", "inconclusive": "INCONCLUSIVE"}
+_BANNERS = {
+    "reproduced": "REPRODUCED on CPU",
+    "not-reproduced": "NOT REPRODUCED",
+    "inconclusive": "INCONCLUSIVE",
+}
 # Where there was no assert to reproduce, the banner says how the job died.
-_DEATHS = {"illegal-access": "ILLEGAL MEMORY ACCESS", "out-of-memory": "OUT OF MEMORY", "timeout": "TIMED OUT"}
+_DEATHS = {
+    "illegal-access": "ILLEGAL MEMORY ACCESS",
+    "out-of-memory": "OUT OF MEMORY",
+    "timeout": "TIMED OUT",
+}
 _ENDINGS = {
     "assert": "A device-side assert",
     "illegal-access": "An illegal memory access",
@@ -62,7 +70,11 @@ def view_of(report: Report) -> View:
 def sections(report: Report) -> list[Section]:
     first = _fault(report) if report.verdict == "reproduced" else _no_fault(report)
     when = Section("When", [describe_occasion(report.when)])
-    return [section for section in (when, *first, *_nan_origin(report), *_context(report)) if section.lines]
+    return [
+        section
+        for section in (when, *first, *_nan_origin(report), *_context(report))
+        if section.lines
+    ]
 
 
 def _listed(*parts: str | None, separator: str = ", ") -> str:
@@ -91,10 +103,21 @@ def _moment(report: Report) -> str:
 
 def _fault(report: Report) -> Iterator[Section]:
     fault, cause = report.fault, report.cause
-    module = "outside the model" if fault.module is None else f"in {fault.module or 'the forward of the model itself'}"
+    module = (
+        "outside the model"
+        if fault.module is None
+        else f"in {fault.module or 'the forward of the model itself'}"
+    )
     kind = fault.path[-1].type if fault.path else None
-    op, caller = _listed(f"{fault.op} {module}", kind), fault.source and f"called from {_place(fault)}"
-    site = [op, caller, *_source_text(fault)] if caller and fault.source_text else [_listed(op, caller)]
+    op, caller = (
+        _listed(f"{fault.op} {module}", kind),
+        fault.source and f"called from {_place(fault)}",
+    )
+    site = (
+        [op, caller, *_source_text(fault)]
+        if caller and fault.source_text
+        else [_listed(op, caller)]
+    )
     yield Section("Where", [_moment(report), *site])
     yield Section("Value", [line for line in (fault.description, _value_details(fault)) if line])
     yield Section("Sample", _samples(report.samples) or ["None identified."])
@@ -105,7 +128,9 @@ def _fault(report: Report) -> Iterator[Section]:
         yield Section("Fix", list(_fixes(cause)), starts_group=True)
         yield Section("Proof", [" ".join(_proofs(cause, fault))])
         if cause.next_fault:
-            yield Section("Next", [f"A second fault waits behind this one: {cause.next_fault.summary}."])
+            yield Section(
+                "Next", [f"A second fault waits behind this one: {cause.next_fault.summary}."]
+            )
 
 
 def _derivation(cause: CauseReport, fault: FaultReport) -> Iterator[Section]:
@@ -114,9 +139,13 @@ def _derivation(cause: CauseReport, fault: FaultReport) -> Iterator[Section]:
         return
     for part, label in _DERIVATION_LABELS.items():
         lines = [line for line in cause.derivation if line.part == part]
-        shown = [text for line in lines[:_DERIVATION_LINES_SHOWN] for text in _derivation_line(line)]
+        shown = [
+            text for line in lines[:_DERIVATION_LINES_SHOWN] for text in _derivation_line(line)
+        ]
         if len(lines) > _DERIVATION_LINES_SHOWN:
-            shown.append(f"and {counted(len(lines) - _DERIVATION_LINES_SHOWN, 'earlier line')}; --json lists them")
+            shown.append(
+                f"and {counted(len(lines) - _DERIVATION_LINES_SHOWN, 'earlier line')}; --json lists them"
+            )
         yield Section(label, shown, starts_group=part == "op")
 
 
@@ -139,10 +168,14 @@ def _source_text(fault: FaultReport) -> list[Code]:
 def _value_details(fault: FaultReport) -> str:
     token = count = origin = None
     if fault.token is not None:
-        role = fault.token_role and _TOKEN_ROLES.get(fault.token_role, f"the tokenizer's {fault.token_role} token")
+        role = fault.token_role and _TOKEN_ROLES.get(
+            fault.token_role, f"the tokenizer's {fault.token_role} token"
+        )
         token = _listed(repr(fault.token), role)
     if fault.count and fault.count > 1:
-        count = _listed(f"{fault.count} of {fault.size} values", "all masked" if fault.all_masked else None)
+        count = _listed(
+            f"{fault.count} of {fault.size} values", "all masked" if fault.all_masked else None
+        )
     if fault.input and fault.input not in (fault.description or ""):
         origin = f"it comes from {fault.input}"
     return _listed(token, count, origin, separator="; ")
@@ -163,10 +196,14 @@ def _samples(samples: list[Sample]) -> list[str]:
         line = sample_name(sample)
         if sample.length is not None:
             is_padded = (sample.padded_to or 0) > sample.length
-            line += _listed(f": {sample.length} tokens", f"padded to {sample.padded_to}" if is_padded else None)
+            line += _listed(
+                f": {sample.length} tokens", f"padded to {sample.padded_to}" if is_padded else None
+            )
         lines.append(_listed(line, sample.origin, separator="; "))
         if sample.text is not None:
-            lines.append(f"  {sample.text[:_LONGEST_TEXT]}{'...' if len(sample.text) > _LONGEST_TEXT else ''}")
+            lines.append(
+                f"  {sample.text[:_LONGEST_TEXT]}{'...' if len(sample.text) > _LONGEST_TEXT else ''}"
+            )
     if len(samples) > _SHOWN + 1:
         lines.append(f"and {len(samples) - _SHOWN - 1} more; --json lists them")
     return lines
@@ -185,7 +222,9 @@ def _fixes(cause: CauseReport) -> Iterator[str]:
 def _proofs(cause: CauseReport, fault: FaultReport) -> Iterator[str]:
     replayed = fault.evidence == "replay"
     outcomes: dict[Proof, str] = {
-        "passed": "every recorded batch passes replay" if replayed else "every recorded batch passes the op's rule",
+        "passed": "every recorded batch passes replay"
+        if replayed
+        else "every recorded batch passes the op's rule",
         "second-fault": "this fault goes, and another follows",
         "failed": "a recorded batch still fails",
     }
@@ -213,10 +252,15 @@ def _no_fault(report: Report) -> Iterator[Section]:
     yield Section("Stood", _standings(report.ranks))
     if all(batch.status == "unchecked" for batch in report.batches):
         return
-    ops = [f"{c.op} x{c.count} ({'replayed' if c.evidence == 'replay' else 'recorded'})" for c in report.checked]
+    ops = [
+        f"{c.op} x{c.count} ({'replayed' if c.evidence == 'replay' else 'recorded'})"
+        for c in report.checked
+    ]
     total = counted(len(report.batches), "batch", "batches")
     clean = sum(batch.status == "clean" for batch in report.batches)
-    yield Section("Checked", [f"{clean} of {total} clean. {', '.join(ops) or 'No asserting op was seen.'}"])
+    yield Section(
+        "Checked", [f"{clean} of {total} clean. {', '.join(ops) or 'No asserting op was seen.'}"]
+    )
     if report.verdict == "not-reproduced" and report.ended == "assert":
         yield from _hardware(report)
 
@@ -252,15 +296,23 @@ def _who(ranks: list[int]) -> str:
 
 
 def _suspect(suspect: Suspect) -> str:
-    op = f"{suspect.op} in {suspect.module}" if suspect.module not in (None, "", suspect.op) else suspect.op
-    text = f"{_listed(op, _place(suspect))} (rank {suspect.rank}, batch {suspect.step}): {suspect.why}"
+    op = (
+        f"{suspect.op} in {suspect.module}"
+        if suspect.module not in (None, "", suspect.op)
+        else suspect.op
+    )
+    text = (
+        f"{_listed(op, _place(suspect))} (rank {suspect.rank}, batch {suspect.step}): {suspect.why}"
+    )
     return _listed(text, *map(sample_name, suspect.samples[:_SHOWN]), separator="; ")
 
 
 def _hardware(report: Report) -> Iterator[Section]:
     ranks = [rank for rank in report.ranks if rank.role == "asserted"]
     lines = [line for rank in ranks[:_SHOWN] for line in _gpu(rank)]
-    yield Section("GPU", lines or ["The capture does not show which rank asserted."], starts_group=True)
+    yield Section(
+        "GPU", lines or ["The capture does not show which rank asserted."], starts_group=True
+    )
     advice = (
         "A faulty GPU, a driver or kernel bug, or memory that another kernel overwrote could do this. None is proven. "
         "Resume on another GPU: if the job passes this batch there, test this one:"
@@ -289,8 +341,14 @@ def _nan_origin(report: Report) -> Iterator[Section]:
         return
     step = _step(born.step, born.global_step)
     rank = "the capture does not show on which rank" if born.rank is None else f"rank {born.rank}"
-    is_the_cause = report.cause is not None and report.cause.fixes == born.fixes  # and so has been said above
-    lines = [_listed(rank, step), *([] if is_the_cause else [born.summary]), *_samples(born.samples)]
+    is_the_cause = (
+        report.cause is not None and report.cause.fixes == born.fixes
+    )  # and so has been said above
+    lines = [
+        _listed(rank, step),
+        *([] if is_the_cause else [born.summary]),
+        *_samples(born.samples),
+    ]
     yield Section("NaN born", lines, starts_group=True)
     has_a_fix = report.cause is not None and report.cause.id == "non-finite-values"
     yield Section("NaN fix", [] if has_a_fix else born.fixes)
@@ -301,13 +359,18 @@ def _context(report: Report) -> Iterator[Section]:
     ended = _listed(_ENDINGS[report.ended], report.ended_detail, separator=": ").rstrip(".")
     yield Section("Ended", [_listed(f"{ended}.", _log(report), separator=" ")])
     yield Section("Weights", list(_weights(report)))
-    gaps = [f"{gap.what[:1].upper()}{gap.what[1:]}. To settle it, {gap.remedy}." for gap in report.not_checked]
+    gaps = [
+        f"{gap.what[:1].upper()}{gap.what[1:]}. To settle it, {gap.remedy}."
+        for gap in report.not_checked
+    ]
     yield Section("Unchecked", _capped(gaps, "things"))
     yield Section("Warning", _capped(report.warnings, "warnings"))
     yield Section("Note", report.notes)
     if report.scan_command:
         lines = report.scan_code.split("\n") if report.scan_code else [report.scan_command]
-        is_too_large = report.fault.bound is not None and (report.fault.value or 0) >= report.fault.bound
+        is_too_large = (
+            report.fault.bound is not None and (report.fault.value or 0) >= report.fault.bound
+        )
         largest = ", and the largest value, which a fix must fit" if is_too_large else ""
         purpose = f"Find every other sample that would do the same{largest}:"
         if report.verdict != "reproduced":
@@ -320,7 +383,11 @@ def _context(report: Report) -> Iterator[Section]:
 
 def _ranks(report: Report) -> Iterator[str]:
     first = report.fault.rank, report.fault.step
-    failing = [batch for batch in report.batches if batch.status == "fails" and (batch.rank, batch.step) != first]
+    failing = [
+        batch
+        for batch in report.batches
+        if batch.status == "fails" and (batch.rank, batch.step) != first
+    ]
     if failing:
         where = number_ranges(list({batch.rank for batch in failing}))
         yield f"{counted(len(failing), 'other batch fails', 'other batches fail')} too, on rank {where}."
@@ -331,7 +398,11 @@ def _ranks(report: Report) -> Iterator[str]:
     if report.ended == "success":
         yield f"{who}: clean batches."
     else:
-        fate = "died waiting for" if any(rank.lost_a_peer for rank in bystanders) else "only went down with"
+        fate = (
+            "died waiting for"
+            if any(rank.lost_a_peer for rank in bystanders)
+            else "only went down with"
+        )
         yield f"{who}: clean batches; {fate} rank {report.fault.rank}."
 
 
@@ -351,7 +422,9 @@ def _weights(report: Report) -> Iterator[str]:
         and not report.nan_origin
         and not (report.cause and report.cause.id == "non-finite-values")
     ):
-        since = "" if weights.non_finite_since is None else f" since batch {weights.non_finite_since}"
+        since = (
+            "" if weights.non_finite_since is None else f" since batch {weights.non_finite_since}"
+        )
         yield f"They were non-finite{since}: {', '.join(weights.non_finite[:3])}."
     if checkpoint is None:
         return

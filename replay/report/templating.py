@@ -29,7 +29,10 @@ def _shown(value: object) -> str:
 
 def _runs(lines: list[str]) -> list[tuple[bool, list[str]]]:
     """The lines in runs, each with whether it is a block of code to copy."""
-    return [(is_code, list(run)) for is_code, run in itertools.groupby(lines, lambda line: isinstance(line, Code))]
+    return [
+        (is_code, list(run))
+        for is_code, run in itertools.groupby(lines, lambda line: isinstance(line, Code))
+    ]
 
 
 def _indentation(line: str) -> Markup:

@@ -20,7 +20,9 @@ _COLOURS = {"reproduced": "bold red", "not-reproduced": "bold green", "inconclus
 def _wrapped(line: str, label: str, width: int) -> list[str]:
     if isinstance(line, Code):
         return ["    " + printable(line)]
-    wrapper = textwrap.TextWrapper(max(40, width - _LABEL_WIDTH), break_long_words=False, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(
+        max(40, width - _LABEL_WIDTH), break_long_words=False, break_on_hyphens=False
+    )
     if label in ("Fix", "Causes"):  # numbered items
         wrapper.subsequent_indent = "   "
     return wrapper.wrap(printable(line))
@@ -54,7 +56,10 @@ def print_view(view: View, stderr: bool = False) -> None:
     console = Console(stderr=stderr, color_system=None if os.environ.get("NO_COLOR") else "auto")
     width = min(console.width, _WIDEST) if console.is_terminal else _PLAIN_WIDTH
     for line in _lines(view, width):
-        encodable = [(text.encode(console.encoding, "replace").decode(console.encoding), style) for text, style in line]
+        encodable = [
+            (text.encode(console.encoding, "replace").decode(console.encoding), style)
+            for text, style in line
+        ]
         console.print(Text.assemble(*encodable), soft_wrap=True)
 
 

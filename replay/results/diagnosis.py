@@ -9,7 +9,16 @@ from ..jsonform import INTERNAL, ONLY_IF_SET, Json, to_json
 from .finding import DerivationLine, Gap, Phase
 
 Verdict = Literal["reproduced", "not-reproduced", "inconclusive"]
-Ended = Literal["assert", "illegal-access", "out-of-memory", "timeout", "exception", "signal", "success", "unknown"]
+Ended = Literal[
+    "assert",
+    "illegal-access",
+    "out-of-memory",
+    "timeout",
+    "exception",
+    "signal",
+    "success",
+    "unknown",
+]
 BatchStatus = Literal["fails", "clean", "undecided", "unchecked"]
 RankRole = Literal["faulty", "asserted", "bystander", "clean", "undecided", "unchecked", "missing"]
 Proof = Literal["passed", "second-fault", "failed", "untested"]
@@ -34,7 +43,9 @@ class SampleRef:
     batch_row: int | None = None
     dataset_index: int | None = None
     stream_position: int | None = None
-    source_index: int | None = None  # its row as the user loaded it, before any split, shuffle or join
+    source_index: int | None = (
+        None  # its row as the user loaded it, before any split, shuffle or join
+    )
     name: str | None = None  # its own file or id
     file: str | None = None
     line: int | None = None
@@ -180,7 +191,9 @@ class CheckpointReport:
 
 @dataclass(frozen=True)
 class WeightsReport:
-    finite: bool | None  # True only after a full scan, and None where a few samples are all there is
+    finite: (
+        bool | None
+    )  # True only after a full scan, and None where a few samples are all there is
     non_finite: list[str]
     non_finite_since: int | None
     finite_until: int | None
@@ -206,7 +219,9 @@ class RankReport:
     last_step: int | None = None
     exception: str | None = None
     lost_a_peer: bool | None = None
-    stood: str | None = field(default=None, metadata=ONLY_IF_SET)  # after a hang: how far it had come, in words
+    stood: str | None = field(
+        default=None, metadata=ONLY_IF_SET
+    )  # after a hang: how far it had come, in words
     role: RankRole
 
 
@@ -267,8 +282,12 @@ class Report:
     batches: list[BatchReport]
     self_check: SelfCheck
     scan_command: str | None = None
-    scan_code: str | None = field(default=None, metadata=INTERNAL)  # the same in Python, for a notebook's crash
-    internal_errors: list[str] | None = field(default=None, metadata=ONLY_IF_SET)  # tracebacks of replay's own bugs
+    scan_code: str | None = field(
+        default=None, metadata=INTERNAL
+    )  # the same in Python, for a notebook's crash
+    internal_errors: list[str] | None = field(
+        default=None, metadata=ONLY_IF_SET
+    )  # tracebacks of replay's own bugs
 
     def to_json(self) -> Json:
         return dict(to_json(self))

@@ -90,7 +90,11 @@ class Site:
     def describe(self) -> str:
         if self.module is None:
             return f"{self.op} outside the model"
-        return f"{self.op} in {self.module}" if self.module else f"{self.op} in the model's own forward"
+        return (
+            f"{self.op} in {self.module}"
+            if self.module
+            else f"{self.op} in the model's own forward"
+        )
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,9 @@ class Passed:
     extremes: Extremes
     after_guess: bool = False
     # For a comparison with the job:
-    exact: bool = field(default=True, compare=False)  # otherwise ``extremes`` are a range that it lies within
+    exact: bool = field(
+        default=True, compare=False
+    )  # otherwise ``extremes`` are a range that it lies within
     size: int = field(default=0, compare=False)
     total: int | None = field(default=None, compare=False)
 
@@ -154,7 +160,9 @@ class Finding:
     max: float
     unchecked: bool  # CUDA reads out of bounds here without asserting
     after_guess: bool = field(default=False, metadata=INTERNAL)
-    on_host: bool = field(default=False, metadata=INTERNAL)  # beside a GPU, where it would raise an ordinary error
+    on_host: bool = field(
+        default=False, metadata=INTERNAL
+    )  # beside a GPU, where it would raise an ordinary error
 
     @property
     def site(self) -> Site:
@@ -170,11 +178,19 @@ class Finding:
 
     @property
     def brief(self) -> BriefFinding:
-        return BriefFinding(self.op, self.module, self.value, self.bound, self.position, self.source)
+        return BriefFinding(
+            self.op, self.module, self.value, self.bound, self.position, self.source
+        )
 
     def is_same_fault(self, other: Finding) -> bool:
-        same_cell = self.position == other.position and str(self.value) == str(other.value)  # NaN equals no NaN
-        return same_cell and self.site.op_in_module == other.site.op_in_module and self.bound == other.bound
+        same_cell = self.position == other.position and str(self.value) == str(
+            other.value
+        )  # NaN equals no NaN
+        return (
+            same_cell
+            and self.site.op_in_module == other.site.op_in_module
+            and self.bound == other.bound
+        )
 
     def describe_value(self, name: str | None = None) -> str:
         """``name`` is the offending cell as the user knows it, where that is known."""
@@ -225,7 +241,9 @@ def show(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
     short = f"{value:.7g}"
-    return repr(value) if short == "1" and value != 1 else short  # or it would seem to lie within 0..1
+    return (
+        repr(value) if short == "1" and value != 1 else short
+    )  # or it would seem to lie within 0..1
 
 
 def cell(name: str, position: tuple[int, ...] | None) -> str:

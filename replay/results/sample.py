@@ -43,5 +43,7 @@ def describe_origin(origin: Origin, dataset_index: int) -> str | None:
         why = _WHY_UNKNOWN.get(origin.trail_ends, "its trail ends")
         parts.append(f"its row in your data is unknown, because {why}")
     elif origin.source_index not in (None, dataset_index, origin.file_row):
-        parts.append(f"row {origin.source_index} of {origin.source}, before splitting, shuffling or joining")
+        parts.append(
+            f"row {origin.source_index} of {origin.source}, before splitting, shuffling or joining"
+        )
     return "; ".join(parts) or None

@@ -9,7 +9,9 @@ from typing import Any
 
 _WRAPPER = re.compile(r"(?:\w+\.)?(?:tensor|array|u?int\d+|float\d+)\(|,\s*(?:dtype|device)=[^)]*")
 _PIECE = re.compile(r"[\[\]]|[^\s,;\[\]()]+")
-_NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)|true|false", re.IGNORECASE)
+_NUMBER = re.compile(
+    r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)|true|false", re.IGNORECASE
+)
 _WHOLE = re.compile(r"[-+]?\d{1,30}")
 _LOCAL_NUMBER = re.compile(r"-?[1-9]\d{0,2}(?:[\s,']\d{3})+(?:[.,]\d+)?|-?\d+,\d+|\(\d+\)")
 _WITH_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")

@@ -34,7 +34,11 @@ def as_chat(value: Any) -> list[Message] | None:
     """Return the conversation that a field holds, also where a table stores it, or each message, as text."""
     if isinstance(value, str) and value.startswith(("[{", "[\n")):
         value = _parsed(value)
-    elif isinstance(value, list) and value and all(isinstance(item, str) and item.startswith("{") for item in value):
+    elif (
+        isinstance(value, list)
+        and value
+        and all(isinstance(item, str) and item.startswith("{") for item in value)
+    ):
         value = [_parsed(item) for item in value]
     if not is_chat(value):
         return None
@@ -64,7 +68,10 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def render_chat(
-    templates: Mapping[str, str], special_tokens: Mapping[str, object], chat: list[Message], row: Mapping[str, Any]
+    templates: Mapping[str, str],
+    special_tokens: Mapping[str, object],
+    chat: list[Message],
+    row: Mapping[str, Any],
 ) -> str:
     """Return what `apply_chat_template` would, with the row's `tools` and `chat_template_kwargs` as TRL passes them."""
     tools, options = row.get("tools"), row.get("chat_template_kwargs")
@@ -104,10 +111,16 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML, which would change the tokens."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _reject(message: str) -> None:

@@ -45,7 +45,11 @@ class CleanCopy:
     """
 
     def __init__(
-        self, data: Sequence[Path], target: Path, captures: Sequence[Path] = (), format: str | None = None
+        self,
+        data: Sequence[Path],
+        target: Path,
+        captures: Sequence[Path] = (),
+        format: str | None = None,
     ) -> None:
         self._data = data
         self._target = target
@@ -68,21 +72,31 @@ class CleanCopy:
                     f"{target} lies inside {folder}, whose loader would read both. Choose a place outside."
                 )
         for shard in shards:
-            is_cache = (shard.parent / "dataset_info.json").is_file() and not (shard.parent / "state.json").exists()
+            is_cache = (shard.parent / "dataset_info.json").is_file() and not (
+                shard.parent / "state.json"
+            ).exists()
             if is_cache and shard.suffix == ".arrow" and not self._is_one_file:
-                remedy = "Copy the files that it was loaded from, or a folder that save_to_disk wrote."
+                remedy = (
+                    "Copy the files that it was loaded from, or a folder that save_to_disk wrote."
+                )
                 raise ReplayError(
                     f"{shard.parent} is a `datasets` cache, which is made again from its source. {remedy}"
                 )
         if self._is_one_file:
             if target.exists() and not target.is_file():
-                raise ReplayError(f"{target} is not a file, and {self._data[0]} is. Name a file for the copy.")
+                raise ReplayError(
+                    f"{target} is not a file, and {self._data[0]} is. Name a file for the copy."
+                )
             return
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise ReplayError(f"{target} exists, and the copy is a folder. Name a new or an empty one.")
+            raise ReplayError(
+                f"{target} exists, and the copy is a folder. Name a new or an empty one."
+            )
         names = [path.resolve().name if path.is_dir() else path.name for path in self._data]
         if len(set(names)) < len(names):
-            raise ReplayError("two of the paths have the same name, so their copies would too. Copy them one by one.")
+            raise ReplayError(
+                "two of the paths have the same name, so their copies would too. Copy them one by one."
+            )
 
     def _refuse_other_format(self, request: ScanRequest) -> None:
         with reading_errors(request):
@@ -109,7 +123,9 @@ class CleanCopy:
         found = []
         criterion = scan.totals.criterion
         if criterion.wrong_mend:
-            found.append(f"Dropping rows is likely the wrong mend: {criterion.wrong_mend}. See `replay diagnose`.")
+            found.append(
+                f"Dropping rows is likely the wrong mend: {criterion.wrong_mend}. See `replay diagnose`."
+            )
         rows = _rows_in(scan)
         if scan.found * 2 > rows:
             found.append(
@@ -135,14 +151,23 @@ class CleanCopy:
         unchecked_rows = max(test.not_checked("row") for test in scan.tests)
         unchecked_files = max(test.not_checked("file") for test in scan.tests)
         kept = _rows_in(scan) - scan.found
-        return Copied(str(self._target), scan.found, kept, unchecked_rows, unchecked_files, self.warnings(scan))
+        return Copied(
+            str(self._target),
+            scan.found,
+            kept,
+            unchecked_rows,
+            unchecked_files,
+            self.warnings(scan),
+        )
 
     def _write_file(self, scan: FileScan) -> None:
         (shard,) = scan.shards
         # A name that says nothing leaves the compression as it was.
         says_how = format_by_name(self._target) or compression_by_name(self._target)
         with replacing(self._target) as draft:
-            self._copy_rows(scan, shard, draft, compression_by_name(self._target if says_how else shard.path))
+            self._copy_rows(
+                scan, shard, draft, compression_by_name(self._target if says_how else shard.path)
+            )
             self._refuse_if_changed()
 
     def _write_folder(self, scan: FileScan, changed: dict[Path, Shard]) -> None:
@@ -172,13 +197,18 @@ class CleanCopy:
                 return
             try:
                 module_for(request).copy(request, self._dropped[str(shard.path)], sink)
-            except (ValueError, NotImplementedError) as error:  # in a part that the scan had no need to read
+            except (
+                ValueError,
+                NotImplementedError,
+            ) as error:  # in a part that the scan had no need to read
                 raise request.damaged(error) from None
 
     def _refuse_if_changed(self) -> None:
         for path, version in self._versions.items():
             if _version(path) != version:
-                raise ReplayError(f"{path} changed while it was read, so no copy was written. Scan it again.")
+                raise ReplayError(
+                    f"{path} changed while it was read, so no copy was written. Scan it again."
+                )
 
     def _files(self, draft: Path, scanned: set[Path]) -> Iterator[tuple[Path, Path]]:
         """Yield each file to copy, with its place in the copy."""
@@ -188,7 +218,11 @@ class CleanCopy:
                 continue
             root = draft if len(self._data) == 1 else draft / path.resolve().name
             for file in _files_under(path, {os.path.realpath(path)}):
-                is_stale_cache = file.name.startswith("cache-") and file.suffix == ".arrow" and file not in scanned
+                is_stale_cache = (
+                    file.name.startswith("cache-")
+                    and file.suffix == ".arrow"
+                    and file not in scanned
+                )
                 if not is_stale_cache:
                     yield file, root / file.relative_to(path)
 
@@ -219,7 +253,9 @@ def _refuse_without_rows(request: ScanRequest) -> None:
 
 
 def _files_under(folder: Path, seen: set[str]) -> Iterator[Path]:
-    for path in sorted(folder.iterdir(), key=lambda path: f"{path.name}/" if path.is_dir() else path.name):
+    for path in sorted(
+        folder.iterdir(), key=lambda path: f"{path.name}/" if path.is_dir() else path.name
+    ):
         if path.is_file():
             yield path
         elif path.is_dir() and path.name not in TOOL_FOLDERS and os.path.realpath(path) not in seen:

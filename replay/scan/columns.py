@@ -17,14 +17,18 @@ _BATCH_VALUES = 1 << 18  # small enough to stay in the CPU's cache between decod
 _MOST_BATCH_ROWS = 1 << 16
 
 
-def column_paths(fields: Iterable[Any], parents: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
+def column_paths(
+    fields: Iterable[Any], parents: tuple[str, ...] = ()
+) -> dict[str, tuple[str, ...]]:
     """Every column and nested field, by its dotted name."""
     paths: dict[str, tuple[str, ...]] = {}
     for field in fields:
         path, kind = (*parents, field.name), _element_type(field.type)
         paths[".".join(path)] = path
         if pa.types.is_struct(kind):
-            paths |= {name: inner for name, inner in column_paths(kind, path).items() if name not in paths}
+            paths |= {
+                name: inner for name, inner in column_paths(kind, path).items() if name not in paths
+            }
     return paths
 
 
@@ -45,9 +49,13 @@ class TableReader:
         if len(self.paths) > 1 or _may_be_text(schema, self.paths[0]):
             self._records = RowReader(request, paths)
             extras = [name for name in CHAT_COLUMNS if name in paths]
-            self.paths = [(name,) for name in dict.fromkeys([*(path[0] for path in self.paths), *extras])]
+            self.paths = [
+                (name,) for name in dict.fromkeys([*(path[0] for path in self.paths), *extras])
+            ]
             unread = [name for name in schema.names if (name,) not in self.paths]
-            if request.column is None and not request.find(set(paths) & set(request.criterion.stored_columns)):
+            if request.column is None and not request.find(
+                set(paths) & set(request.criterion.stored_columns)
+            ):
                 # Whether these hold text too decides whether the list is complete.
                 self.paths += [(name,) for name in unread if _may_be_text(schema, (name,))]
 
@@ -129,7 +137,10 @@ def _unnest(array: Any, fields: tuple[str, ...]) -> tuple[list[Any], Any]:
             array = array.flatten()
         elif fields:
             # flatten, unlike field, makes the fields of a null struct null.
-            array, fields = array.flatten()[[field.name for field in array.type].index(fields[0])], fields[1:]
+            array, fields = (
+                array.flatten()[[field.name for field in array.type].index(fields[0])],
+                fields[1:],
+            )
         else:
             return lists, array
 

@@ -13,16 +13,27 @@ from ..store.capture import Capture
 _NAMES_DATA = re.compile(r"data|train|valid|eval|corpus|input", re.IGNORECASE)
 
 
-def copy_command(capture: Capture, directory: Path, data: Sequence[Path], options: Sequence[str]) -> str:
+def copy_command(
+    capture: Capture, directory: Path, data: Sequence[Path], options: Sequence[str]
+) -> str:
     """Return the scan again with --clean-copy, on what the job's command names where that holds the data."""
     folders = {path.resolve().parent for path in data}
-    holders = [path for path in _data_arguments(_job_command(capture)).values() if {path.resolve()} == folders]
+    holders = [
+        path
+        for path in _data_arguments(_job_command(capture)).values()
+        if {path.resolve()} == folders
+    ]
     paths = holders[:1] or list(data)
     # Not beside the data, where a loader that reads the whole folder would find both.
     name = f"clean-{paths[0].resolve().name}" if len(paths) == 1 else "clean-data"
-    numbered = (name if not number else name.replace("clean", f"clean{number + 1}", 1) for number in range(1000))
+    numbered = (
+        name if not number else name.replace("clean", f"clean{number + 1}", 1)
+        for number in range(1000)
+    )
     target = next(candidate for candidate in numbered if not os.path.lexists(candidate))
-    words = [f"./{path}" if str(path).startswith("-") else str(path) for path in (directory, *paths)]
+    words = [
+        f"./{path}" if str(path).startswith("-") else str(path) for path in (directory, *paths)
+    ]
     return shlex.join(["replay", "scan", *words, *options, "--clean-copy", target])
 
 
@@ -54,7 +65,11 @@ def _data_arguments(command: list[str]) -> dict[int, Path]:
         option, _, value = word.rpartition("=")
         if not option and command[at - 1].startswith("-"):
             option = command[at - 1]
-        if not os.path.exists(value) or value.endswith(".py") or (option and not _NAMES_DATA.search(option)):
+        if (
+            not os.path.exists(value)
+            or value.endswith(".py")
+            or (option and not _NAMES_DATA.search(option))
+        ):
             continue
         if not Path.cwd().is_relative_to(Path(value).resolve()):
             found[at] = Path(value)

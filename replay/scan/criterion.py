@@ -34,8 +34,12 @@ class Criterion:
     marker: int | None = None
     field: str | None = None  # the field's path in a DataLoader's batch
     note: str | None = None  # what a scan of stored data cannot see
-    value: int | None = None  # the index that broke the range. It tells a flat file's sign, and which tokenizer it was
-    tokens: bool | None = None  # whether the field holds a tokenizer's ids. None: if it may be called input_ids
+    value: int | None = (
+        None  # the index that broke the range. It tells a flat file's sign, and which tokenizer it was
+    )
+    tokens: bool | None = (
+        None  # whether the field holds a tokenizer's ids. None: if it may be called input_ids
+    )
     sample_axes: int | None = None  # of one sample's field: 0 for a label, 2 for a mask
     bound: int | None = None  # the size that sets ``high``
     is_of_a_fault: bool = True  # otherwise it is what a model needs of its input
@@ -43,8 +47,12 @@ class Criterion:
     wrong_mend: str | None = None  # why dropping the offenders is the wrong mend, where it is
     doubts: tuple[str, ...] = ()  # why the test could miss an offender
     # For a length:
-    added: int = 0  # the tokens that a sample gains on its way to the model. ``high`` allows for them
-    recorded: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False)  # the job's samples
+    added: int = (
+        0  # the tokens that a sample gains on its way to the model. ``high`` allows for them
+    )
+    recorded: tuple[tuple[int, ...], ...] = dataclasses.field(
+        default=(), repr=False
+    )  # the job's samples
 
     @property
     def allowed(self) -> Allowed:
@@ -57,8 +65,16 @@ class Criterion:
         if self.kind != "length" or not name.isidentifier():
             return self.columns
         if _DECODER_FIELD.fullmatch(name):
-            return ("labels",) if name.endswith(_MADE_BY_COLLATORS) else tuple(dict.fromkeys((name, "labels")))
-        return self.columns if name.endswith(_MADE_BY_COLLATORS) else tuple(dict.fromkeys((name, *self.columns)))
+            return (
+                ("labels",)
+                if name.endswith(_MADE_BY_COLLATORS)
+                else tuple(dict.fromkeys((name, "labels")))
+            )
+        return (
+            self.columns
+            if name.endswith(_MADE_BY_COLLATORS)
+            else tuple(dict.fromkeys((name, *self.columns)))
+        )
 
     @property
     def holds_tokens(self) -> bool:

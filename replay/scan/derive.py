@@ -18,14 +18,25 @@ _OUT_OF_MEMORY = (
     "The job ran out of memory. These rows are closer in length to that batch than to any that passed, "
     "so some of them may still fit."
 )
-_NO_FAULT = "The capture shows no fault, so the data was tested for what its models need of their inputs."
+_NO_FAULT = (
+    "The capture shows no fault, so the data was tested for what its models need of their inputs."
+)
 
 
 def criteria_for(investigation: Investigation) -> list[Criterion]:
     """Return the test for the capture's fault or, without one, for all that its models need."""
     if rows := investigation.long_rows:
         columns = tuple(dict.fromkeys(filter(None, (rows.field, rows.input, *TOKEN_COLUMNS))))
-        return [Criterion("length", columns, rows.limit, field=rows.input, tokens=rows.tokens, note=_OUT_OF_MEMORY)]
+        return [
+            Criterion(
+                "length",
+                columns,
+                rows.limit,
+                field=rows.input,
+                tokens=rows.tokens,
+                note=_OUT_OF_MEMORY,
+            )
+        ]
     if study := investigation.study:
         criterion = criterion_for(study)
         return [criterion, *_other_side(study, criterion)]
@@ -48,14 +59,24 @@ def _other_side(study: FaultStudy, criterion: Criterion) -> list[Criterion]:
         return []
     is_of_source = criterion.columns[0] == "input_ids"
     field, ignore = ("labels", -100) if is_of_source else ("input_ids", None)
-    other = Criterion("range", (field,), criterion.high, ignore=ignore, field=field, bound=criterion.bound)
-    return [dataclasses.replace(other, tokens=False, needs_own_column=True, wrong_mend=criterion.wrong_mend)]
+    other = Criterion(
+        "range", (field,), criterion.high, ignore=ignore, field=field, bound=criterion.bound
+    )
+    return [
+        dataclasses.replace(
+            other, tokens=False, needs_own_column=True, wrong_mend=criterion.wrong_mend
+        )
+    ]
 
 
 def _nothing_to_test(investigation: Investigation) -> ReplayError:
     gaps = (gap for verdict in investigation.verdicts for gap in verdict.gaps)
     if gap := next((gap for gap in gaps if gap.kind != "weights"), None):
-        remedy = gap.remedy if gap.remedy.startswith(("`", "-")) else gap.remedy[:1].upper() + gap.remedy[1:]
+        remedy = (
+            gap.remedy
+            if gap.remedy.startswith(("`", "-"))
+            else gap.remedy[:1].upper() + gap.remedy[1:]
+        )
         return ReplayError(f"the capture gives no test to scan for: {gap.what}. {remedy}.")
     return ReplayError(
         "the capture shows no fault to scan for, and its models look none of their inputs up in a table. "
@@ -72,7 +93,9 @@ def criterion_for(study: FaultStudy) -> Criterion:
         raise ReplayError(f"{why}. `replay diagnose` says how to fix it.")
     if share := trace.placeholders:
         columns = _columns(study, *TOKEN_COLUMNS)
-        return Criterion("count", columns, share.allowed, marker=share.marker, field=trace.loader_field)
+        return Criterion(
+            "count", columns, share.allowed, marker=share.marker, field=trace.loader_field
+        )
     return _range_criterion(study)
 
 
@@ -80,21 +103,29 @@ def _length_criterion(study: FaultStudy) -> Criterion | None:
     """Return None for a generated sequence that does not continue the sample, as a decoder's."""
     trace, fault = study.trace, study.fault
     assert trace.length is not None
-    long = (given.name for given in trace.inputs if given.values.shape[-1:] == (trace.length.actual,))
+    long = (
+        given.name for given in trace.inputs if given.values.shape[-1:] == (trace.length.actual,)
+    )
     field = trace.loader_field or next((name for name in long if "mask" not in name), None)
     columns = (*TOKEN_COLUMNS, *_columns(study))
-    criterion = Criterion("length", columns, trace.length.limit, field=field, bound=study.finding.bound)
+    criterion = Criterion(
+        "length", columns, trace.length.limit, field=field, bound=study.finding.bound
+    )
     if trace.length.actual is None:
         criterion = dataclasses.replace(criterion, field=None)
         prompts = tokens_of(fault.batch, criterion)
         if prompts is None or fault.call is None or study.model.config.get("is_encoder_decoder"):
             return None
-        steps = fault.call.index - min(call.index for call in fault.batch.calls if call.phase == "generate")
+        steps = fault.call.index - min(
+            call.index for call in fault.batch.calls if call.phase == "generate"
+        )
         if abs(prompts.width + steps - study.size_needed) > _LARGEST_START + 1:
             return None
     failing_first = sorted(study.verdicts, key=lambda verdict: verdict.batch is not fault.batch)
     criterion = with_loop_length(criterion, study.finding.site, failing_first)
-    return dataclasses.replace(criterion, tokens=study.tokenizer is not None or bool(criterion.recorded))
+    return dataclasses.replace(
+        criterion, tokens=study.tokenizer is not None or bool(criterion.recorded)
+    )
 
 
 def _range_criterion(study: FaultStudy) -> Criterion:
@@ -105,7 +136,9 @@ def _range_criterion(study: FaultStudy) -> Criterion:
     if study.is_vocabulary:
         usual += TOKEN_COLUMNS
     offset = source.offset
-    if in_loader and source.tensor.key:  # the loop may add to the loader's values, and the model to the loop's
+    if (
+        in_loader and source.tensor.key
+    ):  # the loop may add to the loader's values, and the model to the loop's
         offset += in_loader.offset
     stored = (in_loader or source).tensor.values
     fetches = study.fault.batch.fetches

@@ -26,7 +26,9 @@ def hit_writer(path: Path) -> Iterator[Append]:
     """
     open_table = _FORMATS.get(path.suffix.lower())
     if open_table is None:
-        raise ReplayError(f"cannot tell which format to write to {path}. End its name with .csv, .jsonl or .parquet.")
+        raise ReplayError(
+            f"cannot tell which format to write to {path}. End its name with .csv, .jsonl or .parquet."
+        )
     with writing(path), replacing(path) as draft, open_table(draft) as append:
         yield append
 
@@ -38,7 +40,9 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         reason = error.strerror or error
-        raise ReplayError(f"cannot write {path}: {reason}. Choose a place in a writable folder with space.") from None
+        raise ReplayError(
+            f"cannot write {path}: {reason}. Choose a place in a writable folder with space."
+        ) from None
 
 
 @contextmanager
@@ -47,11 +51,15 @@ def _csv_table(path: Path) -> Iterator[Append]:
         # Quoted, so that a spreadsheet that splits on semicolons or tabs cannot start a cell inside the text.
         writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
         stream.write(",".join(HIT_FIELDS) + "\r\n")
-        yield lambda hits: writer.writerows([_cell(value) for value in hit.to_json().values()] for hit in hits)
+        yield lambda hits: writer.writerows(
+            [_cell(value) for value in hit.to_json().values()] for hit in hits
+        )
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str) and (value.lstrip().startswith(_FORMULA_OPENERS) or value.startswith(("\t", "\r"))):
+    if isinstance(value, str) and (
+        value.lstrip().startswith(_FORMULA_OPENERS) or value.startswith(("\t", "\r"))
+    ):
         return f"'{value}"
     return json.dumps(value) if isinstance(value, list) else value
 
@@ -68,7 +76,9 @@ def _parquet_table(path: Path) -> Iterator[Append]:
         import pyarrow as pa
         import pyarrow.parquet as pq
     except ImportError:
-        raise ReplayError("writing Parquet needs pyarrow. Run `pip install pyarrow`, or write a .csv.") from None
+        raise ReplayError(
+            "writing Parquet needs pyarrow. Run `pip install pyarrow`, or write a .csv."
+        ) from None
 
     # One type must hold every value, and the first hits cannot tell whether a NaN will follow.
     types = dict.fromkeys(("file", "split", "note"), pa.string())

@@ -37,7 +37,9 @@ class FileScan:
     several tests is one hit.
     """
 
-    def __init__(self, paths: Sequence[Path], requests: Sequence[ScanRequest], progress: Progress) -> None:
+    def __init__(
+        self, paths: Sequence[Path], requests: Sequence[ScanRequest], progress: Progress
+    ) -> None:
         self.paths = paths
         self.shards = distinct_shards(paths)
         self.found = 0
@@ -66,7 +68,9 @@ class FileScan:
         if not self.tests:
             raise self._passes[0].nothing_checked()
         unused = (one for one in self._passes if not one.totals.rows)
-        self.untested = [(one.totals.criterion, one.totals.gaps[0].reason) for one in unused if one.totals.gaps]
+        self.untested = [
+            (one.totals.criterion, one.totals.gaps[0].reason) for one in unused if one.totals.gaps
+        ]
         self._progress(self._bytes, self._bytes)
 
     def request_for(self, shard: Shard) -> ScanRequest:
@@ -154,7 +158,9 @@ class _Pass:
             totals.columns.append(chunk.column)
         for row, reason in chunk.skipped.items():
             reason = f"it is {TOTALS_ROW}" if chunk.is_totals else reason
-            totals.leave_out("row", reason, Spot(file, lines[row] if lines else None, file_row + row))
+            totals.leave_out(
+                "row", reason, Spot(file, lines[row] if lines else None, file_row + row)
+            )
         if chunk.is_totals:
             note = TOTALS_ROW
             totals.totals_rows += len(result.findings)
@@ -173,7 +179,20 @@ class _Pass:
         for row, position, value, count in result.findings:
             line = lines[row] if lines else None
             offset = file_row + row if chunk.row_kind == "elements" else None
-            hits.append(Hit(first + row, file, shard.split, position, value, count, line, offset, file_row + row, note))
+            hits.append(
+                Hit(
+                    first + row,
+                    file,
+                    shard.split,
+                    position,
+                    value,
+                    count,
+                    line,
+                    offset,
+                    file_row + row,
+                    note,
+                )
+            )
         return hits
 
     def nothing_checked(self) -> ReplayError:
@@ -183,7 +202,10 @@ class _Pass:
                 f"no row could be checked. In {where}, {gap.reason}. Mend that, or name another --column."
             )
         if self._refusals:  # that of a file which looks like data says most
-            return next((refusal for refusal in self._refusals if format_by_name(refusal.file)), self._refusals[0])
+            return next(
+                (refusal for refusal in self._refusals if format_by_name(refusal.file)),
+                self._refusals[0],
+            )
         named = ", ".join(map(str, self._scan.paths))
         return ReplayError(f"{named} holds no rows. Pass the data that the job trains on.")
 
@@ -198,14 +220,18 @@ def reading_errors(request: ScanRequest) -> Iterator[None]:
     try:
         yield
     except PermissionError:
-        raise ReplayError(f"cannot read {request.path}: permission denied. Check who owns it.") from None
+        raise ReplayError(
+            f"cannot read {request.path}: permission denied. Check who owns it."
+        ) from None
     except OSError as error:
         raise request.damaged(error) from None
     except RecursionError:
         raise request.damaged("its rows are nested too deeply") from None
     except MemoryError:
         remedy = "Save it as JSON Lines with short rows, or scan it with more memory."
-        raise ReplayError(f"reading {request.path} takes more memory than there is. {remedy}") from None
+        raise ReplayError(
+            f"reading {request.path} takes more memory than there is. {remedy}"
+        ) from None
 
 
 def distinct_shards(paths: Sequence[Path]) -> list[Shard]:
@@ -234,7 +260,9 @@ def scan_file(
     each split in it, is a dataset of its own, so ``dataset[split][dataset_index]`` is the sample.
     Progress is in bytes.
     """
-    paths = [Path(path)] if isinstance(path, (str, os.PathLike)) else [Path(entry) for entry in path]
+    paths = (
+        [Path(path)] if isinstance(path, (str, os.PathLike)) else [Path(entry) for entry in path]
+    )
     tests = [criteria] if isinstance(criteria, Criterion) else list(criteria)
     if column is not None:
         tests = tests_of_column(tests, column)

@@ -24,7 +24,9 @@ def reportable(value: Number) -> Number | str:
 class Hit:
     """An offending sample. Its fields, in order, are the JSON's keys and the columns of a table."""
 
-    dataset_index: int | None  # its row in its split, counted across files. A flat token file has no rows
+    dataset_index: (
+        int | None
+    )  # its row in its split, counted across files. A flat token file has no rows
     file: str
     split: str | None
     position: list[int] | None  # of the first offending value in the sample

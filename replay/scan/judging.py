@@ -98,7 +98,9 @@ def _by_row(levels: Sequence[np.ndarray], indices: np.ndarray) -> tuple[np.ndarr
     return edges[:-1][counts > 0], counts[counts > 0]
 
 
-def _findings(rows: FlatRows, flat: np.ndarray, values: np.ndarray, counts: np.ndarray) -> list[Offence]:
+def _findings(
+    rows: FlatRows, flat: np.ndarray, values: np.ndarray, counts: np.ndarray
+) -> list[Offence]:
     """Map flat indices back to a row and a position in it."""
     axes = []
     for starts in reversed(rows.levels):

@@ -36,7 +36,12 @@ def _load(batch: Any, fetch: FetchRecord) -> LoadedBatch:
 
 def field_of(batch: Any, name: str | None) -> np.ndarray | None:
     return next(
-        (values for path, values in _load(batch, FetchRecord()).arrays.items() if path_name(path) == name), None
+        (
+            values
+            for path, values in _load(batch, FetchRecord()).arrays.items()
+            if path_name(path) == name
+        ),
+        None,
     )
 
 
@@ -47,7 +52,11 @@ def _with_tensors(sample: Any) -> Any:
     if isinstance(sample, tuple):
         return tuple(map(_with_tensors, sample))
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
-        return torch.as_tensor(sample) if isinstance(sample, (list, int, float, np.generic)) else sample
+        return (
+            torch.as_tensor(sample)
+            if isinstance(sample, (list, int, float, np.generic))
+            else sample
+        )
     return sample
 
 
@@ -68,7 +77,9 @@ def _fields(loaded: LoadedBatch, criterion: Criterion, column: str | None) -> li
     )
 
 
-def _samples(loaded: LoadedBatch, path: TreePath) -> Iterator[tuple[int | None, np.ndarray, int | None]]:
+def _samples(
+    loaded: LoadedBatch, path: TreePath
+) -> Iterator[tuple[int | None, np.ndarray, int | None]]:
     """Each sample's part of a field, with its length before padding where that is known."""
     values, layout = loaded.arrays[path], loaded.layout(path)
     if layout is None or layout.axis is None:
@@ -78,12 +89,18 @@ def _samples(loaded: LoadedBatch, path: TreePath) -> Iterator[tuple[int | None, 
             yield int(sample), np.compress(layout.owners == sample, values, layout.axis), None
     else:
         masks = (
-            m for p, m in loaded.arrays.items() if path_name(p).endswith("attention_mask") and m.shape == values.shape
+            m
+            for p, m in loaded.arrays.items()
+            if path_name(p).endswith("attention_mask") and m.shape == values.shape
         )
         mask = next(masks, None)
         for position, sample in enumerate(layout.owners):
             length = None if layout.lengths is None else int(layout.lengths[position])
-            length = length if mask is None else int(np.count_nonzero(np.take(mask, position, layout.axis)))
+            length = (
+                length
+                if mask is None
+                else int(np.count_nonzero(np.take(mask, position, layout.axis)))
+            )
             yield int(sample), np.take(values, position, layout.axis), length
 
 
@@ -104,8 +121,14 @@ def _batches(data: Iterable[Any]) -> Iterator[LoadedBatch]:
     if not isinstance(data, DataLoader):
         indexed: Any = data
         is_map = hasattr(data, "__getitem__") and hasattr(data, "__len__")
-        for index, sample in enumerate(map(indexed.__getitem__, range(len(indexed))) if is_map else data):
-            fetch = FetchRecord(size=1, indices=[index]) if is_map else FetchRecord(size=1, stream_start=index)
+        for index, sample in enumerate(
+            map(indexed.__getitem__, range(len(indexed))) if is_map else data
+        ):
+            fetch = (
+                FetchRecord(size=1, indices=[index])
+                if is_map
+                else FetchRecord(size=1, stream_start=index)
+            )
             if is_map:
                 fetch.origins, fetch.follows_rows = origins_of(data, [index], os.getcwd()), True
             yield _load(_with_tensors(sample), fetch)
@@ -116,7 +139,10 @@ def _batches(data: Iterable[Any]) -> Iterator[LoadedBatch]:
 
 
 def scan_loader(
-    data: Iterable[Any], criterion: Criterion, column: str | None, progress: Callable[[int, int | None], None]
+    data: Iterable[Any],
+    criterion: Criterion,
+    column: str | None,
+    progress: Callable[[int, int | None], None],
 ) -> list[Json]:
     total = None
     with contextlib.suppress(TypeError):

@@ -65,7 +65,9 @@ def with_loop_length(criterion: Criterion, site: Site, verdicts: list[BatchVerdi
         doubts.append(
             f"The loop added {min(added)} to {most} tokens to a batch. If it adds more, shorter rows fail too."
         )
-    return dataclasses.replace(criterion.with_added(most), recorded=tuple(recorded), doubts=tuple(doubts))
+    return dataclasses.replace(
+        criterion.with_added(most), recorded=tuple(recorded), doubts=tuple(doubts)
+    )
 
 
 def _added(reach: int, tokens: Tokens) -> int:
@@ -89,14 +91,22 @@ def tokens_of(batch: Batch, criterion: Criterion) -> Tokens | None:
     return None
 
 
-def _in_loader(loaded: LoadedBatch, given: dict[str, np.ndarray], criterion: Criterion) -> Tokens | None:
-    paths = {path_name(path): path for path, values in loaded.arrays.items() if values.dtype.kind in "iub"}
+def _in_loader(
+    loaded: LoadedBatch, given: dict[str, np.ndarray], criterion: Criterion
+) -> Tokens | None:
+    paths = {
+        path_name(path): path
+        for path, values in loaded.arrays.items()
+        if values.dtype.kind in "iub"
+    }
     fields = {name: loaded.arrays[path] for name, path in paths.items()}
     for name in _likeliest_first(fields, criterion):
         values = fields[name]
         layout = loaded.layout(paths[name])
         is_one_number_each = values.ndim == 1 and layout is not None and layout.axis == 0
-        is_read = any(np.isin(values, other).mean() > _SHARED_WITH_THE_MODEL for other in given.values())
+        is_read = any(
+            np.isin(values, other).mean() > _SHARED_WITH_THE_MODEL for other in given.values()
+        )
         if is_one_number_each or not (is_read or name == criterion.field):
             continue
         mask = _mask_for(name, fields)
@@ -113,22 +123,37 @@ def _in_loader(loaded: LoadedBatch, given: dict[str, np.ndarray], criterion: Cri
 
 def _likeliest_first(fields: dict[str, np.ndarray], criterion: Criterion) -> list[str]:
     usual = (criterion.field, *criterion.stored_columns)
-    names = [name for name, values in fields.items() if values.ndim and values.size and "mask" not in name]
-    return sorted(names, key=lambda name: (usual.index(name) if name in usual else len(usual), -fields[name].size))
+    names = [
+        name
+        for name, values in fields.items()
+        if values.ndim and values.size and "mask" not in name
+    ]
+    return sorted(
+        names,
+        key=lambda name: (usual.index(name) if name in usual else len(usual), -fields[name].size),
+    )
 
 
 def _mask_for(name: str, fields: dict[str, np.ndarray]) -> np.ndarray | None:
     for other, mask in fields.items():
-        if other.endswith("attention_mask") and mask.shape == fields[name].shape and "label" not in name:
+        if (
+            other.endswith("attention_mask")
+            and mask.shape == fields[name].shape
+            and "label" not in name
+        ):
             return mask
     return None
 
 
-def _unpadded(rows: np.ndarray, mask: np.ndarray | None, lengths: np.ndarray | None = None) -> list[np.ndarray]:
+def _unpadded(
+    rows: np.ndarray, mask: np.ndarray | None, lengths: np.ndarray | None = None
+) -> list[np.ndarray]:
     if mask is not None:
         return [row[kept != 0] for row, kept in zip(rows, mask.reshape(rows.shape))]
     if lengths is not None and len(lengths) == len(rows):
-        is_left_padded = all((row[: len(row) - length] == row[0]).all() for row, length in zip(rows, lengths))
+        is_left_padded = all(
+            (row[: len(row) - length] == row[0]).all() for row, length in zip(rows, lengths)
+        )
         if is_left_padded and lengths.min() < rows.shape[1] - 1:
             return [row[len(row) - length :] for row, length in zip(rows, lengths)]
         return [row[:length] for row, length in zip(rows, lengths)]

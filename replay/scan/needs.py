@@ -40,10 +40,14 @@ def needs_of(investigation: Investigation) -> list[Criterion]:
             if test.high < known.high:
                 found[test.kind, test.stored_columns] = test
     tests = list(found.values())
-    return [dataclasses.replace(test, needs_own_column=test.field != tests[0].field) for test in tests]
+    return [
+        dataclasses.replace(test, needs_own_column=test.field != tests[0].field) for test in tests
+    ]
 
 
-def _one_call_a_model(verdicts: list[BatchVerdict]) -> list[tuple[BatchVerdict, CallRecord, Outcome]]:
+def _one_call_a_model(
+    verdicts: list[BatchVerdict],
+) -> list[tuple[BatchVerdict, CallRecord, Outcome]]:
     calls: dict[tuple[str | None, str], tuple[BatchVerdict, CallRecord, Outcome]] = {}
     for verdict in verdicts:
         for call, outcome in zip(verdict.batch.calls, verdict.outcomes):
@@ -67,7 +71,9 @@ class _CallProbe:
             if not faults:
                 continue
             looked_up.update(fault.site.operand_in_module for fault in faults)
-            test = self._range_test(given, min(faults, key=lambda fault: fault.high - fault.value), planted)
+            test = self._range_test(
+                given, min(faults, key=lambda fault: fault.high - fault.value), planted
+            )
             yield test
             if given.values.ndim > 1:
                 sequences.setdefault(given.values.shape[-1], test)
@@ -76,10 +82,16 @@ class _CallProbe:
 
     def _comes_from_the_data(self, given: Input) -> bool:
         """A later call of a step may get what an earlier one made."""
-        if not given.is_integer or not given.values.size or any(word in given.name for word in _MADE_BY_THE_JOB):
+        if (
+            not given.is_integer
+            or not given.values.size
+            or any(word in given.name for word in _MADE_BY_THE_JOB)
+        ):
             return False
         first = self.verdict.batch.calls[0]
-        return self.call is first or any(np.array_equal(given.values, other.values) for other in call_inputs(first))
+        return self.call is first or any(
+            np.array_equal(given.values, other.values) for other in call_inputs(first)
+        )
 
     def _plant_in(self, given: Input) -> tuple[int, list[Finding]]:
         """Return a value that no table holds, and the faults that it provokes in this input."""
@@ -88,7 +100,9 @@ class _CallProbe:
         flat = given.values.reshape(-1)
         old = int(flat[flat >= 0][-1]) if (flat >= 0).any() else int(flat[-1])
         edit = Replace((given.path,), old, planted)
-        outcome = self.investigation.surveyor.replay(self.verdict.batch, self.call, edits=(edit,), stop_at_fault=False)
+        outcome = self.investigation.surveyor.replay(
+            self.verdict.batch, self.call, edits=(edit,), stop_at_fault=False
+        )
         faults = []
         for fault in filter(None, (outcome.fault, *outcome.later_faults)):
             is_table = fault.op in _LOOKUPS or takes_class_labels(fault.op)
@@ -123,22 +137,46 @@ class _CallProbe:
         self, width: int, of: Criterion, looked_up: set[tuple[str, str | None, str]]
     ) -> Iterator[Criterion]:
         batch = self.verdict.batch
-        tables = [key for key in self.outcome.checked if key not in looked_up and key[0] in ("embedding", "index")]
+        tables = [
+            key
+            for key in self.outcome.checked
+            if key not in looked_up and key[0] in ("embedding", "index")
+        ]
         if not tables or width < 3:
             return
         surveyor = self.investigation.surveyor
         axes = axes_of_length(self.call, width)
-        short, longer = (surveyor.replay(batch, self.call, edits=(Resize(axes, most=to),)).checked for to in (2, 3))
+        short, longer = (
+            surveyor.replay(batch, self.call, edits=(Resize(axes, most=to),)).checked
+            for to in (2, 3)
+        )
         model = Fingerprint(self.investigation.capture.rank(batch.rank), self.call)
         for key in tables:
             bound = self.outcome.checked[key].bound
-            if bound is None or any(key not in run or run[key].bound != bound for run in (short, longer)):
+            if bound is None or any(
+                key not in run or run[key].bound != bound for run in (short, longer)
+            ):
                 continue
             start = int(longer[key].extremes.highest) - 2
             counts_up = longer[key].extremes.highest - short[key].extremes.highest == 1
             # A table of relative distances counts up too, until the model clamps them.
-            is_stated = not model.config or abs((model.stated_positions or 0) - bound) <= _LARGEST_START
+            is_stated = (
+                not model.config or abs((model.stated_positions or 0) - bound) <= _LARGEST_START
+            )
             if counts_up and 0 <= start <= _LARGEST_START and is_stated:
-                test = Criterion("length", of.columns, bound - start, field=of.field, tokens=of.tokens, bound=bound)
-                others = [verdict for verdict in self.investigation.verdicts if verdict is not self.verdict]
-                yield with_loop_length(test, Site(key[0], key[1], None, key[2]), [self.verdict, *others])
+                test = Criterion(
+                    "length",
+                    of.columns,
+                    bound - start,
+                    field=of.field,
+                    tokens=of.tokens,
+                    bound=bound,
+                )
+                others = [
+                    verdict
+                    for verdict in self.investigation.verdicts
+                    if verdict is not self.verdict
+                ]
+                yield with_loop_length(
+                    test, Site(key[0], key[1], None, key[2]), [self.verdict, *others]
+                )

@@ -84,8 +84,12 @@ class RowReader:
         """Return the chosen column of the rows. A string in place of a row is why it is skipped."""
         skipped = {at: row for at, row in enumerate(rows) if isinstance(row, str)}
         records = {at: row for at, row in enumerate(rows) if not isinstance(row, str)}
-        if self._available is None:  # writers leave out null fields, so one row is too few to learn them from
-            self._available = list(dict.fromkeys(name for row in records.values() for name in column_names(row)))
+        if (
+            self._available is None
+        ):  # writers leave out null fields, so one row is too few to learn them from
+            self._available = list(
+                dict.fromkeys(name for row in records.values() for name in column_names(row))
+            )
         if self.choice is None:
             self.choice = self._request.choose(self._available)
         if self.holds_text is None:
@@ -108,36 +112,54 @@ class RowReader:
         if not present:
             return None
         cells = [value for value in present if isinstance(value, str) and looks_numeric(value)]
-        self._holds_lists = any(isinstance(_cell_or_none(cell), list) and not may_be_one_number(cell) for cell in cells)
+        self._holds_lists = any(
+            isinstance(_cell_or_none(cell), list) and not may_be_one_number(cell) for cell in cells
+        )
         if any(map(is_chat, present)):
             return True
         is_for_ids = choice.label in self._request.criterion.stored_columns
-        if is_for_ids and any(isinstance(value, str) and value.startswith("[") for value in present):
+        if is_for_ids and any(
+            isinstance(value, str) and value.startswith("[") for value in present
+        ):
             return False  # lists, even if a spreadsheet has cut them all short
-        return sum(map(_is_text, present)) * 2 > len(present)  # "2024" may be a line of text, and "N/A" a missing id
+        return sum(map(_is_text, present)) * 2 > len(
+            present
+        )  # "2024" may be a line of text, and "N/A" a missing id
 
-    def _read_text(self, choice: Choice, count: int, records: dict[int, Record], skipped: dict[int, str]) -> Chunk:
+    def _read_text(
+        self, choice: Choice, count: int, records: dict[int, Record], skipped: dict[int, str]
+    ) -> Chunk:
         parts = {}
         for at, record in records.items():
-            sequences = [[select(record, column) for column in sequence] for sequence in choice.sequences]
+            sequences = [
+                [select(record, column) for column in sequence] for sequence in choice.sequences
+            ]
             if all(part is None for sequence in sequences for part in sequence):
                 skipped[at] = no_value(choice.label)
             else:
                 parts[at] = sequences
         chunk = tokenize_rows(parts, records, count, choice, self._request)
         read = {*CHAT_COLUMNS, *(column.partition(".")[0] for column in choice.columns)}
-        unread = [name for name in self._available or () if name and "." not in name and name not in read]
+        unread = [
+            name for name in self._available or () if name and "." not in name and name not in read
+        ]
         if unread and self._request.column is None:
             note = f"Only {choice.label} was read, not {listed(unread)}. --column a+b reads others."
             chunk = chunk._replace(notes=(*chunk.notes, note))
             probed = list(records.values())[:_PROBED_ROWS]
-            if prose := [name for name in unread if any(_is_prose(record.get(name)) for record in probed)]:
+            if prose := [
+                name for name in unread if any(_is_prose(record.get(name)) for record in probed)
+            ]:
                 doubt = f"{listed(prose)} also holds text. If the job reads that, name it with --column."
                 chunk = chunk._replace(doubts=(*chunk.doubts, doubt))
         return chunk
 
     def _numbers(
-        self, column: str, records: dict[int, Record], lines: Sequence[int] | None, skipped: dict[int, str]
+        self,
+        column: str,
+        records: dict[int, Record],
+        lines: Sequence[int] | None,
+        skipped: dict[int, str],
     ) -> Iterator[tuple[int, FlatRow]]:
         for at, record in records.items():
             value = select(record, column)
@@ -154,7 +176,9 @@ class RowReader:
     def _lacking(self, column: str, record: Record) -> str:
         names = tuple(name for name in record if name != column and record[name] is not None)
         other = self._other_column(names)
-        return no_value(column) if other is None else f"{no_value(column)}; try --column {other.label}"
+        return (
+            no_value(column) if other is None else f"{no_value(column)}; try --column {other.label}"
+        )
 
     def _read_cell(self, text: str, line: int | None) -> Any:
         value = parse_cell(text)
@@ -206,7 +230,9 @@ def _is_empty(value: Any) -> bool:
 
 def _is_prose(value: Any) -> bool:
     """Whether a field holds words, and not only an id or a category."""
-    return is_chat(value) or (isinstance(value, str) and len(value.split(maxsplit=2)) > 2 and not looks_numeric(value))
+    return is_chat(value) or (
+        isinstance(value, str) and len(value.split(maxsplit=2)) > 2 and not looks_numeric(value)
+    )
 
 
 def _is_text(value: Any) -> bool:

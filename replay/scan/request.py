@@ -14,12 +14,19 @@ from .criterion import Criterion
 
 LONGEST_ROW = 1 << 25  # in characters: of a line, a table's row, or a row of a JSON document
 _MOST_COLUMNS_LISTED = 30
-_NAME_A_TOKENIZER = "Name the job's with --tokenizer, or scan your DataLoader with crash.scan(loader)."
+_NAME_A_TOKENIZER = (
+    "Name the job's with --tokenizer, or scan your DataLoader with crash.scan(loader)."
+)
 # The usual shapes of text data, likeliest first. "+" joins columns into one sequence, and "," parts two sequences.
 _TEXT_LAYOUTS = (
     *("prompt+chosen,prompt+rejected", "chosen,rejected", "prompt+completion"),
     *("messages", "conversations", "conversation", "text"),
-    *("instruction+input+output", "instruction+context+response", "instruction+output", "instruction+response"),
+    *(
+        "instruction+input+output",
+        "instruction+context+response",
+        "instruction+output",
+        "instruction+response",
+    ),
     *("prompt+response", "question+answer", "sentence1+sentence2", "premise+hypothesis"),
     *("sentence", "content", "prompt"),
 )
@@ -95,7 +102,10 @@ class ScanRequest:
         exact = {name: name for name in available}
         loose = {_loosely(name): name for name in reversed(exact)}
         for sequences in self._candidates():
-            found = [[exact.get(name, loose.get(_loosely(name))) for name in sequence] for sequence in sequences]
+            found = [
+                [exact.get(name, loose.get(_loosely(name))) for name in sequence]
+                for sequence in sequences
+            ]
             if all(None not in sequence for sequence in found):
                 return Choice(tuple(tuple(map(str, sequence)) for sequence in found))
         return None
@@ -113,8 +123,16 @@ class ScanRequest:
         if choice := self.find(columns):
             return choice
         names = self.criterion.stored_columns if self.column is None else (self.column,)
-        missing = f"no column {' or '.join(map(repr, names))}" if names else "no known column for this fault"
-        raise Unusable(self.path, f"it has {missing}; it has {listed(columns) or 'none'}", "Name one with --column.")
+        missing = (
+            f"no column {' or '.join(map(repr, names))}"
+            if names
+            else "no known column for this fault"
+        )
+        raise Unusable(
+            self.path,
+            f"it has {missing}; it has {listed(columns) or 'none'}",
+            "Name one with --column.",
+        )
 
     def holds_other(self, column: str, kind: str, needed: str) -> Unusable:
         return Unusable(
@@ -123,7 +141,9 @@ class ScanRequest:
             "Name another with --column; a nested field is written outer.inner.",
         )
 
-    def bad_line(self, line: int, problem: str, remedy: str = "Fix or remove that line.") -> ReplayError:
+    def bad_line(
+        self, line: int, problem: str, remedy: str = "Fix or remove that line."
+    ) -> ReplayError:
         return ReplayError(f"{self.path}, line {line}: {problem}. {remedy}")
 
     def too_long(self, line: int) -> ReplayError:
@@ -132,7 +152,9 @@ class ScanRequest:
 
     def damaged(self, error: object) -> ReplayError:
         reason = " ".join(str(error).split())[:200].rstrip(".")
-        return ReplayError(f"{self.path} is damaged or cut short ({reason}). Copy or write it again.")
+        return ReplayError(
+            f"{self.path} is damaged or cut short ({reason}). Copy or write it again."
+        )
 
 
 def listed(names: list[str]) -> str:

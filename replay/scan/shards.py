@@ -57,12 +57,16 @@ def _walk(folder: Path, top: Path, seen: set[str]) -> Iterator[Shard]:
         for split in _listed_in(folder / "dataset_dict.json", "splits"):
             yield from _saved_dataset(_inside(folder, split), split)
         return
-    if (folder / "state.json").is_file() and (folder == top or (folder / "dataset_info.json").is_file()):
+    if (folder / "state.json").is_file() and (
+        folder == top or (folder / "dataset_info.json").is_file()
+    ):
         yield from _saved_dataset(folder, None)
         return
     is_cache = (folder / "dataset_info.json").is_file()
     # Sorted as the text of whole paths, as `datasets` and sorted(glob(...)) order them.
-    for path in sorted(folder.iterdir(), key=lambda path: f"{path.name}/" if path.is_dir() else path.name):
+    for path in sorted(
+        folder.iterdir(), key=lambda path: f"{path.name}/" if path.is_dir() else path.name
+    ):
         is_folder = path.is_dir()
         if path.name in TOOL_FOLDERS or (not is_folder and _NOT_DATA.fullmatch(path.name)):
             continue
@@ -74,7 +78,9 @@ def _walk(folder: Path, top: Path, seen: set[str]) -> Iterator[Shard]:
                 yield from _walk(path, top, seen)
         elif not path.is_file():
             yield Shard(path, 0, left_out="it is a broken link, or not a regular file")
-        elif is_cache and (named := _CACHED_MAP.fullmatch(path.name) or _CACHED_SPLIT.fullmatch(path.name)):
+        elif is_cache and (
+            named := _CACHED_MAP.fullmatch(path.name) or _CACHED_SPLIT.fullmatch(path.name)
+        ):
             yield Shard(path, path.stat().st_size, named[1], str(folder))
         else:
             yield _loose_shard(path, top)
@@ -95,7 +101,10 @@ def _loose_shard(path: Path, top: Path) -> Shard:
 def _saved_dataset(folder: Path, split: str | None) -> list[Shard]:
     """Only the files that state.json lists: `map` leaves cache files beside them."""
     entries = _listed_in(folder / "state.json", "_data_files")
-    paths = [_inside(folder, entry.get("filename") if isinstance(entry, dict) else None) for entry in entries]
+    paths = [
+        _inside(folder, entry.get("filename") if isinstance(entry, dict) else None)
+        for entry in entries
+    ]
     return [Shard(path, path.stat().st_size, split, str(folder)) for path in paths]
 
 
@@ -111,7 +120,9 @@ def _listed_in(manifest: Path, key: str) -> list[Any]:
 
 def _inside(folder: Path, name: object) -> Path:
     if not isinstance(name, str) or "\0" in name:
-        raise ReplayError(f"{folder} lists {name!r}, which is not a file name. Save the dataset again.")
+        raise ReplayError(
+            f"{folder} lists {name!r}, which is not a file name. Save the dataset again."
+        )
     if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
         raise ReplayError(
             f"{folder} lists {name!r}, which leads outside the folder. Save it again, or copy it with `cp -rL`."

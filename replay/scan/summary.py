@@ -50,7 +50,9 @@ def summary_lines(scan: FileScan, shown: list[Hit]) -> list[str]:
     lines = [_headline(test) for test in scan.tests]
     lines += [f"  {_describe_hit(hit, scan)}" for hit in shown]
     if scan.found > len(shown):
-        lines.append(f"  and {scan.found - len(shown)} more; --output FILE or --json lists them all")
+        lines.append(
+            f"  and {scan.found - len(shown)} more; --output FILE or --json lists them all"
+        )
     for test in scan.tests:
         lines += _sizes(test)
     lines += caveats(scan)
@@ -76,17 +78,27 @@ def _sizes(test: Totals) -> list[str]:
     lines = []
     if extremes.lowest != extremes.highest:
         what = {"range": "values", "length": "lengths", "count": "counts"}[criterion.kind]
-        lines.append(f"The offending {what} run from {show(extremes.lowest)} to {show(extremes.highest)}.")
-    if test.lowest is not None and not criterion.holds_tokens and extremes.highest == criterion.high + 1:
+        lines.append(
+            f"The offending {what} run from {show(extremes.lowest)} to {show(extremes.highest)}."
+        )
+    if (
+        test.lowest is not None
+        and not criterion.holds_tokens
+        and extremes.highest == criterion.high + 1
+    ):
         lowest = f"The lowest value in any row is {show(test.lowest)}"
         if test.lowest == criterion.low + 1:
-            lines.append(f"{lowest}, so the values seem to count from {show(test.lowest)}: subtract 1 from each.")
+            lines.append(
+                f"{lowest}, so the values seem to count from {show(test.lowest)}: subtract 1 from each."
+            )
         else:
             lines.append(f"{lowest}.")
     if meaning := criterion.marker_meaning(extremes.highest):
         lines.append(f"{show(extremes.highest)} is {meaning}, so a larger size is not the fix.")
     if size := test.size_needed:
-        lines.append(f"To take {show(extremes.highest)} as it is, the size must grow from {criterion.bound} to {size}.")
+        lines.append(
+            f"To take {show(extremes.highest)} as it is, the size must grow from {criterion.bound} to {size}."
+        )
     return lines
 
 
@@ -98,7 +110,9 @@ def caveats(scan: FileScan) -> list[str]:
         places = [spot.describe() for spot in gap.first[:_PLACES_SHOWN]]
         if gap.count > len(places):
             places.append("...")
-        lines.append(f"Not checked: {counted(gap.count, gap.what)} ({'; '.join(places)}): {gap.reason}.")
+        lines.append(
+            f"Not checked: {counted(gap.count, gap.what)} ({'; '.join(places)}): {gap.reason}."
+        )
     if len(gaps) > _GAPS_SHOWN:
         lines.append(f"Not checked, for {len(gaps) - _GAPS_SHOWN} more reasons: --json lists them.")
     lines += [f"The list may not be complete. {doubt}" for doubt in _doubts(scan)]
@@ -109,7 +123,9 @@ def describe_copy(copied: Copied) -> str:
     text = f"Wrote {copied.path}: {counted(copied.dropped, 'row')} dropped, {copied.kept} kept"
     text += f", of which {copied.rows_not_checked} could not be checked."
     if copied.files_not_checked:
-        text += f" It also holds {counted(copied.files_not_checked, 'file')} that could not be checked."
+        text += (
+            f" It also holds {counted(copied.files_not_checked, 'file')} that could not be checked."
+        )
     return text
 
 
@@ -134,11 +150,17 @@ def _notes(scan: FileScan) -> list[str]:
         if criterion.added:
             change = f"{counted(abs(criterion.added), 'token')} {'longer' if criterion.added > 0 else 'shorter'}"
             limit = show(criterion.high + criterion.added)
-            notes.append(f"The model takes {limit} tokens, and the capture shows inputs {change} than their rows.")
+            notes.append(
+                f"The model takes {limit} tokens, and the capture shows inputs {change} than their rows."
+            )
         if criterion.kind == "length" and test.found and not criterion.is_of_a_fault:
-            notes.append("A long row does no harm if your code truncates it or packs it into blocks.")
+            notes.append(
+                "A long row does no harm if your code truncates it or packs it into blocks."
+            )
         if test.totals_rows:
-            notes.append("A row of totals is no sample, though a loader reads it as one. Delete it; it sizes no fix.")
+            notes.append(
+                "A row of totals is no sample, though a loader reads it as one. Delete it; it sizes no fix."
+            )
         notes += test.notes
     for criterion, reason in scan.untested:
         notes.append(f"Not tested, whether {criterion.field} {criterion.describe()}: {reason}.")
@@ -148,7 +170,11 @@ def _notes(scan: FileScan) -> list[str]:
 def _describe_hit(hit: Hit, scan: FileScan) -> str:
     failed = (test for test in scan.tests if test.criterion.describe() == hit.note)
     criterion = next(failed, scan.totals).criterion
-    row = f"row {hit.dataset_index}" if hit.split is None else f"row {hit.dataset_index} of {hit.split}"
+    row = (
+        f"row {hit.dataset_index}"
+        if hit.split is None
+        else f"row {hit.dataset_index} of {hit.split}"
+    )
     if hit.offset is not None:
         where = f"{hit.file}, offset {hit.offset}"
     elif hit.line is not None:

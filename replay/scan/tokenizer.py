@@ -38,18 +38,24 @@ class _WholeTokenizer:
     gives_positions: bool = True
 
     def __post_init__(self) -> None:
-        self.note = f"Text was tokenised whole with {self.title}, so what your code cuts off counts too."
+        self.note = (
+            f"Text was tokenised whole with {self.title}, so what your code cuts off counts too."
+        )
 
     def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        whole = [text if text.isascii() else text.encode(errors="replace").decode() for text in texts]
+        whole = [
+            text if text.isascii() else text.encode(errors="replace").decode() for text in texts
+        ]
         try:
             return self.encode_batch(whole, add_special_tokens) if whole else []
         except Exception as error:
             raise NoTokenizer(f"{self.title} fails on it ({str(error)[:120]})") from None
 
     def render(self, chat: list[Message], row: Mapping[str, Any]) -> str | None:
-        return render_chat(self.templates, self.special_tokens, chat, row) if self.templates else None
+        return (
+            render_chat(self.templates, self.special_tokens, chat, row) if self.templates else None
+        )
 
 
 class _AddedTokens:
@@ -128,7 +134,9 @@ def _backend(definition: str) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise NoTokenizer("tokenising it needs `tokenizers`", "Run `pip install tokenizers`.") from None
+        raise NoTokenizer(
+            "tokenising it needs `tokenizers`", "Run `pip install tokenizers`."
+        ) from None
     try:
         backend = Tokenizer.from_str(definition)
     except Exception:  # the only class that it raises
@@ -153,7 +161,9 @@ def captured_tokenizer(capture: Capture, criterion: Criterion) -> TextReader | N
         if len(records) > 1:
             records = [record for record in records if _can_offend(record, criterion)]
             if len(records) != 1:
-                raise NoTokenizer("the job had several tokenizers, and the capture does not show which was at fault")
+                raise NoTokenizer(
+                    "the job had several tokenizers, and the capture does not show which was at fault"
+                )
         return _rebuild(records[0], criterion) if records else None
     except (DamagedRecord, KeyError, ValueError, TypeError, zlib.error, RecursionError):
         raise NoTokenizer("the captured tokenizer is damaged") from None
@@ -161,18 +171,26 @@ def captured_tokenizer(capture: Capture, criterion: Criterion) -> TextReader | N
 
 def _unpacked(record: TokenizerRecord, name: str) -> str | None:
     blob = record.blobs().get(name)
-    return None if blob is None else zlib.decompressobj().decompress(blob.data, _MOST_BYTES).decode()
+    return (
+        None if blob is None else zlib.decompressobj().decompress(blob.data, _MOST_BYTES).decode()
+    )
 
 
 def _vocabulary(record: TokenizerRecord) -> dict[int, str]:
-    return {int(index): str(token) for index, token in json.loads(_unpacked(record, "vocabulary") or "")}
+    return {
+        int(index): str(token) for index, token in json.loads(_unpacked(record, "vocabulary") or "")
+    }
 
 
 def _can_offend(record: TokenizerRecord, criterion: Criterion) -> bool:
     if criterion.kind != "range":
         return True
     vocabulary = _vocabulary(record)
-    return criterion.value in vocabulary if criterion.value is not None else not all(map(criterion.allows, vocabulary))
+    return (
+        criterion.value in vocabulary
+        if criterion.value is not None
+        else not all(map(criterion.allows, vocabulary))
+    )
 
 
 def _rebuild(record: TokenizerRecord, criterion: Criterion) -> TextReader:
@@ -183,7 +201,9 @@ def _rebuild(record: TokenizerRecord, criterion: Criterion) -> TextReader:
         if usage["split_special_tokens"]:
             backend.encode_special_tokens = True
         templates, special_tokens = dict(usage["chat_templates"]), dict(usage["special_tokens"])
-        return _WholeTokenizer("the captured tokenizer", _batch_encoder(backend), templates, special_tokens)
+        return _WholeTokenizer(
+            "the captured tokenizer", _batch_encoder(backend), templates, special_tokens
+        )
     vocabulary, added = _vocabulary(record), set(record.added)
     offending = {index for index in vocabulary if not criterion.allows(index)}
     if criterion.kind == "range" and offending and offending <= added:

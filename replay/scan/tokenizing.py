@@ -11,10 +11,10 @@ from .request import Choice, NoTokenizer, ScanRequest, TextReader, Unusable
 
 _PIECE_CHARACTERS = 1 << 20  # a tokenizer takes hundreds of bytes of memory for each character
 _NO_TEMPLATE = "The tokenizer has no chat template, so only the messages' own text was checked."
-_JOINED = "Text columns were joined by line breaks; what your code puts between them was not checked."
-_REPLACED = (
-    "Some text holds U+FFFD. If that stands for bytes of another encoding, save the file as UTF-8 and scan again."
+_JOINED = (
+    "Text columns were joined by line breaks; what your code puts between them was not checked."
 )
+_REPLACED = "Some text holds U+FFFD. If that stands for bytes of another encoding, save the file as UTF-8 and scan again."
 
 
 class _NotText(Exception):
@@ -64,7 +64,10 @@ def _tokenize(
         notes[_JOINED] = None
     for row, sequences in samples.items():
         try:
-            texts += [_Text(row, *_text_of(parts, glue, reader, records[row], notes)) for parts in sequences]
+            texts += [
+                _Text(row, *_text_of(parts, glue, reader, records[row], notes))
+                for parts in sequences
+            ]
         except TemplateFailure as failure:
             skipped[row] = f"the chat template fails ({failure})"
         except _NotText:
@@ -75,7 +78,9 @@ def _tokenize(
     encoded: dict[int, list[list[int]]] = {text.row: [] for text in texts}
     for is_rendered in (False, True):
         alike = [text for text in texts if text.is_rendered == is_rendered]
-        for text, ids in zip(alike, _encode(reader, [text.text for text in alike], not is_rendered)):
+        for text, ids in zip(
+            alike, _encode(reader, [text.text for text in alike], not is_rendered)
+        ):
             encoded[text.row].append(ids)
     rows = {row: flatten(ids if ids[1:] else ids[0]) for row, ids in encoded.items()}
     content = from_lists(rows, count)
@@ -104,7 +109,11 @@ def _encode(reader: TextReader, texts: list[str], add_special_tokens: bool) -> l
 
 
 def _text_of(
-    parts: list[Any], glue: str, reader: TextReader, record: Mapping[str, Any], notes: dict[str, None]
+    parts: list[Any],
+    glue: str,
+    reader: TextReader,
+    record: Mapping[str, Any],
+    notes: dict[str, None],
 ) -> tuple[str, bool]:
     """Return one sequence's text, and whether a chat template made it."""
     parts = [part for part in parts if part is not None]
@@ -116,13 +125,17 @@ def _text_of(
     for part, chat in zip(parts, chats):
         if chat:
             messages += chat
-        elif part and _plain_text(part) not in said:  # a prompt is often repeated in the conversation
+        elif (
+            part and _plain_text(part) not in said
+        ):  # a prompt is often repeated in the conversation
             messages.append({"role": "user", "content": _plain_text(part)})
     rendered = reader.render(messages, record)
     if rendered is not None:
         return rendered, True
     notes[_NO_TEMPLATE] = None
-    spoken = [{key: value for key, value in message.items() if key != "role"} for message in messages]
+    spoken = [
+        {key: value for key, value in message.items() if key != "role"} for message in messages
+    ]
     return "\n".join(texts_in(spoken)), False
 
 

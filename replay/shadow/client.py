@@ -15,7 +15,15 @@ from ..frameworks.libraries import REPLAY_ENVIRONMENT
 from ..home import PACKAGE_FOLDER
 from ..results.finding import Gap
 from ..store.settings import VARIABLE
-from .protocol import USE_GUARD, CheckpointMatch, CompareWeights, InternalError, Outcome, Request, Stop
+from .protocol import (
+    USE_GUARD,
+    CheckpointMatch,
+    CompareWeights,
+    InternalError,
+    Outcome,
+    Request,
+    Stop,
+)
 
 DEFAULT_TIMEOUT = 120.0
 _IMPORT_ALLOWANCE = 60.0  # on a network file system, importing torch alone can take this long
@@ -49,7 +57,9 @@ class ShadowClient:
             return
         self._connection, theirs = multiprocessing.connection.Pipe()
         self._output: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = {key: value for key, value in os.environ.items() if key != VARIABLE} | _ENVIRONMENT
+        environment = {
+            key: value for key, value in os.environ.items() if key != VARIABLE
+        } | _ENVIRONMENT
         home = os.path.dirname(PACKAGE_FOLDER)
         with theirs:
             self._process = subprocess.Popen(
@@ -79,11 +89,17 @@ class ShadowClient:
         if len(self._deaths) >= _MAX_DEATHS:
             raise self._deaths[-1]
         self.start()
-        patience = self._timeout if self._answered else self._timeout + min(_IMPORT_ALLOWANCE, self._timeout)
+        patience = (
+            self._timeout
+            if self._answered
+            else self._timeout + min(_IMPORT_ALLOWANCE, self._timeout)
+        )
         try:
             self._connection.send(request)
             if not self._connection.poll(patience):
-                self._deaths += [WorkerTimedOut(f"the replay did not finish in {self._timeout:g} s")] * _MAX_DEATHS
+                self._deaths += [
+                    WorkerTimedOut(f"the replay did not finish in {self._timeout:g} s")
+                ] * _MAX_DEATHS
                 self._stop()
                 raise self._deaths[-1]
             answer = self._connection.recv()
@@ -118,4 +134,6 @@ class ShadowClient:
         try:
             return self._ask(request)
         except (WorkerDied, InternalError) as death:
-            raise ReplayError(f"cannot read the weights in {request.weights}: {death}. Check the checkpoint.") from None
+            raise ReplayError(
+                f"cannot read the weights in {request.weights}: {death}. Check the checkpoint."
+            ) from None

@@ -21,7 +21,9 @@ class _Replayed(NamedTuple):
     exact: bool = False
     total: int | None = None
     after_guess: bool = False
-    follows_hidden_ops: bool = False  # a kernel came just before, in which the job may have run asserting ops
+    follows_hidden_ops: bool = (
+        False  # a kernel came just before, in which the job may have run asserting ops
+    )
 
 
 def _replayed(ledger: Ledger) -> Iterator[_Replayed]:
@@ -32,7 +34,9 @@ def _replayed(ledger: Ledger) -> Iterator[_Replayed]:
             continue
         if isinstance(entry, Undecided):
             size = math.prod(entry.shape or ())
-            yield _Replayed(entry.site, size, entry.bound, entry.range, False, None, entry.after_guess, hidden)
+            yield _Replayed(
+                entry.site, size, entry.bound, entry.range, False, None, entry.after_guess, hidden
+            )
         elif entry < len(ledger.checks):
             check: Passed = ledger.checks[entry]
             facts = check.extremes, check.exact, check.total, check.after_guess
@@ -61,7 +65,9 @@ def _twin_of(ours: _Replayed, theirs: list[AuditedOp]) -> int | None:
     """It need not be the next one: a loop over a set of strings takes another order in each process."""
     alike = ((number, op) for number, op in enumerate(theirs) if _is_same_op(ours, op))
     for tried, (number, op) in enumerate(alike):
-        if _has_same_values(ours, op) and (not tried or op.lowest is not None):  # no values, no excuse for others
+        if _has_same_values(ours, op) and (
+            not tried or op.lowest is not None
+        ):  # no values, no excuse for others
             return number
     return None
 
@@ -78,9 +84,14 @@ def _differing(ours: _Replayed, theirs: AuditedOp) -> Difference:
         sizes = f"{theirs.size} values and a bound of {theirs.bound} in the job, and {ours.size} and {ours.bound}"
         return Difference(f"{here} had {sizes} in replay", ours.site)
     assert ours.extremes is not None
-    job, replay = f"{theirs.lowest}..{theirs.highest}", f"{ours.extremes.lowest}..{ours.extremes.highest}"
+    job, replay = (
+        f"{theirs.lowest}..{theirs.highest}",
+        f"{ours.extremes.lowest}..{ours.extremes.highest}",
+    )
     if job == replay:
-        return Difference(f"{here} got other values in the job than in replay, within the same {job}", ours.site)
+        return Difference(
+            f"{here} got other values in the job than in replay, within the same {job}", ours.site
+        )
     return Difference(f"{here} got {job} in the job, and {replay} in replay", ours.site)
 
 
@@ -94,7 +105,9 @@ def first_difference(audit: AuditRecord, runs: list[Pass]) -> Difference | None:
         if ours.follows_hidden_ops:
             del rest[: next((n for n, op in enumerate(rest) if _is_same_op(ours, op)), 0)]
         if not rest:
-            missing = Difference(f"the replay runs {ours.site.describe()}, and the job did not", ours.site)
+            missing = Difference(
+                f"the replay runs {ours.site.describe()}, and the job did not", ours.site
+            )
             return missing if job_is_whole else None
         twin = _twin_of(ours, rest)
         if twin is None:
@@ -110,13 +123,17 @@ def first_difference(audit: AuditRecord, runs: list[Pass]) -> Difference | None:
     return None
 
 
-def _difference_after_guesses(theirs: list[AuditedOp], runs: list[Pass], job_is_whole: bool) -> Difference | None:
+def _difference_after_guesses(
+    theirs: list[AuditedOp], runs: list[Pass], job_is_whole: bool
+) -> Difference | None:
     """The weights chose the job's path, so only what every guess agrees on can be held against it."""
     finished = [run for run in runs if run.stop is None]
     guessed = [[op for op in _replayed(run.ledger) if op.after_guess] for run in finished]
     if not guessed:
         return None
-    steady = set(guessed[0]).intersection(*guessed[1:]) if len(guessed) > 1 and job_is_whole else set()
+    steady = (
+        set(guessed[0]).intersection(*guessed[1:]) if len(guessed) > 1 and job_is_whole else set()
+    )
     for ours in guessed[0]:
         if ours in steady and ours.exact:
             alike = [op for op in theirs if _is_same_op(ours, op)]

@@ -32,7 +32,9 @@ def replay_fully(run_once: Callable[[Guesses, bool], P]) -> tuple[list[P], Outco
     for run in runs:
         run.tape.reusable = False
     with_zeros = outcome_of_all(runs)
-    if outcome.fault is None or (with_zeros.fault and with_zeros.fault.is_same_fault(outcome.fault)):
+    if outcome.fault is None or (
+        with_zeros.fault and with_zeros.fault.is_same_fault(outcome.fault)
+    ):
         return runs, with_zeros
     return runs, replace(outcome, doubt=UNWRITTEN)
 

@@ -10,7 +10,9 @@ class KernelArgument(NamedTuple):
 
     name: str  # of the parameter, or "" where that is unknown
     shape: tuple[int, ...]
-    offsets_end: int | None  # its last value, if it is known to be a row of integers that never decrease
+    offsets_end: (
+        int | None
+    )  # its last value, if it is known to be a row of integers that never decrease
 
 
 class KernelCall(NamedTuple):

@@ -19,7 +19,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..frameworks.callsite import is_replay_frame
-from ..frameworks.libraries import KERNEL_LIBRARIES, LIBRARIES, REPLAYABLE_MODULES, is_installed, package_of
+from ..frameworks.libraries import (
+    KERNEL_LIBRARIES,
+    LIBRARIES,
+    REPLAYABLE_MODULES,
+    is_installed,
+    package_of,
+)
 from ..store.records import Outline
 from .device.gradients import pass_on
 from .engine.dispatch import Engine, has_indices
@@ -29,7 +35,9 @@ from .model.inputs import Decoder
 from .model.rebuild import Shadow
 from .stops import branch_that_raised, describe_stop, headline
 
-_ABOUT_THE_MACHINE = re.compile(r"cuda|gpu|cpu|device|kernel|triton|install|compil|extension", re.IGNORECASE)
+_ABOUT_THE_MACHINE = re.compile(
+    r"cuda|gpu|cpu|device|kernel|triton|install|compil|extension", re.IGNORECASE
+)
 
 
 class KernelFallback:
@@ -39,7 +47,9 @@ class KernelFallback:
         self._outlines = shadow.outlines
         self._pass: tuple[Engine, str, str | None] | None = None
         for name, module in shadow.modules.items():
-            is_foreign = not type(module).__module__.startswith(REPLAYABLE_MODULES) or "forward" in vars(module)
+            is_foreign = not type(module).__module__.startswith(
+                REPLAYABLE_MODULES
+            ) or "forward" in vars(module)
             if is_foreign and hasattr(module, "forward"):
                 vars(module)["forward"] = self._around(module.forward, module, name)
 
@@ -73,7 +83,12 @@ class _FailedCall:
     """One call of a module, which raised."""
 
     def __init__(
-        self, module: Module, name: str, outline: Outline | None, engine: Engine, job_error: str | None
+        self,
+        module: Module,
+        name: str,
+        outline: Outline | None,
+        engine: Engine,
+        job_error: str | None,
     ) -> None:
         self._module = module
         self._name = name
@@ -84,7 +99,11 @@ class _FailedCall:
     def output(self, arguments: tuple[Any, ...], error: Exception) -> Any:
         """The module's output, or None where ``error`` must stand."""
         tensors = [value for value in arguments if isinstance(value, Tensor)]
-        output = self._output_for(tensors, error) if tensors and self._is_the_replays_fault(error) else None
+        output = (
+            self._output_for(tensors, error)
+            if tensors and self._is_the_replays_fault(error)
+            else None
+        )
         pass_on(None, tensors, {}, output)
         return output
 
@@ -106,8 +125,14 @@ class _FailedCall:
         state = vars(self._module)
         first = tensors[0]
         is_kernel = isinstance(error, Unreplayable) or _came_from_a_foreign_library(error)
-        if is_kernel and not first.is_floating_point() and {"num_embeddings", "embedding_dim"} <= state.keys():
-            return F.embedding(first, unknown([state["num_embeddings"], state["embedding_dim"]], "float32"))
+        if (
+            is_kernel
+            and not first.is_floating_point()
+            and {"num_embeddings", "embedding_dim"} <= state.keys()
+        ):
+            return F.embedding(
+                first, unknown([state["num_embeddings"], state["embedding_dim"]], "float32")
+            )
         output = None
         if self._outline:
             output = _like_outline(self._outline, [list(tensor.shape) for tensor in tensors])
@@ -116,11 +141,15 @@ class _FailedCall:
         if output is None:
             return None
         # A quantised layer looks its own codes up. Other index code, or a kernel that gets indices, may assert.
-        ran_index_code = bool(self._outline and self._outline.indexes) and "out_features" not in state
+        ran_index_code = (
+            bool(self._outline and self._outline.indexes) and "out_features" not in state
+        )
         holds_the_model = next(self._module.children(), None) is not None and has_indices(tensors)
         if holds_the_model or (ran_index_code and not is_kernel):
             return None
-        self._engine.step_over(self._name, {str(n): tensor for n, tensor in enumerate(tensors)}, ran_index_code)
+        self._engine.step_over(
+            self._name, {str(n): tensor for n, tensor in enumerate(tensors)}, ran_index_code
+        )
         return output
 
 
@@ -129,9 +158,13 @@ def _misses_a_kernel(error: BaseException) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if any(package_of(frame.f_globals.get("__name__")) in KERNEL_LIBRARIES for frame in frames):
         return True
-    if isinstance(error, (ImportError, NotImplementedError)) or _ABOUT_THE_MACHINE.search(str(error)):
+    if isinstance(error, (ImportError, NotImplementedError)) or _ABOUT_THE_MACHINE.search(
+        str(error)
+    ):
         return True
-    return isinstance(error, AssertionError) and not error.args  # a bare assert, which may be either
+    return (
+        isinstance(error, AssertionError) and not error.args
+    )  # a bare assert, which may be either
 
 
 def _came_from_a_foreign_library(error: BaseException) -> bool:
@@ -169,7 +202,9 @@ def _like_outline(outline: Outline, shapes: list[list[int]]) -> Any:
     return output if resized and None not in resized else None
 
 
-def _resized(shape: list[int], before: Sequence[list[int]], now: Sequence[list[int]]) -> list[int] | None:
+def _resized(
+    shape: list[int], before: Sequence[list[int]], now: Sequence[list[int]]
+) -> list[int] | None:
     if before == now or not shape:
         return shape
     for old, new in zip(before, now):
@@ -178,4 +213,6 @@ def _resized(shape: list[int], before: Sequence[list[int]], now: Sequence[list[i
         if old and shape[:-1] == old[:-1] and old[-1] == new[-1]:
             return [*new[:-1], shape[-1]]
     only_the_batch_changed = all(old[1:] == new[1:] for old, new in zip(before, now))
-    return [now[0][0], *shape[1:]] if only_the_batch_changed and shape[:1] == before[0][:1] else None
+    return (
+        [now[0][0], *shape[1:]] if only_the_batch_changed and shape[:1] == before[0][:1] else None
+    )

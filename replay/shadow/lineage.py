@@ -27,7 +27,9 @@ def trace_lineage(task: Task, run: Pass) -> Lineage | None:
     limit = run.ledger.failed
     if limit is None:
         return None
-    in_batch = {leaf.key for leaf in leaves(task.request.call.inputs)}  # the other keys are the model's state
+    in_batch = {
+        leaf.key for leaf in leaves(task.request.call.inputs)
+    }  # the other keys are the model's state
     return lineage_of(run.ledger.faults[0].op, limit, run.tape, task.inputs(), in_batch)
 
 
@@ -45,7 +47,10 @@ def lineage_of(
         probe = _Probe(tape, inputs, keys, limit)
         origins = probe.by_marks() or probe.by_repair() or probe.by_rows()
     history = tape.last_operand_history()
-    rounded_to = next((str(dtype).removeprefix("torch.") for dtype in _HALF_PRECISION if dtype in history.dtypes), None)
+    rounded_to = next(
+        (str(dtype).removeprefix("torch.") for dtype in _HALF_PRECISION if dtype in history.dtypes),
+        None,
+    )
     return Lineage(values, tuple(origins), tuple(keys), history.counted, rounded_to)
 
 
@@ -68,7 +73,9 @@ class _Probe:
         return self.tape.last_operand(self.inputs | changed)
 
     def _fails_with(self, changed: dict[str, Tensor]) -> bool:
-        return bool(dataclasses.replace(self.limit, operand=self._operand_with(changed)).offenders().any())
+        return bool(
+            dataclasses.replace(self.limit, operand=self._operand_with(changed)).offenders().any()
+        )
 
     def by_marks(self) -> list[Origin]:
         """For an operand whose offenders are copies of cells, give or take a constant."""
@@ -95,7 +102,11 @@ class _Probe:
             rising = self._arrivals(key, places, numbers)
             # A sum or a difference of cells also brings whole numbers, but others once the cells are renumbered.
             falling = self._arrivals(key, places, numbers.flip(0))
-        except (OtherPath, RuntimeError, IndexError):  # a marked value may itself be used as an index
+        except (
+            OtherPath,
+            RuntimeError,
+            IndexError,
+        ):  # a marked value may itself be used as an index
             return None
         if rising is None or falling is None or not rising.any():
             return None
@@ -106,7 +117,11 @@ class _Probe:
     def _arrivals(self, key: str, places: Tensor, numbers: Tensor) -> Tensor | None:
         """The number that reaches each offender, or 0. None if anything else does."""
         values, operand, offenders = self.inputs[key], self.limit.operand, self.limit.offenders()
-        marks = torch.zeros(values.numel(), dtype=torch.long).index_put_((places,), numbers).view(values.shape)
+        marks = (
+            torch.zeros(values.numel(), dtype=torch.long)
+            .index_put_((places,), numbers)
+            .view(values.shape)
+        )
         wide = values.double() if values.is_floating_point() else values.long()
         marks_fit = values.dtype is torch.float32 and len(places) * max(_MARKS) < _EXACT_IN_FLOAT32
         if marks_fit and not values.frac().any() and values.abs().max() < _EXACT_IN_FLOAT32:
@@ -118,7 +133,9 @@ class _Probe:
                 return None
             amounts.append((marked.double() - operand.double())[offenders] / mark)
         arrived = amounts[0].round().long()
-        agree = all(torch.allclose(amount, arrived.double(), rtol=0, atol=1e-3) for amount in amounts)
+        agree = all(
+            torch.allclose(amount, arrived.double(), rtol=0, atol=1e-3) for amount in amounts
+        )
         return arrived if agree and 0 <= arrived.min() <= arrived.max() <= len(places) else None
 
     def by_repair(self) -> list[Origin]:
@@ -130,7 +147,9 @@ class _Probe:
             values = self.inputs[key].reshape(-1)
             if len(values) != len(offenders):
                 continue
-            repaired = torch.where(offenders, values[~offenders][0], values).view(self.inputs[key].shape)
+            repaired = torch.where(offenders, values[~offenders][0], values).view(
+                self.inputs[key].shape
+            )
             with contextlib.suppress(OtherPath, RuntimeError, IndexError):
                 if not self._fails_with({key: repaired}):
                     return [Origin(key, as_array(offenders.nonzero().squeeze(1)), "computed")]
@@ -143,7 +162,9 @@ class _Probe:
             return []
         count = min(first_sizes)[0]
         try:
-            guilty = torch.tensor([self._fails_with(self._filled_with(row)) for row in range(count)], dtype=torch.bool)
+            guilty = torch.tensor(
+                [self._fails_with(self._filled_with(row)) for row in range(count)], dtype=torch.bool
+            )
         except (OtherPath, RuntimeError, IndexError):
             return []
         if not guilty.any() or guilty.all():
@@ -162,7 +183,9 @@ class _Probe:
         cells = []
         for row in guilty.nonzero().flatten().tolist():
             deciding = [
-                column for column in range(rows.shape[1]) if self._passes_with(key, row, column, rows[~guilty][0])
+                column
+                for column in range(rows.shape[1])
+                if self._passes_with(key, row, column, rows[~guilty][0])
             ]
             if len(deciding) != 1:
                 return None
@@ -179,4 +202,7 @@ class _Probe:
             return False
 
     def _filled_with(self, row: int) -> dict[str, Tensor]:
-        return {key: self.inputs[key][row].expand(self.inputs[key].shape).contiguous() for key in self.keys}
+        return {
+            key: self.inputs[key][row].expand(self.inputs[key].shape).contiguous()
+            for key in self.keys
+        }

@@ -22,7 +22,9 @@ AtSite = TypeVar("AtSite", Finding, Undecided)
 def outcome_of(run: Pass) -> Outcome:
     ledger = run.ledger
     fault = next(iter(ledger.faults), None)
-    if fault and fault.op == "one_hot":  # its scatter has one more dimension than the user's operand
+    if (
+        fault and fault.op == "one_hot"
+    ):  # its scatter has one more dimension than the user's operand
         fault = replace(fault, position=fault.position[:-1], shape=fault.shape[:-1])
     outcome = Outcome(
         fault=fault,
@@ -31,7 +33,9 @@ def outcome_of(run: Pass) -> Outcome:
         stop=None if fault else run.stop,
         warnings=_distinct(ledger.warnings),
         stepped_over=list(dict(ledger.skipped)),
-        unchecked_kernels=list(dict.fromkeys(name for name, may_assert in ledger.skipped if may_assert)),
+        unchecked_kernels=list(
+            dict.fromkeys(name for name, may_assert in ledger.skipped if may_assert)
+        ),
         kernel_calls=list(ledger.kernel_calls)[:_MAX_KERNEL_CALLS],
         repeated_layers=run.repeated_layers,
         skipped_dropout=run.skipped_dropout,
@@ -41,7 +45,9 @@ def outcome_of(run: Pass) -> Outcome:
     for check in ledger.checks:
         key = check.site.operand_in_module
         before = outcome.checked.get(key, Tally(0, check.extremes, None))
-        outcome.checked[key] = Tally(before.times + 1, before.extremes.joined(check.extremes), check.bound)
+        outcome.checked[key] = Tally(
+            before.times + 1, before.extremes.joined(check.extremes), check.bound
+        )
     return outcome
 
 
@@ -81,7 +87,9 @@ def _past_checks(run: Pass, rerun: Callable[[Guesses], Pass]) -> Pass:
         if branch is None or branch.key in guesses.forced:
             break
         forced = {**guesses.forced, branch.key: not branch.answer}
-        other = rerun(Guesses(forced, guesses.lean, guesses.seed, checks=guesses.checks | {branch.key}))
+        other = rerun(
+            Guesses(forced, guesses.lean, guesses.seed, checks=guesses.checks | {branch.key})
+        )
         other.guesses.checks = guesses.checks | {branch.key}
         other.ledger.undecided += current.ledger.undecided
         current = other
@@ -103,7 +111,11 @@ def outcome_of_all(runs: list[Pass]) -> Outcome:
     """A result stands only if every guess leads to it. A path on which the model itself raises is no rival."""
     first = runs[0]
     finished = [run for run in runs if run.stop is None or run.ledger.faults]
-    if not first.guesses or not finished or (first.ledger.faults and not first.ledger.faults[0].after_guess):
+    if (
+        not first.guesses
+        or not finished
+        or (first.ledger.faults and not first.ledger.faults[0].after_guess)
+    ):
         return outcome_of(first)
     # Extreme stand-ins often contradict each other, so their errors say nothing about the model.
     unfinished = [run for run in runs if run not in finished and not run.guesses.lean]
@@ -117,7 +129,9 @@ def outcome_of_all(runs: list[Pass]) -> Outcome:
     undecided = [op for other in outcomes for op in other.undecided]
     line = min([*first.guesses.branches, *first.guesses.numbers])
     if outcome.fault:
-        unanimous = all(other.fault and other.fault.is_same_fault(outcome.fault) for other in outcomes)
+        unanimous = all(
+            other.fault and other.fault.is_same_fault(outcome.fault) for other in outcomes
+        )
         if broken or unexplored or unsized or not unanimous:
             why = f"it is reached only for some values of what {line} reads, and those depend on the weights"
             outcome.doubt = Gap("weights", why, USE_GUARD)
@@ -127,12 +141,16 @@ def outcome_of_all(runs: list[Pass]) -> Outcome:
         what = f"the size of the result of {unsized} depends on the weights, so what follows it is not certain"
         outcome.stop = Stop(Gap("weights", what, USE_GUARD))
     elif unexplored:
-        outcome.stop = Stop(Gap("unreplayable", f"too many branches depend on the weights, as at {line}", USE_GUARD))
+        outcome.stop = Stop(
+            Gap("unreplayable", f"too many branches depend on the weights, as at {line}", USE_GUARD)
+        )
     if not outcome.fault:
         for alike in _differing_in_numbers(finished, first):
             undecided += _sized_by_guesses(alike)
     outcome.undecided = _distinct(undecided)
-    outcome.unchecked_kernels = list(dict.fromkeys(name for other in outcomes for name in other.unchecked_kernels))
+    outcome.unchecked_kernels = list(
+        dict.fromkeys(name for other in outcomes for name in other.unchecked_kernels)
+    )
     return outcome
 
 
@@ -143,7 +161,9 @@ def _differing_in_numbers(runs: list[Pass], first: Pass) -> list[list[Pass]]:
         path = first.guesses.path() if run.guesses.cut_a_loop else run.guesses.path()
         by_path.setdefault(path, []).append(run)
     guessed_from_the_start = first.guesses.path() if first.guesses.numbers else None
-    return [alike for path, alike in by_path.items() if len(alike) > 1 or path == guessed_from_the_start]
+    return [
+        alike for path, alike in by_path.items() if len(alike) > 1 or path == guessed_from_the_start
+    ]
 
 
 def _sized_by_guesses(runs: list[Pass]) -> list[Undecided]:

@@ -40,9 +40,14 @@ class PreparedModel:
     def serving(self, engine: Engine, call: CallRecord, job_error: str | None) -> Iterator[Skipper]:
         """Afterwards the model is as it was."""
         skipper = Skipper(self._layers, engine)
-        self._skipper = None if engine.load_weight else skipper  # with real weights, no two layers are alike
+        self._skipper = (
+            None if engine.load_weight else skipper
+        )  # with real weights, no two layers are alike
         try:
-            with self._baseline.restored(call.training), self._fallback.serving(engine, call.target, job_error):
+            with (
+                self._baseline.restored(call.training),
+                self._fallback.serving(engine, call.target, job_error),
+            ):
                 yield skipper
         finally:
             self._skipper = None

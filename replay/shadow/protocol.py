@@ -63,7 +63,9 @@ class Stop:
     """Why a replay could not start or finish."""
 
     gap: Gap
-    raised: str | None = None  # the error, as ``Type: message``, if the model's own code raised it on purpose
+    raised: str | None = (
+        None  # the error, as ``Type: message``, if the model's own code raised it on purpose
+    )
     traceback: str | None = None  # of an error in replay's own code
 
 
@@ -75,7 +77,9 @@ class InternalError(Exception):
 
     def as_stop(self) -> Stop:
         remedy = "report it as a bug in replay, with the traceback in this report"
-        return Stop(Gap("internal", f"replay's own code failed ({self})", remedy), traceback=self.args[0])
+        return Stop(
+            Gap("internal", f"replay's own code failed ({self})", remedy), traceback=self.args[0]
+        )
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,9 @@ class Origin:
 
     key: str
     cells: np.ndarray  # flat positions
-    how: Literal["copied", "computed", "cells", "rows"]  # copied allows for an added constant; cells lie one to a row
+    how: Literal[
+        "copied", "computed", "cells", "rows"
+    ]  # copied allows for an added constant; cells lie one to a row
 
 
 @dataclass(frozen=True)
@@ -103,7 +109,9 @@ class Lineage:
     operand: np.ndarray
     origins: tuple[Origin, ...] = ()  # several where the operand joins inputs
     depends_on: tuple[str, ...] = ()  # keys of the call's inputs
-    counted: bool = False  # it starts at an `arange`, a buffer of positions, or the running sum of a mask
+    counted: bool = (
+        False  # it starts at an `arange`, a buffer of positions, or the running sum of a mask
+    )
     rounded_to: str | None = None  # a half-precision dtype that it passed through
 
 
@@ -130,15 +138,21 @@ class Outcome:
     unchecked_kernels: list[str] = field(default_factory=list)  # those of them that got indices
     kernel_calls: list[KernelCall] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
-    checked: dict[tuple[str, str | None, str], Tally] = field(default_factory=dict)  # by Site.operand_in_module
+    checked: dict[tuple[str, str | None, str], Tally] = field(
+        default_factory=dict
+    )  # by Site.operand_in_module
     branches: int = 0  # that depend on weights, and were tried both ways
     repeated_layers: int = 0  # calls that did not run, since a twin's had
-    skipped_dropout: bool = False  # with real weights, in place of a mask that cannot be drawn again
+    skipped_dropout: bool = (
+        False  # with real weights, in place of a mask that cannot be drawn again
+    )
     first_non_finite: str | None = None
     output_shapes: list[tuple[int, ...]] = field(default_factory=list)
     lineage: Lineage | None = None  # only when a fault is traced
     derivation: Derivation | None = None
-    input_tables: frozenset[str] = frozenset()  # modules that a `get_input_embeddings()` returns; only when traced
+    input_tables: frozenset[str] = (
+        frozenset()
+    )  # modules that a `get_input_embeddings()` returns; only when traced
 
     @property
     def passed(self) -> bool:

@@ -56,9 +56,15 @@ class Replayer:
         except DamagedRecord as damage:
             return Outcome(stop=Stop(Gap("damaged", str(damage), "copy the capture again")))
         except CannotRebuild as refusal:
-            return Outcome(stop=Stop(Gap("unreplayable", f"the model cannot be rebuilt: {refusal}", refusal.remedy)))
+            return Outcome(
+                stop=Stop(
+                    Gap("unreplayable", f"the model cannot be rebuilt: {refusal}", refusal.remedy)
+                )
+            )
         if request.weights:
-            task.checkpoint = self._checkpoint(request.weights, request.model).for_call(request.call)
+            task.checkpoint = self._checkpoint(request.weights, request.model).for_call(
+                request.call
+            )
         if request.derive:
             return _derive(shadow, task, request.derive)
         plain = request.stop_at_fault and not (request.trace or request.weights or request.edits)
@@ -115,7 +121,9 @@ def _derive(shadow: Shadow, task: Task, wanted: Derive) -> Outcome:
     except HistoryTooLong:
         return Outcome()
     if run.history and run.ledger.failed:
-        return Outcome(fault=run.ledger.faults[0], derivation=derive_fault(run.history, run.ledger.failed))
+        return Outcome(
+            fault=run.ledger.faults[0], derivation=derive_fault(run.history, run.ledger.failed)
+        )
     if run.history and wanted.output_size is not None:
         return Outcome(derivation=derive_output(run.history, wanted.output_size))
     return Outcome(stop=run.stop)
@@ -141,7 +149,13 @@ def _check_fit(call: CallRecord, shadow: Shadow) -> None:
 def _shape_of(call: CallRecord) -> str:
     """Equal for calls that differ in nothing but their tensors' values."""
     what = [call.model, call.target, call.inputs, call.positional, call.state]
-    how = [call.training, had_gradients(call), call.autocast, call.autocast_on_cpu, call.deterministic]
+    how = [
+        call.training,
+        had_gradients(call),
+        call.autocast,
+        call.autocast_on_cpu,
+        call.deterministic,
+    ]
     where = [call.on_host, call.placed, call.split, call.function]
     return json.dumps([what, how, where])
 

@@ -136,19 +136,27 @@ def at_call(
     with prepared(shadow).serving(engine, call, job_error) as skipper:
         apply_state(shadow, call, decoder)
         edit_model(shadow, edits)
-        engine.placement.put((t for t in shadow.constants if id(t) not in shadow.on_host), on_device=True)
+        engine.placement.put(
+            (t for t in shadow.constants if id(t) not in shadow.on_host), on_device=True
+        )
         for tensor, on_device in decoder.placed:
             engine.placement.put([tensor], on_device or not call.placed)
         with surroundings(shadow, call, blobs), _watch_outputs(shadow, engine, run):
             generators = host_random_state()
             try:
-                yield shadow.modules[call.target] if call.function is None else shadow.steps[call.function]
+                yield (
+                    shadow.modules[call.target]
+                    if call.function is None
+                    else shadow.steps[call.function]
+                )
             finally:
                 run.drew_on_host |= generators != host_random_state()
                 run.repeated_layers += skipper.skipped
 
 
-def sparing_first(shadows: list[Shadow], guesses: Guesses, run_once: Callable[[Guesses, bool], P]) -> P:
+def sparing_first(
+    shadows: list[Shadow], guesses: Guesses, run_once: Callable[[Guesses, bool], P]
+) -> P:
     """Run a pass that may spare large masks, and another that does not if it raises ValuesNeeded."""
     models = list(map(prepared, shadows))
     if models and all(model.may_spare for model in models):
@@ -167,11 +175,15 @@ def run_call(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool = 
     return sparing_first([] if task.checkpoint else [shadow], guesses, run_once)
 
 
-def _run_once(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool, may_spare: bool) -> Pass:
+def _run_once(
+    shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool, may_spare: bool
+) -> Pass:
     request, call = task.request, task.request.call
     tree, tensors = edit_inputs(call.inputs, task.inputs(), request.edits)
     run = Pass(Ledger(shadow.names, request.stop_at_fault), guesses, Tape(tensors))
-    place = JobPlace(None if call.on_host else request.gpu or Gpu(), request.rank, request.world_size)
+    place = JobPlace(
+        None if call.on_host else request.gpu or Gpu(), request.rank, request.world_size
+    )
     running = prepare_pass(run, place, zeroes_empty)
     engine = running.engine
     engine.may_spare = may_spare
@@ -181,8 +193,13 @@ def _run_once(shadow: Shadow, task: Task, guesses: Guesses, zeroes_empty: bool, 
     with shadow_pass(running, place):
         decoder = Decoder(tensors, shadow.find_class, modules=shadow.modules)
         inputs = list(decoder.decode(tree).items())
-        arguments = tuple(value for _, value in inputs[: call.positional]), dict(inputs[call.positional :])
-        model = at_call(running, shadow, call, decoder, task.blobs, request.edits, request.job_error)
+        arguments = (
+            tuple(value for _, value in inputs[: call.positional]),
+            dict(inputs[call.positional :]),
+        )
+        model = at_call(
+            running, shadow, call, decoder, task.blobs, request.edits, request.job_error
+        )
         if request.derive:
             run.history = History(engine, shadow.modules, request.derive.user_lines)
         observed = run.history.observing(dict(inputs)) if run.history else contextlib.nullcontext()
@@ -203,7 +220,11 @@ def _watch_outputs(shadow: Shadow, engine: Engine, run: Pass) -> Iterator[None]:
 
     def look(module: torch.nn.Module, _inputs: object, output: object) -> None:
         with torchapi.unobserved():
-            real = (t for t in tensors_in(output) if t.is_floating_point() and engine.contents(t) is None)
+            real = (
+                t
+                for t in tensors_in(output)
+                if t.is_floating_point() and engine.contents(t) is None
+            )
             if run.first_non_finite is None and not all(tensor.isfinite().all() for tensor in real):
                 run.first_non_finite = shadow.names[id(module)]
 

@@ -21,8 +21,16 @@ def describe_stop(error: BaseException) -> Stop:
     last = frames[-1][0]
     if _is_ours(error, last):
         return InternalError("".join(traceback.format_exception(error))).as_stop()
-    theirs = [(frame, line) for frame, line in frames if not is_replay_frame(frame) and not is_torchs(frame)]
-    users = [(f, line) for f, line in theirs if is_user_file(f.f_code.co_filename, f.f_globals.get("__name__", ""))]
+    theirs = [
+        (frame, line)
+        for frame, line in frames
+        if not is_replay_frame(frame) and not is_torchs(frame)
+    ]
+    users = [
+        (f, line)
+        for f, line in theirs
+        if is_user_file(f.f_code.co_filename, f.f_globals.get("__name__", ""))
+    ]
     where = f" at {library_source(*(users or theirs)[-1])}" if theirs else ""
     message = headline(error)
     gap = Gap("unreplayable", f"the replay stopped{where}: {message}", _remedy(error))
@@ -32,16 +40,24 @@ def describe_stop(error: BaseException) -> Stop:
     return Stop(gap, raised=message if on_purpose else None)
 
 
-def branch_that_raised(error: BaseException, on_purpose: bool, latest: dict[Line, Branch]) -> Branch | None:
+def branch_that_raised(
+    error: BaseException, on_purpose: bool, latest: dict[Line, Branch]
+) -> Branch | None:
     """The guess that failed a check of values, if that is why ``error`` was raised."""
     entries = [entry for entry in _entries(error) if not is_replay_frame(entry.tb_frame)]
-    lines = [(entry.tb_frame.f_code, entry.tb_lineno) for entry in entries if not is_torchs(entry.tb_frame)]
+    lines = [
+        (entry.tb_frame.f_code, entry.tb_lineno)
+        for entry in entries
+        if not is_torchs(entry.tb_frame)
+    ]
     if not lines or isinstance(error, Unreplayable):
         return None
     if branch := latest.get(lines[-1]):
         in_one_call = (entries[-1].tb_frame.f_code, entries[-1].tb_lasti) == branch.instruction
         return branch if in_one_call or _is_raise(error) else None
-    return next(reversed(latest.values()), None) if on_purpose else None  # an `if`, and then a `raise`
+    return (
+        next(reversed(latest.values()), None) if on_purpose else None
+    )  # an `if`, and then a `raise`
 
 
 def headline(error: BaseException) -> str:
@@ -65,7 +81,10 @@ def _is_ours(error: BaseException, last: FrameType) -> bool:
 
 def _validates(frame: FrameType) -> bool:
     """`torch._check` and a distribution test values on the model's behalf."""
-    return "check" in frame.f_code.co_name or frame.f_globals["__name__"] == "torch.distributions.distribution"
+    return (
+        "check" in frame.f_code.co_name
+        or frame.f_globals["__name__"] == "torch.distributions.distribution"
+    )
 
 
 def _is_raise(error: BaseException) -> bool:

@@ -19,7 +19,14 @@ Leaves = dict[Path, Any]  # tensors, and whatever holds none
 
 _MAX_DEPTH = 8
 _PLAIN = frozenset((int, float, bool, str, bytes, type(None)))
-_NOT_DATA = (torch.nn.Module, torch.utils.data.Dataset, type, types.ModuleType, types.FunctionType, enum.Enum)
+_NOT_DATA = (
+    torch.nn.Module,
+    torch.utils.data.Dataset,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    enum.Enum,
+)
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -41,7 +48,9 @@ def leaves_of(value: Any, kinds: type | tuple[type, ...] = Tensor) -> Leaves:
     return leaves
 
 
-def _collect(value: Any, path: Path, kinds: type | tuple[type, ...], leaves: Leaves, enclosing: set[int]) -> bool:
+def _collect(
+    value: Any, path: Path, kinds: type | tuple[type, ...], leaves: Leaves, enclosing: set[int]
+) -> bool:
     if isinstance(value, kinds):
         leaves[path] = value
         return True
@@ -80,7 +89,9 @@ def with_leaves(value: Any, new: Leaves) -> Any:
 
 def mapped(value: Any, kinds: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
     leaves = leaves_of(value, kinds)
-    return with_leaves(value, {path: change(leaf) for path, leaf in leaves.items() if isinstance(leaf, kinds)})
+    return with_leaves(
+        value, {path: change(leaf) for path, leaf in leaves.items() if isinstance(leaf, kinds)}
+    )
 
 
 def _like(value: Any, items: dict[Any, Any]) -> Any:
@@ -90,7 +101,11 @@ def _like(value: Any, items: dict[Any, Any]) -> Any:
     if kind is torch.Size:
         return tuple(items.values())
     if isinstance(value, tuple):
-        return tuple.__new__(kind, items.values()) if hasattr(kind, "_fields") else kind(items.values())
+        return (
+            tuple.__new__(kind, items.values())
+            if hasattr(kind, "_fields")
+            else kind(items.values())
+        )
     if kind is list:
         return list(items.values())
     if kind is dict:
@@ -101,5 +116,7 @@ def _like(value: Any, items: dict[Any, Any]) -> Any:
             duplicate[key] = item
         return duplicate
     duplicate = object.__new__(kind)
-    state_of(duplicate).update({**state_of(value), "data": items} if isinstance(value, UserDict) else items)
+    state_of(duplicate).update(
+        {**state_of(value), "data": items} if isinstance(value, UserDict) else items
+    )
     return duplicate

@@ -30,7 +30,9 @@ class Capture:
     ranks: list[Rank]
     attempt: int = 1
     attempts: int = 1
-    restarted: bool = False  # a later attempt followed under the same launcher, whose exit status is that one's
+    restarted: bool = (
+        False  # a later attempt followed under the same launcher, whose exit status is that one's
+    )
     jobs: list[JobRecord] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -66,7 +68,9 @@ def _run_number(rank: Rank) -> int:
 
 def _open_ranks(paths: Sequence[Path]) -> list[Rank]:
     ranks = []
-    for folder in dict.fromkeys(folder for path in paths for folder in _rank_folders(path.resolve())):
+    for folder in dict.fromkeys(
+        folder for path in paths for folder in _rank_folders(path.resolve())
+    ):
         rank = Rank(int(folder.name.split("-")[1]), folder, _UNKNOWN)
         try:
             rank.info = read_record(folder / f"rank{SUFFIX}", RankRecord)
@@ -76,13 +80,23 @@ def _open_ranks(paths: Sequence[Path]) -> list[Rank]:
             ranks.append(rank)
     for rank in ranks:
         if rank.info is _UNKNOWN:  # it most likely belongs with the ranks that started beside it
-            peers = (r for r in ranks if r.folder.parent == rank.folder.parent and _start(r) == _start(rank))
+            peers = (
+                r
+                for r in ranks
+                if r.folder.parent == rank.folder.parent and _start(r) == _start(rank)
+            )
             peer = next((r.info for r in peers if r.info is not _UNKNOWN), _UNKNOWN)
             rank.info = replace(peer, host=None, gpu=None)
     # A forked helper counts only where it failed, or where helpers did all the work.
-    counted = [rank for rank in ranks if _start(rank) < FIRST_HELPER or _has_fault(rank) or _raised(rank)]
+    counted = [
+        rank for rank in ranks if _start(rank) < FIRST_HELPER or _has_fault(rank) or _raised(rank)
+    ]
     runs = {rank.folder.parent for rank in counted}
-    latest_helpers = {rank.folder.parent: rank for rank in sorted(ranks, key=_start) if rank.folder.parent not in runs}
+    latest_helpers = {
+        rank.folder.parent: rank
+        for rank in sorted(ranks, key=_start)
+        if rank.folder.parent not in runs
+    }
     return [*counted, *latest_helpers.values()]
 
 
@@ -106,7 +120,9 @@ def _attempts(ranks: list[Rank]) -> list[list[Rank]]:
     """Oldest first."""
     local: dict[tuple[object, ...], list[Rank]] = defaultdict(list)
     starts: dict[tuple[object, ...], int] = defaultdict(int)
-    for rank in sorted(ranks, key=lambda r: (_run_number(r), r.folder.parent, r.info.restart, _start(r), r.number)):
+    for rank in sorted(
+        ranks, key=lambda r: (_run_number(r), r.folder.parent, r.info.restart, _start(r), r.number)
+    ):
         key = (rank.folder.parent, rank.info.job, rank.info.world_size, rank.info.restart)
         local[(*key, starts[key, rank.number])].append(rank)
         starts[key, rank.number] += 1
@@ -114,17 +130,25 @@ def _attempts(ranks: list[Rank]) -> list[list[Rank]]:
     jobs: dict[object, list[list[list[Rank]]]] = defaultdict(list)
     for (_, job, world_size, *_), part in local.items():
         numbers, lanes = {rank.number for rank in part}, jobs[job, world_size]
-        lane = next((lane for lane in lanes if any(r.number in numbers for entry in lane for r in entry)), None)
+        lane = next(
+            (lane for lane in lanes if any(r.number in numbers for entry in lane for r in entry)),
+            None,
+        )
         if lane is None:
             lanes.append(lane := [])
         lane.append(part)
     attempts: list[list[Rank]] = []
     for lanes in jobs.values():
         if len(set(map(len, lanes))) == 1:
-            attempts += [sorted((r for part in parts for r in part), key=lambda r: r.number) for parts in zip(*lanes)]
+            attempts += [
+                sorted((r for part in parts for r in part), key=lambda r: r.number)
+                for parts in zip(*lanes)
+            ]
         else:  # some node lacks an attempt, and there is no telling which: better apart than mixed
             attempts += [part for lane in lanes for part in lane]
-    return sorted(attempts, key=lambda a: (max(map(_run_number, a)), a[0].info.restart, min(map(_start, a))))
+    return sorted(
+        attempts, key=lambda a: (max(map(_run_number, a)), a[0].info.restart, min(map(_start, a)))
+    )
 
 
 def _runs(attempt: list[Rank]) -> set[Path]:
@@ -154,7 +178,9 @@ def is_paused(folder: Path) -> bool:
 
 def _latest(attempts: list[list[Rank]]) -> list[Rank]:
     """Cells that went well must not hide the crash before them."""
-    ended = (ranks for ranks in reversed(attempts) if not all(is_paused(rank.folder) for rank in ranks))
+    ended = (
+        ranks for ranks in reversed(attempts) if not all(is_paused(rank.folder) for rank in ranks)
+    )
     return next(ended, attempts[-1])
 
 
@@ -179,13 +205,19 @@ def open_capture(paths: Sequence[Path], attempt: int | None = None) -> Capture:
     for path in paths:
         if not path.is_dir():
             problem = "is a file, not a capture directory" if path.exists() else "does not exist"
-            raise ReplayError(f"{path} {problem}. Give the directory that `replay capture --dir` wrote.")
+            raise ReplayError(
+                f"{path} {problem}. Give the directory that `replay capture --dir` wrote."
+            )
     try:
         attempts = _attempts_in(paths)
         if not attempts:
-            raise ReplayError(f"{shown} holds no capture. Record one with `replay capture --dir {paths[0]} COMMAND`.")
+            raise ReplayError(
+                f"{shown} holds no capture. Record one with `replay capture --dir {paths[0]} COMMAND`."
+            )
         if attempt is not None and not 1 <= attempt <= len(attempts):
-            raise ReplayError(f"{shown} holds attempts 1 to {len(attempts)}, not {attempt}. Choose one of those.")
+            raise ReplayError(
+                f"{shown} holds attempts 1 to {len(attempts)}, not {attempt}. Choose one of those."
+            )
         latest = _runs(_latest(attempts))
         candidates = [ranks for ranks in attempts if _runs(ranks) & latest] or attempts[-1:]
         chosen = attempts[attempt - 1] if attempt else min(candidates, key=_urgency)
@@ -196,11 +228,17 @@ def open_capture(paths: Sequence[Path], attempt: int | None = None) -> Capture:
             f"cannot read {error.filename}: {error.strerror}. A capture is its owner's alone unless made with --share."
         ) from None
     number = next(n for n, ranks in enumerate(attempts, 1) if ranks is chosen)
-    restarted = any(_runs(later) & _runs(chosen) and len(later) >= len(chosen) for later in attempts[number:])
+    restarted = any(
+        _runs(later) & _runs(chosen) and len(later) >= len(chosen) for later in attempts[number:]
+    )
     capture = Capture(list(paths), chosen, number, len(attempts), restarted)
     if not capture.batches:
-        problem = next((problem for rank in chosen for problem in rank.problems), "it holds no batch")
-        raise ReplayError(f"{shown} cannot be used: {problem}. Copy it again, or record the job again.")
+        problem = next(
+            (problem for rank in chosen for problem in rank.problems), "it holds no batch"
+        )
+        raise ReplayError(
+            f"{shown} cannot be used: {problem}. Copy it again, or record the job again."
+        )
     for folder in sorted(_runs(chosen)):
         try:
             if (folder / f"job-end{SUFFIX}").exists():

@@ -52,7 +52,10 @@ class Entry:
 
     @property
     def stamp_starts(self) -> list[int]:
-        return [start + size + -size % ALIGNMENT for start, size in zip(self.area_starts, self.layout.areas)]
+        return [
+            start + size + -size % ALIGNMENT
+            for start, size in zip(self.area_starts, self.layout.areas)
+        ]
 
     def has_landed(self, segment: bytes | memoryview) -> bool:
         """A device copies its stamp after its bytes, on the same stream."""
@@ -85,7 +88,12 @@ def encode_entry(
         area_starts.append(size)
         size += area + -area % ALIGNMENT + ALIGNMENT  # with its stamp
     sizes = number, size, len(text), len(body)
-    return _HEAD.pack(*sizes, zlib.crc32(body, zlib.crc32(str(sizes).encode()))), body, area_starts, size
+    return (
+        _HEAD.pack(*sizes, zlib.crc32(body, zlib.crc32(str(sizes).encode()))),
+        body,
+        area_starts,
+        size,
+    )
 
 
 def entries_in(segment: bytes, first_wanted: int) -> Iterator[Entry]:
@@ -101,7 +109,10 @@ def entries_in(segment: bytes, first_wanted: int) -> Iterator[Entry]:
             raise ValueError("an entry does not match its checksum")
         if number >= first_wanted:
             kind, event, layout, *passes = json.loads(written[:text_size])  # format 2 has no passes
-            event, layout = from_json(EVENTS[kind], event, "event"), from_json(Layout, layout, "layout")
+            event, layout = (
+                from_json(EVENTS[kind], event, "event"),
+                from_json(Layout, layout, "layout"),
+            )
             spans = (area + -area % ALIGNMENT + ALIGNMENT for area in layout.areas[:-1])
             first = text_start + written_size + -written_size % ALIGNMENT
             areas = list(itertools.accumulate(spans, initial=first))[: len(layout.areas)]
@@ -116,9 +127,13 @@ def last_word(events: Sequence[Event], landed: Sequence[bool | None]) -> tuple[l
     """
     # Streams run apart, so an entry may have landed behind one that has not.
     last_stamp = max((n for n in range(len(events)) if landed[n]), default=-1)
-    reached = next((n for n in range(last_stamp + 1, len(events)) if landed[n] is False), len(events))
+    reached = next(
+        (n for n in range(last_stamp + 1, len(events)) if landed[n] is False), len(events)
+    )
     places = [n for n in range(reached) if landed[n] is not False]
-    lost = sum(landed[n] is False and not isinstance(events[n], (Awaited, Audited)) for n in range(reached))
+    lost = sum(
+        landed[n] is False and not isinstance(events[n], (Awaited, Audited)) for n in range(reached)
+    )
     # The device never got to the rest. How the process ended is true all the same, unless it went on afterwards.
     for n in reversed(range(reached, len(events))):
         if isinstance(events[n], Ended):

@@ -41,7 +41,9 @@ class RecordFile:
             raise DamagedRecord(self.path, str(error)) from None
         blobs = {}
         for key, tensor in stored:
-            blobs[key] = Blob.of(TORCH_DTYPE_NAMES.get(tensor["dtype"], ""), tuple(tensor["shape"]), tensor["data"])
+            blobs[key] = Blob.of(
+                TORCH_DTYPE_NAMES.get(tensor["dtype"], ""), tuple(tensor["shape"]), tensor["data"]
+            )
         if {key: blob.digest for key, blob in blobs.items()} != self.digests:
             raise DamagedRecord(self.path, "a tensor does not match its checksum")
         return blobs

@@ -20,11 +20,18 @@ def cache_folder() -> Path:
 
 def _pointers() -> list[Path]:
     """One for this working folder, so that notebooks do not get each other's captures, and one for anywhere."""
-    return [cache_folder() / f"latest-{hashlib.sha256(os.getcwdb()).hexdigest()[:16]}", cache_folder() / "latest"]
+    return [
+        cache_folder() / f"latest-{hashlib.sha256(os.getcwdb()).hexdigest()[:16]}",
+        cache_folder() / "latest",
+    ]
 
 
 def _directories_in(pointer: Path) -> list[Path]:
-    return [Path(os.fsdecode(name)) for name in pointer.read_bytes().split(b"\0") if name] if pointer.is_file() else []
+    return (
+        [Path(os.fsdecode(name)) for name in pointer.read_bytes().split(b"\0") if name]
+        if pointer.is_file()
+        else []
+    )
 
 
 def remember_directory(directory: Path) -> None:
@@ -32,8 +39,14 @@ def remember_directory(directory: Path) -> None:
     with contextlib.suppress(OSError):
         cache_folder().mkdir(0o700, parents=True, exist_ok=True)
         for pointer in _pointers():
-            others = [known for known in _directories_in(pointer) if known != directory and os.path.isdir(known)]
-            pointer.write_bytes(b"\0".join(map(os.fsencode, [directory, *others][:_DIRECTORIES_KEPT])))
+            others = [
+                known
+                for known in _directories_in(pointer)
+                if known != directory and os.path.isdir(known)
+            ]
+            pointer.write_bytes(
+                b"\0".join(map(os.fsencode, [directory, *others][:_DIRECTORIES_KEPT]))
+            )
 
 
 def latest_directory() -> Path:
@@ -43,4 +56,6 @@ def latest_directory() -> Path:
         ranks.sort(key=os.path.getmtime, reverse=True)
         if ranks:
             return next((rank for rank in ranks if not is_paused(rank)), ranks[0]).parent.parent
-    raise ReplayError(f"there is no {DEFAULT_DIR} here, and no earlier capture is known. Give load() the directory.")
+    raise ReplayError(
+        f"there is no {DEFAULT_DIR} here, and no earlier capture is known. Give load() the directory."
+    )

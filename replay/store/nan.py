@@ -9,7 +9,9 @@ Stage = Literal["loaded", "forward", "backward", "update"]
 Lasted = Literal["weights", "statistics", "losses", "fault"]
 
 LASTING_RECORD, FAULT_RECORD = "nan", "nan-at-fault"
-NAN_MARKER = "nan-lasted"  # an empty file in the run's folder, made by the rank that gives the warning
+NAN_MARKER = (
+    "nan-lasted"  # an empty file in the run's folder, made by the rank that gives the warning
+)
 
 
 class Spread(NamedTuple):
@@ -32,7 +34,9 @@ class Birth:
     stage: Stage
     module: str | None = None  # the innermost one that is known to hold the birth
     op: str | None = None
-    likely_op: str | None = None  # without ``op``: the one kind of op there that can make a NaN of finite values
+    likely_op: str | None = (
+        None  # without ``op``: the one kind of op there that can make a NaN of finite values
+    )
     narrowed: bool = True  # it may lie in a part of ``module``, or anywhere if that is None
     in_loop: bool = False  # outside every model
     seen_in: str | None = None  # the first module that is known to have used it

@@ -33,7 +33,8 @@ from .recovery import is_unsettled, settle_copy
 
 _UNUSED_BATCHES_SHOWN = 8
 _RECORD_NAME = re.compile(
-    r"(slot-\d+|fault-\d+|fetch-\d+|kept-[a-z]+-\d+|nan|nan-at-fault|warning|end)" + re.escape(SUFFIX)
+    r"(slot-\d+|fault-\d+|fetch-\d+|kept-[a-z]+-\d+|nan|nan-at-fault|warning|end)"
+    + re.escape(SUFFIX)
 )
 _NAMED_BY_DIGEST = re.compile(r"[a-z]+-[0-9a-f]{16}")
 
@@ -91,7 +92,9 @@ class Rank:
     nan_at_fault: NanRecord | None = None  # one that went straight into an asserting op
     unused: list[FetchRecord] = field(default_factory=list)  # loaded, but given to no step
     loader_ended: bool = False  # a loader ran out, and nothing was loaded after that
-    settled: Path | None = None  # a copy of the folder that stands in for it, where events were still waiting
+    settled: Path | None = (
+        None  # a copy of the folder that stands in for it, where events were still waiting
+    )
 
     @property
     def exception(self) -> RaisedError | None:
@@ -110,7 +113,9 @@ class Rank:
 def _named(folder: Path, name: str) -> Path:
     """The file of a record that another one refers to. The name is data, so it may not hold a path."""
     if not _NAMED_BY_DIGEST.fullmatch(name):
-        raise DamagedRecord(folder / "record", "another record refers to it by a name that is not allowed")
+        raise DamagedRecord(
+            folder / "record", "another record refers to it by a name that is not allowed"
+        )
     return folder / (name + SUFFIX)
 
 
@@ -119,18 +124,26 @@ def load_batches(rank: Rank) -> None:
         _settle(rank)
     records = _read_all(rank)
     rank.stopped = (rank.folder / STOPPED_MARKER).exists()
-    if rank.stopped and not any(isinstance(record, (StepRecord, FetchRecord)) for record in records):
-        rank.problems.append(f"recording stopped early in {rank.folder.name}, which freed its space")
+    if rank.stopped and not any(
+        isinstance(record, (StepRecord, FetchRecord)) for record in records
+    ):
+        rank.problems.append(
+            f"recording stopped early in {rank.folder.name}, which freed its space"
+        )
     rank.loader_ended = ((rank.settled or rank.folder) / LOADER_ENDED_MARKER).exists()
     rank.end = next((record for record in records if isinstance(record, EndRecord)), None)
     births = [record for record in records if isinstance(record, NanRecord)]
     rank.nan = next((record for record in births if record.lasted != "fault"), None)
     rank.nan_at_fault = next((record for record in births if record.lasted == "fault"), None)
-    progress = [record.seq for record in records if isinstance(record, (CallRecord, FetchRecord, OpsRecord))]
+    progress = [
+        record.seq for record in records if isinstance(record, (CallRecord, FetchRecord, OpsRecord))
+    ]
     if rank.end and max(progress, default=0) > rank.end.seq:
         rank.end = None  # the job caught that exception and went on
     fetches = {record.number: record for record in records if isinstance(record, FetchRecord)}
-    in_steps = sorted((record for record in records if isinstance(record, StepRecord)), key=lambda r: r.seq)
+    in_steps = sorted(
+        (record for record in records if isinstance(record, StepRecord)), key=lambda r: r.seq
+    )
     if in_steps:
         _group(rank, in_steps, fetches)
         rank.unused = _unused(in_steps, fetches)
@@ -184,7 +197,11 @@ def _group(rank: Rank, records: list[StepRecord], fetches: dict[int, FetchRecord
     for record in records:
         if isinstance(record, FaultRecord) and record.finding.unchecked:
             rank.warnings.append(record)
-        elif record.step >= oldest or isinstance(record, FaultRecord) or record.path.name.startswith("kept-"):
+        elif (
+            record.step >= oldest
+            or isinstance(record, FaultRecord)
+            or record.path.name.startswith("kept-")
+        ):
             _file_under(batches.setdefault(record.step, Batch(rank.number, record.step)), record)
     rank.batches = [batches[step] for step in sorted(batches)]
     for batch in rank.batches:
@@ -209,7 +226,9 @@ def _file_under(batch: Batch, record: StepRecord) -> None:
 
 def _count_missing(batches: list[Batch], oldest: int) -> int:
     """Calls and whole steps that the recorder kept, and that are not here."""
-    missing = sum(max(0, batch.dropped_calls - batch.calls[-1].dropped) for batch in batches if batch.calls)
+    missing = sum(
+        max(0, batch.dropped_calls - batch.calls[-1].dropped) for batch in batches if batch.calls
+    )
     recent = [batch.step for batch in batches if batch.step >= oldest]
     if recent:
         missing += max(recent) - min(recent) + 1 - len(recent)

@@ -32,7 +32,9 @@ def read_record(path: Path, kind: type[Record] = Record) -> Record:
     except RecursionError:
         raise DamagedRecord(path, "it is nested too deeply") from None
     except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-        raise DamagedRecord(path, str(error) if type(error) is ValueError else "it is malformed") from None
+        raise DamagedRecord(
+            path, str(error) if type(error) is ValueError else "it is malformed"
+        ) from None
     if not isinstance(record, kind):
         raise DamagedRecord(path, f"it is not a {kind.kind} record")
     return record
@@ -47,7 +49,9 @@ def _read_header(path: Path) -> tuple[bytes, int]:
             if start == bytes(8):
                 raise UnfinishedRecord(path, "its write was interrupted")
             if length > MAX_HEADER_BYTES:
-                raise DamagedRecord(path, f"its header is larger than the limit of {MAX_HEADER_BYTES >> 20} MiB")
+                raise DamagedRecord(
+                    path, f"its header is larger than the limit of {MAX_HEADER_BYTES >> 20} MiB"
+                )
             head = file.read(length)
             data_size = os.fstat(file.fileno()).st_size - 8 - length
     except OSError as error:
@@ -68,7 +72,9 @@ def _parse(path: Path, header: Json, data_size: int) -> Record:
             f"{path.parent} is in capture format {version}, and this replay reads up to {VERSION}. Upgrade replay."
         )
     body, digests = json.loads(metadata["record"])
-    tensors = {key: (TORCH_DTYPE_NAMES[entry["dtype"]], entry["shape"]) for key, entry in header.items()}
+    tensors = {
+        key: (TORCH_DTYPE_NAMES[entry["dtype"]], entry["shape"]) for key, entry in header.items()
+    }
     for _, shape in tensors.values():
         check_shape(shape)
     if sum(math.prod(shape) * DTYPES[dtype][1] for dtype, shape in tensors.values()) != data_size:

@@ -150,14 +150,18 @@ class ModelRecord(Record):
     code_problem: str | None
     weights: list[WeightSample]
     weight_digest: str
-    input_casts: dict[str, str] = field(default_factory=dict)  # by module: the dtype that a wrapper gives its floats
+    input_casts: dict[str, str] = field(
+        default_factory=dict
+    )  # by module: the dtype that a wrapper gives its floats
     outlines: list[Outline] = field(default_factory=list)
 
     @property
     def stored_config(self) -> StoredConfig | None:
         if self.config is None:
             return None
-        return StoredConfig(*(self.config.get(key) for key in ("class", "values", "attention", "experts")))
+        return StoredConfig(
+            *(self.config.get(key) for key in ("class", "values", "attention", "experts"))
+        )
 
     def check(self, tensors: StoredTensors) -> None:
         config = self.stored_config
@@ -185,7 +189,9 @@ class SampleField(NamedTuple):
     kind: str  # int, float or text
     shape: list[int]
     checksum: int | None
-    probe: int | None = None  # without a checksum, that of the values which a probe holds, as float32
+    probe: int | None = (
+        None  # without a checksum, that of the values which a probe holds, as float32
+    )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -203,7 +209,9 @@ class FetchRecord(_WrittenAtEveryStep):
     collation: Collation = "none"
     collate: str = ""
     samples: list[list[SampleField]] | None = None
-    origins: list[Origin] | None = None  # of each index. Left out where they only repeat the indices.
+    origins: list[Origin] | None = (
+        None  # of each index. Left out where they only repeat the indices.
+    )
     follows_rows: bool = False  # the recorder looked for origins
 
     def check(self, tensors: StoredTensors) -> None:
@@ -261,7 +269,9 @@ class CallRecord(StepRecord, _WrittenAtEveryStep):
     autocast_on_cpu: bool = False  # on a GPU, it is CUDA's autocast unless this is set
     placed: bool = False  # its tensors say where they lay. Otherwise all count as being on the GPU, if there was one.
     split: Split | None = None
-    function: int | None = None  # which of the model's compiled step functions was called, in place of `target`
+    function: int | None = (
+        None  # which of the model's compiled step functions was called, in place of `target`
+    )
     compiled: bool = False
     graphed: bool = False  # a CUDA graph replayed it
     left_out: int = 0
@@ -299,7 +309,9 @@ class AuditRecord(_WrittenAtEveryStep):
     ops: list[AuditedOp] = field(default_factory=list)
     truncated: bool = False  # more ops followed
     returned: bool = False
-    awaited: bool = False  # the recorder waited for the values, so they are missing only if the job died first
+    awaited: bool = (
+        False  # the recorder waited for the values, so they are missing only if the job died first
+    )
     has_values: bool = False
 
 
@@ -338,7 +350,9 @@ class FaultRecord(StepRecord):
     kind = "fault"
     finding: Finding
     where: Where
-    library_caller: str | None = None  # the library's function that called the op, where the user's code did not
+    library_caller: str | None = (
+        None  # the library's function that called the op, where the user's code did not
+    )
     after_calls: int = 0
     bad_weights: list[str] | None = None  # None where the weights were not scanned
 
@@ -396,7 +410,9 @@ class SourcesRecord(Record):
     cell_step: int = 0  # the first step of that cell
     lines: list[SourceLine] = field(default_factory=list)
     faults: list[FaultLines] = field(default_factory=list)
-    flags: list[str] = field(default_factory=list)  # the options that the command takes, without any value
+    flags: list[str] = field(
+        default_factory=list
+    )  # the options that the command takes, without any value
 
 
 @dataclass(eq=False, kw_only=True)

@@ -14,7 +14,16 @@ from .format import SUFFIX
 from .reader import read_record
 from .ring import slot_name
 
-_MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, StopIteration, RecursionError, struct.error)
+_MALFORMED = (
+    ValueError,
+    KeyError,
+    TypeError,
+    IndexError,
+    AttributeError,
+    StopIteration,
+    RecursionError,
+    struct.error,
+)
 
 
 def is_unsettled(folder: Path) -> bool:
@@ -33,9 +42,14 @@ def settle_ended_ranks(run: Path, share: bool) -> None:
 def settle_copy(folder: Path, copy: Path) -> list[str]:
     """Make ``copy`` what ``folder`` would be once settled. Returns what was lost."""
     # The filing state first: if the job is alive, what is copied after it can only be newer.
-    for path in sorted(folder.iterdir(), key=lambda path: (not path.name.startswith("landing."), path.name)):
+    for path in sorted(
+        folder.iterdir(), key=lambda path: (not path.name.startswith("landing."), path.name)
+    ):
         if path.name != LOCK_NAME:  # closing it would drop this very process's lock
-            with contextlib.suppress(FileNotFoundError, DamagedRecord), open_regular(path) as source:
+            with (
+                contextlib.suppress(FileNotFoundError, DamagedRecord),
+                open_regular(path) as source,
+            ):
                 (copy / path.name).write_bytes(source.read())
     if not is_unsettled(copy):  # the job has just filed them itself
         return []
@@ -43,7 +57,9 @@ def settle_copy(folder: Path, copy: Path) -> list[str]:
         lost = _settle(copy, share=False)
     except DamagedRecord as damage:
         return [str(DamagedRecord(folder / damage.path.name, damage.why))]
-    return [f"{folder.name} lacks {lost} of its records, which never left the device"] if lost else []
+    return (
+        [f"{folder.name} lacks {lost} of its records, which never left the device"] if lost else []
+    )
 
 
 def _settle(folder: Path, share: bool) -> int:
@@ -51,7 +67,9 @@ def _settle(folder: Path, share: bool) -> int:
     state = read_record(folder / (STATE_NAME + SUFFIX), FilingState)
     writer = EventWriter(str(folder), state, share)
     if ids := state.blobs().get("ids"):
-        writer.last_ids = ids._replace(data=bytes(ids.data))  # as read, its rows could not be hashed
+        writer.last_ids = ids._replace(
+            data=bytes(ids.data)
+        )  # as read, its rows could not be hashed
     try:
         lost = _file_landed(writer, _waiting(folder, state))
     except _MALFORMED:
@@ -60,7 +78,9 @@ def _settle(folder: Path, share: bool) -> int:
         ) from None
     writer.retention.flush()
     writer.retention.ring.delete_spares()
-    in_ring = {slot_name(slot) + SUFFIX for slot, size in enumerate(state.contents.slots.sizes) if size}
+    in_ring = {
+        slot_name(slot) + SUFFIX for slot, size in enumerate(state.contents.slots.sizes) if size
+    }
     for path in folder.glob(f"slot-*{SUFFIX}"):
         if path.name not in in_ring:
             path.unlink()
@@ -77,12 +97,16 @@ def _waiting(folder: Path, state: FilingState) -> list[tuple[Entry, bytes]]:
                 segment = file.read()
             found.update({entry.number: (entry, segment) for entry in entries_in(segment, first)})
     if sorted(found) != list(range(first, first + max(len(found), state.has_entry))):
-        raise DamagedRecord(folder / (STATE_NAME + SUFFIX), "some of the events that follow it are missing")
+        raise DamagedRecord(
+            folder / (STATE_NAME + SUFFIX), "some of the events that follow it are missing"
+        )
     return [found[number] for number in sorted(found)]
 
 
 def _file_landed(writer: EventWriter, waiting: list[tuple[Entry, bytes]]) -> int:
-    landed = [entry.has_landed(segment) if entry.layout.areas else None for entry, segment in waiting]
+    landed = [
+        entry.has_landed(segment) if entry.layout.areas else None for entry, segment in waiting
+    ]
     places, lost = last_word([entry.event for entry, _ in waiting], landed)
     for entry, segment in (waiting[place] for place in places):
         writer.file(entry.event, entry.data(segment), entry.backward_passes)
@@ -90,6 +114,8 @@ def _file_landed(writer: EventWriter, waiting: list[tuple[Entry, bytes]]) -> int
 
 
 def _remove_landing_files(folder: Path) -> None:
-    (folder / (STATE_NAME + SUFFIX)).unlink(missing_ok=True)  # first, since the others mean nothing without it
+    (folder / (STATE_NAME + SUFFIX)).unlink(
+        missing_ok=True
+    )  # first, since the others mean nothing without it
     for path in folder.glob("landing*"):
         path.unlink()

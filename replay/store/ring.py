@@ -22,7 +22,9 @@ _HEADER_BYTES = 2048  # what a record is taken to need beside its tensors, until
 
 @dataclass
 class Slots:
-    sizes: list[int] = field(default_factory=list)  # of each slot's record, or 0 where there is none
+    sizes: list[int] = field(
+        default_factory=list
+    )  # of each slot's record, or 0 where there is none
     free: list[int] = field(default_factory=list)
     written: int = 0
 
@@ -46,7 +48,9 @@ class Ring:
     def has_spares(self) -> bool:
         return bool(self._slots.free)
 
-    def put(self, record: Record, blobs: Mapping[str, Blob] | None = None, slot: int | None = None) -> int:
+    def put(
+        self, record: Record, blobs: Mapping[str, Blob] | None = None, slot: int | None = None
+    ) -> int:
         """Put a record into ``slot``, or into a free one, and return the slot."""
         self._number(record)
         sizes = self._slots.sizes
@@ -83,7 +87,9 @@ class Ring:
         self._number(record)
         self.replace_named(name, record, blobs)
 
-    def replace_named(self, name: str, record: Record, blobs: Mapping[str, Blob] | None = None) -> int:
+    def replace_named(
+        self, name: str, record: Record, blobs: Mapping[str, Blob] | None = None
+    ) -> int:
         """Write a record that has no place in the rank's order, and return its size.
 
         The old one stays whole until the new one is.
@@ -108,7 +114,11 @@ class Ring:
         """Make or remove an empty file, which even a full disk has room for."""
         path = os.path.join(self.folder, name)
         if is_set:
-            os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o666 if self.share else 0o600))
+            os.close(
+                os.open(
+                    path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o666 if self.share else 0o600
+                )
+            )
         else:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)

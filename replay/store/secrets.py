@@ -55,7 +55,21 @@ _SYSTEM_VARIABLE = re.compile(
     r"(OLD)?PWD|USER(NAME)?|LOGNAME|HOST(NAME)?|MASTER_ADDR|CONDA_DEFAULT_ENV|\w*_VISIBLE_DEVICES"
     r"|SLURM\w*_(NODE\w*|HOST)"
 )
-_SWITCHES = ("true", "false", "none", "null", "yes", "no", "on", "off", "0", "1", "enabled", "disabled", "")
+_SWITCHES = (
+    "true",
+    "false",
+    "none",
+    "null",
+    "yes",
+    "no",
+    "on",
+    "off",
+    "0",
+    "1",
+    "enabled",
+    "disabled",
+    "",
+)
 _NUMBERS = re.compile(r"(?!.*\d{12})[\d\s.,:;+\-\[\]()ex]*")
 _SEPARATORS = re.compile(r"[-_./:,;=+@ ]+")
 # As in `classification`, `bfloat16`, `LlamaForCausalLM`, `8B` and `256color`.
@@ -94,7 +108,9 @@ _BARE = re.compile(
 )
 _IN_A_QUERY = re.compile(r"""(?P<value>[^\s"'&#)<>]+)""")
 _REST_OF_LINE = re.compile(r"""(?P<value>[^\r\n"']{1,4000})""")
-_CODE = re.compile(r"[A-Za-z_][\w.]*[(\[]|[{(\[<]|\$[{(]|\$[A-Z_]+\b|\*{3}|(self|args|cfg|config)\.")
+_CODE = re.compile(
+    r"[A-Za-z_][\w.]*[(\[]|[{(\[<]|\$[{(]|\$[A-Z_]+\b|\*{3}|(self|args|cfg|config)\."
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -132,7 +148,11 @@ def _is_secret(says: _Says, value: str) -> bool:
         return False
     if says is _Says.CREDENTIAL or len(value) > _LONGEST_KEY:
         return not re.fullmatch(r"<.*>|\{\w*\}", value)
-    if len(value) < SHORTEST_SECRET or _NUMBERS.fullmatch(value) or re.search(r"^[<\[]|[{`]", value):
+    if (
+        len(value) < SHORTEST_SECRET
+        or _NUMBERS.fullmatch(value)
+        or re.search(r"^[<\[]|[{`]", value)
+    ):
         return False
     is_variable_name = says is _Says.KEY or re.fullmatch(r"[a-z]\w*[_.][\w.]+", value)
     return not (is_variable_name and reads_as_words(value))
@@ -151,7 +171,9 @@ def unnamed_in_environment() -> set[str]:
     """The values that could be secrets although their variables' names do not say so."""
     found = set()
     for name, value in list(os.environ.items()):
-        is_harmless = len(value) < SHORTEST_SECRET or value.lower() in _SWITCHES or _NUMBERS.fullmatch(value)
+        is_harmless = (
+            len(value) < SHORTEST_SECRET or value.lower() in _SWITCHES or _NUMBERS.fullmatch(value)
+        )
         if not (is_harmless or _SYSTEM_VARIABLE.fullmatch(name) or _is_path(value)):
             found.add(value)
     return found - named_in_environment()
@@ -246,7 +268,11 @@ def _variable_at(text: str, name: str, start: int) -> Span | None:
     value = os.environ.get(name, "") if name.isupper() else ""
     if text.startswith(("'", '"'), start):
         start += 1
-    if len(value) >= SHORTEST_SECRET and text.startswith(value, start) and value in unnamed_in_environment():
+    if (
+        len(value) >= SHORTEST_SECRET
+        and text.startswith(value, start)
+        and value in unnamed_in_environment()
+    ):
         return start, start + len(value)
     return None
 
@@ -262,7 +288,9 @@ def redact(text: str, secrets: Iterable[str], is_code: bool = False) -> str:
     """``text`` without ``secrets``, and without those that it shows by name or shape. Lines stay lines."""
     spans = list(_spans(text, is_code))
     shown = {text[start:end] for start, end in spans}
-    repeatable = [value for value in shown if len(value) >= SHORTEST_SECRET and not reads_as_words(value)]
+    repeatable = [
+        value for value in shown if len(value) >= SHORTEST_SECRET and not reads_as_words(value)
+    ]
     for secret in {*secrets, *repeatable[:100]}:
         for spelling in {secret, repr(secret)[1:-1]}:
             if spelling and spelling in text:
@@ -297,7 +325,11 @@ def screened(text: str, name: object = None) -> str:
 
     This is quick enough for every step: only a URL, or a text with a known secret, is parsed.
     """
-    if type(name) is str and _what_name_says(name) is _Says.CREDENTIAL and is_secret_setting(name, text):
+    if (
+        type(name) is str
+        and _what_name_says(name) is _Says.CREDENTIAL
+        and is_secret_setting(name, text)
+    ):
         return REDACTED
     if len(text) < SHORTEST_SECRET:
         return text

@@ -64,7 +64,9 @@ def leaves(tree: Tree) -> Iterator[Leaf]:
 
 def probed_columns(width: int) -> slice:
     """Which values of a flattened row a probe holds."""
-    return slice(None, None, width // _PROBED_VALUES | 1)  # an odd step does not stay in one column of an image
+    return slice(
+        None, None, width // _PROBED_VALUES | 1
+    )  # an odd step does not stay in one column of an image
 
 
 def path_name(path: TreePath, root: str = "batch") -> str:
@@ -74,7 +76,11 @@ def path_name(path: TreePath, root: str = "batch") -> str:
 
 
 def check_shape(shape: Any) -> None:
-    if not isinstance(shape, list) or len(shape) > MAX_DIMS or any(type(n) is not int or n < 0 for n in shape):
+    if (
+        not isinstance(shape, list)
+        or len(shape) > MAX_DIMS
+        or any(type(n) is not int or n < 0 for n in shape)
+    ):
         raise ValueError(f"a shape is not a list of at most {MAX_DIMS} sizes")
     if math.prod(max(n, 1) for n in shape) > MAX_ELEMENTS:
         raise ValueError("a tensor declares more than 2**40 elements")
@@ -94,7 +100,10 @@ def check_tree(node: Tree, tensors: StoredTensors, depth: int = 0, copies: int =
         check_shape(node["shape"])
         if not isinstance(node["dtype"], str):
             raise ValueError("a tensor has no dtype")
-        if "key" in node and tensors[node["key"]] != (node.get("stored", node["dtype"]), node["shape"]):
+        if "key" in node and tensors[node["key"]] != (
+            node.get("stored", node["dtype"]),
+            node["shape"],
+        ):
             raise ValueError("a tensor disagrees with its data")
         if "probe" in node and node["probe"] not in tensors:
             raise ValueError("a tensor lacks its probe")

@@ -44,4 +44,6 @@ def is_signed(code: bytes, signature: str | None) -> bool:
     key = _read_key()
     if key is None or signature is None:
         return False
-    return hmac.compare_digest(hmac.new(key, code, "sha256").hexdigest().encode(), signature.encode("utf-8", "replace"))
+    return hmac.compare_digest(
+        hmac.new(key, code, "sha256").hexdigest().encode(), signature.encode("utf-8", "replace")
+    )

@@ -42,19 +42,31 @@ class Blob(NamedTuple):
         import numpy as np
 
         if self.dtype == "bfloat16":  # the upper half of a float32
-            return (np.frombuffer(self.data, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
+            return (
+                (np.frombuffer(self.data, np.uint16).astype(np.uint32) << 16)
+                .view(np.float32)
+                .reshape(self.shape)
+            )
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
 def _encode(body: Json, blobs: Mapping[str, Blob] | None) -> tuple[bytes, list[bytes]]:
     """A record's header and its tensors' bytes."""
-    ordered = sorted((blobs or {}).items(), key=lambda item: -DTYPES[item[1].dtype][1])  # keeps elements aligned
+    ordered = sorted(
+        (blobs or {}).items(), key=lambda item: -DTYPES[item[1].dtype][1]
+    )  # keeps elements aligned
     digests = {key: blob.digest for key, blob in ordered}
-    header: Json = {"__metadata__": {"digest": "", "version": str(VERSION), "record": _to_json([body, digests])}}
+    header: Json = {
+        "__metadata__": {"digest": "", "version": str(VERSION), "record": _to_json([body, digests])}
+    }
     offset = 0
     for key, blob in ordered:
         end = offset + len(blob.data)
-        header[key] = {"dtype": DTYPES[blob.dtype][0], "shape": blob.shape, "data_offsets": (offset, end)}
+        header[key] = {
+            "dtype": DTYPES[blob.dtype][0],
+            "shape": blob.shape,
+            "data_offsets": (offset, end),
+        }
         offset = end
     rest = _to_json(header).encode()[len(HEADER_PREFIX) :]
     rest += b" " * (-(len(HEADER_PREFIX) + len(rest)) % 8)
@@ -67,7 +79,9 @@ def free_bytes(folder: str) -> int | None:
     return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
 
 
-def write_record(path: str, body: Json, blobs: Mapping[str, Blob] | None = None, share: bool = False) -> int:
+def write_record(
+    path: str, body: Json, blobs: Mapping[str, Blob] | None = None, share: bool = False
+) -> int:
     """Write one safetensors file in place and return its size. The header's length goes in last."""
     head, tensors = _encode(body, blobs)
     chunks = [_UNFINISHED + head, *tensors]

@@ -40,15 +40,27 @@ def test_a_decoder_start_id_outside_the_vocabulary(report_of):
 def test_a_pad_id_that_generation_puts_in(report_of):
     model = llama().eval()
     first = int(model.generate(IDS, max_new_tokens=1)[0, -1])
-    report = report_of(lambda: model.generate(IDS, eos_token_id=first, pad_token_id=50, max_new_tokens=4))
-    assert cause_and_first_fix(report) == ("token-outside-vocab", "model.generate(..., pad_token_id=...)", "passed")
+    report = report_of(
+        lambda: model.generate(IDS, eos_token_id=first, pad_token_id=50, max_new_tokens=4)
+    )
+    assert cause_and_first_fix(report) == (
+        "token-outside-vocab",
+        "model.generate(..., pad_token_id=...)",
+        "passed",
+    )
     assert report["samples"] == []
 
 
 def test_labels_lowered_once_too_often_are_no_ignore_label(report_of):
-    model, loader = Lookup(), DataLoader(TensorDataset(token_rows()[:4], torch.tensor([1, 2, 0, 3])), batch_size=4)
+    model, loader = (
+        Lookup(),
+        DataLoader(TensorDataset(token_rows()[:4], torch.tensor([1, 2, 0, 3])), batch_size=4),
+    )
     cause = report_of(lambda: [F.cross_entropy(model(x)[:, 0], y - 1) for x, y in loader])["cause"]
-    assert cause["id"] == "label-outside-classes" and "holds 0, and the code adds -1" in cause["summary"]
+    assert (
+        cause["id"] == "label-outside-classes"
+        and "holds 0, and the code adds -1" in cause["summary"]
+    )
 
 
 def test_the_position_limit_with_barts_offset(report_of):
@@ -59,7 +71,11 @@ def test_the_position_limit_with_barts_offset(report_of):
 
 def test_labels_fed_as_inputs(report_of):
     report = report_of(lambda: llama(pad_token_id=3)(IDS.masked_fill(IDS > 40, -100)))
-    assert cause_and_first_fix(report) == ("ignore-label-as-index", "ids = ids.masked_fill(ids == -100, 3)", "passed")
+    assert cause_and_first_fix(report) == (
+        "ignore-label-as-index",
+        "ids = ids.masked_fill(ids == -100, 3)",
+        "passed",
+    )
 
 
 @pytest.mark.parametrize(("lowest", "code"), [(1, "labels = labels - 1"), (0, "out_features=4")])
@@ -75,13 +91,18 @@ def test_a_second_fault_behind_the_first(report_of):
     model = llama("BertModel", max_position_embeddings=6, type_vocab_size=2)
     report = report_of(lambda: model(token_rows(bad=[0])[:2], token_type_ids=IDS % 3))
     assert report["cause"]["remedies"][0]["proof"] == "second-fault"
-    assert picked(report["cause"]["next_fault"], "module value") == ("embeddings.token_type_embeddings", 2)
+    assert picked(report["cause"]["next_fault"], "module value") == (
+        "embeddings.token_type_embeddings",
+        2,
+    )
 
 
 def test_nan_in_the_data_itself(report_of):
     features = torch.zeros(8, 6).index_fill(0, torch.tensor([5]), torch.nan)
     model = Custom(lambda self, x: self.router(x)[:, 0].sigmoid())
-    report = report_of(lambda: [F.binary_cross_entropy(model(x), torch.ones(4)) for x in DataLoader(features, 4)])
+    report = report_of(
+        lambda: [F.binary_cross_entropy(model(x), torch.ones(4)) for x in DataLoader(features, 4)]
+    )
     assert "came in with the data of batch 1: batch[1, 0] is nan" in report["cause"]["summary"]
     assert [sample["dataset_index"] for sample in report["samples"]] == [5]
 

@@ -40,17 +40,29 @@ def on_heights(*heights):
 
 
 def lines_of(report, part):
-    return {line["text"]: line["values"] for line in report["cause"]["derivation"] if line["part"] == part}
+    return {
+        line["text"]: line["values"]
+        for line in report["cause"]["derivation"]
+        if line["part"] == part
+    }
 
 
 def passed(report):
-    return [fix["code"] or fix["text"] for fix in report["cause"]["remedies"] if fix["proof"] == "passed"]
+    return [
+        fix["code"] or fix["text"]
+        for fix in report["cause"]["remedies"]
+        if fix["proof"] == "passed"
+    ]
 
 
 def test_the_lines_lead_from_the_op_back_to_the_input(report_of):
     report = report_of(on_heights(8, 4, 14))
     assert lines_of(report, "index") == {
-        "return torch.arange(first, first + count) * self.side": {"first": "-1", "count": "7", "self.side": "4"},
+        "return torch.arange(first, first + count) * self.side": {
+            "first": "-1",
+            "count": "7",
+            "self.side": "4",
+        },
         "first = self.side // 2 - count // 2": {"self.side": "4", "count": "7"},
         "count = height // self.patch": {"height": "14", "self.patch": "2"},
         "height = images.shape[2]": {"images": "1, shape [2, 1, 14, 4]"},
@@ -65,7 +77,9 @@ def test_the_limit_is_found_with_or_without_clean_batches(report_of, heights):
     report = report_of(on_heights(*heights))
     assert "`images.size(2)` is 14" in report["cause"]["summary"]
     assert "passes up to 9." in report["cause"]["summary"]
-    assert passed(report) == ["Keep `images.size(2)` at 9 at most: resize, crop or split what is larger"]
+    assert passed(report) == [
+        "Keep `images.size(2)` at 9 at most: resize, crop or split what is larger"
+    ]
 
 
 def test_a_bad_value_in_a_long_batch_is_not_blamed_on_the_length(report_of):
@@ -87,7 +101,9 @@ def test_two_sizes_that_were_always_equal(report_of):
 
     model = Unpadder()
     sizes = ((5, 5), (7, 7), (5, 6))
-    report = report_of(lambda: [model(torch.ones(2, n).long(), torch.ones(2, m).long()) for n, m in sizes])
+    report = report_of(
+        lambda: [model(torch.ones(2, n).long(), torch.ones(2, m).long()) for n, m in sizes]
+    )
     assert "`mask.size(1)` is 6, but `ids.size(1)` is 5" in report["cause"]["summary"]
 
 
@@ -116,7 +132,11 @@ def test_the_loops_own_lines_are_noted_at_the_fault(report_of):
 
     report = report_of(job)
     assert lines_of(report, "op") == {
-        "print(shift, table.take(steps))": {"shift": "7", "table": "shape [10]", "steps": "0..10, shape [3]"}
+        "print(shift, table.take(steps))": {
+            "shift": "7",
+            "table": "shape [10]",
+            "steps": "0..10, shape [3]",
+        }
     }
     lines = lines_of(report, "index")
     assert lines["steps = draw(3) + shift"] == {}  # `shift` has changed since
@@ -166,7 +186,9 @@ def test_a_size_written_out_in_the_loop_does_not_follow_the_model(report_of):
         nn.Linear(4, 3),
         DataLoader(TensorDataset(torch.ones(8, 4), torch.tensor([0, 1, 2, 0, 1, 3, 2, 0])), 4),
     )
-    report = report_of(lambda: [model(x) * torch.zeros(4, 3).scatter_(1, y[:, None], 1) for x, y in loader])
+    report = report_of(
+        lambda: [model(x) * torch.zeros(4, 3).scatter_(1, y[:, None], 1) for x, y in loader]
+    )
     assert report["cause"]["id"] == "label-outside-classes" and passed(report) == []
 
 
@@ -177,14 +199,20 @@ def test_a_job_without_a_loss_has_no_labels(report_of):
 
     model = Conditioned(3).eval()
     report = report_of(torch.no_grad()(lambda: model(torch.tensor([0, 3]))))
-    assert report["cause"]["id"] == "index-outside-range" and "label" not in report["cause"]["summary"]
+    assert (
+        report["cause"]["id"] == "index-outside-range" and "label" not in report["cause"]["summary"]
+    )
 
 
 def test_the_failing_one_of_two_models_is_named(report_of):
     policy, judge = llama(), Lookup(40)
-    report = report_of(lambda: [(policy(ids), judge(ids)) for ids in DataLoader(token_rows()[:4], 4)])
+    report = report_of(
+        lambda: [(policy(ids), judge(ids)) for ids in DataLoader(token_rows()[:4], 4)]
+    )
     assert report["fault"]["model"] == "Lookup"
-    assert report["cause"]["summary"].startswith("The fault is in Lookup, and not in LlamaForCausalLM.")
+    assert report["cause"]["summary"].startswith(
+        "The fault is in Lookup, and not in LlamaForCausalLM."
+    )
 
 
 def test_a_token_that_another_model_generated_is_no_samples(report_of):
@@ -204,10 +232,14 @@ def test_rows_of_large_fields_are_found_through_any_collator(report_of):
     scans[6]["label"][3, 3] = 3
 
     def collate(samples):
-        return {key: torch.stack([sample[key] for sample in reversed(samples)]) for key in samples[0]}
+        return {
+            key: torch.stack([sample[key] for sample in reversed(samples)]) for key in samples[0]
+        }
 
     model, loader = nn.Conv2d(1, 3, 1), DataLoader(scans, 4, collate_fn=collate)
-    report = report_of(lambda: [F.cross_entropy(model(b["image"]), b["label"].long()) for b in loader])
+    report = report_of(
+        lambda: [F.cross_entropy(model(b["image"]), b["label"].long()) for b in loader]
+    )
     assert rows(report) == [6]
 
 
@@ -219,4 +251,7 @@ def test_the_fix_is_the_commands_own_flag(report_of):
         parser.add_argument("--max-seq-length", type=int)
         model(token_rows()[:2, : parser.parse_args([]).max_seq_length])
 
-    assert picked(report_of(main)["cause"]["remedies"][0], "code proof") == ("--max-seq-length 5", "passed")
+    assert picked(report_of(main)["cause"]["remedies"][0], "code proof") == (
+        "--max-seq-length 5",
+        "passed",
+    )

@@ -14,7 +14,9 @@ from tests.support import picked
 ASSERT = "RuntimeError: CUDA error: device-side assert triggered\n"
 KERNEL = "/pytorch/aten/src/ATen/native/cuda/{}: block: [0,0,0], thread: [0,0,0] Assertion `{}` failed.\n"
 LOOKUP = KERNEL.format("Indexing.cu:1553: indexSelectLargeIndex", "srcIndex < srcSelectDimSize")
-LOSS = KERNEL.format("Loss.cu:245: nll_loss_forward_reduce_cuda_kernel_2d", "t >= 0 && t < n_classes")
+LOSS = KERNEL.format(
+    "Loss.cu:245: nll_loss_forward_reduce_cuda_kernel_2d", "t >= 0 && t < n_classes"
+)
 
 
 @pytest.fixture
@@ -36,7 +38,13 @@ def ended_with(record, folder, investigate):
         (0, "", {}, "success", ""),
         (-9, "", {}, "signal", "SIGKILL"),
         (-9, "", {"oom_kills": 1}, "out-of-memory", "kernel killed"),
-        (1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n", {}, "out-of-memory", "2 GiB"),
+        (
+            1,
+            "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n",
+            {},
+            "out-of-memory",
+            "2 GiB",
+        ),
         (
             -15,
             "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n",
@@ -56,11 +64,24 @@ def test_endings(ended_with, status, log, evidence, ended, detail):
 
 def test_innocent_data_points_at_the_gpu_without_declaring_it(ended_with):
     gpu = {"index": 0, "name": "NVIDIA H100", "uuid": "GPU-1234", "driver": None}
-    health = {"uuid": "GPU-1234", "driver": "570.1", "new_ecc_errors": 2, "row_remap_failed": None, "xids": [48]}
+    health = {
+        "uuid": "GPU-1234",
+        "driver": "570.1",
+        "new_ecc_errors": 2,
+        "row_remap_failed": None,
+        "xids": [48],
+    }
     report = ended_with(-6, LOOKUP + ASSERT, gpu=gpu, gpus=[GpuHealth(**health)])
     assert (report["verdict"], report["fault"]["rank"]) == ("not-reproduced", 0)
     text = " ".join(plain_text(report.value).split())
-    for fact in ("embedding x6", "GPU-1234, driver 570.1", "ECC errors: 2", "[48]", "None is proven", "dcgmi diag"):
+    for fact in (
+        "embedding x6",
+        "GPU-1234, driver 570.1",
+        "ECC errors: 2",
+        "[48]",
+        "None is proven",
+        "dcgmi diag",
+    ):
         assert fact in text
 
 

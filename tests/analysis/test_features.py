@@ -13,7 +13,9 @@ from tests.models import Custom
 
 
 def named(features):
-    return {feature.name: value for feature, value in features.items() if feature.measure != "present"}
+    return {
+        feature.name: value for feature, value in features.items() if feature.measure != "present"
+    }
 
 
 def test_tensors_arrays_lists_and_numbers_have_features(record, folder):
@@ -29,7 +31,12 @@ def test_tensors_arrays_lists_and_numbers_have_features(record, folder):
     assert named(features) == {
         **{"x.ids.size(0)": 1, "x.ids.size(1)": 3, "x.ids.lowest": 3, "x.ids.highest": 9},
         **{"x.array.size(0)": 3, "x.array.lowest": -math.inf, "x.array.highest": 0.5},
-        **{"x.ragged.size(0)": 2, "x.ragged[*].size(0)": 3, "x.ragged[*].lowest": 0, "x.ragged[*].highest": 7},
+        **{
+            "x.ragged.size(0)": 2,
+            "x.ragged[*].size(0)": 3,
+            "x.ragged[*].lowest": 0,
+            "x.ragged[*].highest": 7,
+        },
         **{"x.height.lowest": 20, "x.height.highest": 20},
     }
     assert Feature(("x", "height"), "present") in features

@@ -71,7 +71,9 @@ def test_labels_made_one_hot_by_hand_before_the_model_runs(report_of):
 
 def test_a_convolutional_head_has_channels(report_of):
     model = nn.Conv2d(1, 3, 1)
-    loader = DataLoader(TensorDataset(IMAGES.view(8, 1, 2, 2), labels_with(3).view(8, 1, 1).repeat(1, 2, 2)), 4)
+    loader = DataLoader(
+        TensorDataset(IMAGES.view(8, 1, 2, 2), labels_with(3).view(8, 1, 1).repeat(1, 2, 2)), 4
+    )
     report = report_of(lambda: [F.cross_entropy(model(x), y) for x, y in loader])
     assert report["cause"]["remedies"][0]["code"] == "out_channels=4"
 
@@ -90,7 +92,10 @@ def test_each_library_has_its_name_for_the_number_of_classes(root, part, argumen
 
 def test_a_library_that_tokenizes_has_its_own_setting_for_the_length():
     classes = ["__main__:Loss", "sentence_transformers.base.modules.transformer:Transformer"]
-    assert (length_limit_setting(classes), length_limit_setting(classes[:1])) == ("model.max_seq_length", None)
+    assert (length_limit_setting(classes), length_limit_setting(classes[:1])) == (
+        "model.max_seq_length",
+        None,
+    )
 
 
 class Reranker(nn.Module):
@@ -98,7 +103,11 @@ class Reranker(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.tokenizer, self.embed, self.head = word_tokenizer(), nn.Embedding(99, 4), nn.Linear(4, 3)
+        self.tokenizer, self.embed, self.head = (
+            word_tokenizer(),
+            nn.Embedding(99, 4),
+            nn.Linear(4, 3),
+        )
 
     def forward(self, texts, labels):
         ids = self.tokenizer(list(texts), return_tensors="pt").input_ids
@@ -109,7 +118,11 @@ def test_without_a_replay_a_label_beyond_the_last_layer_is_a_suspect_with_its_sa
     model, loader = Reranker(), DataLoader([("w1 w2", label) for label in labels_with(3)], 4)
     report = report_of(lambda: [model(*batch) for batch in loader])
     first = report["suspects"][0]
-    assert report["verdict"] == "inconclusive" and "head, has 3 outputs" in first["why"] and rows(first) == [5]
+    assert (
+        report["verdict"] == "inconclusive"
+        and "head, has 3 outputs" in first["why"]
+        and rows(first) == [5]
+    )
 
 
 def test_the_resize_names_the_part_that_has_the_method(report_of):
@@ -120,7 +133,9 @@ def test_the_resize_names_the_part_that_has_the_method(report_of):
 
 def test_a_package_in_a_target_folder_is_installed_and_the_script_beside_it_is_not(tmp_path):
     (tmp_path / "scikit_learn-1.0.dist-info").mkdir()
-    (tmp_path / "scikit_learn-1.0.dist-info" / "RECORD").write_text("sklearn/base.py,sha256=x,1\nsix.py,,\n")
+    (tmp_path / "scikit_learn-1.0.dist-info" / "RECORD").write_text(
+        "sklearn/base.py,sha256=x,1\nsix.py,,\n"
+    )
     assert is_installed(str(tmp_path / "sklearn" / "base.py"), "sklearn.base")
     assert is_installed(str(tmp_path / "six.py"), "six")
     assert not is_installed(str(tmp_path / "model.py"), "model")

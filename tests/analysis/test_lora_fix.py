@@ -19,8 +19,12 @@ IDS = torch.tensor([[1, NEW_ID, 2, 3, NEW_ID, 4]])
 
 def variant(tied, adapts_the_table):
     """The script keeps its base as it was before the token was added, as a checkpoint on a hub would be."""
-    source = SCRIPT.replace("num_hidden_layers=1", f"num_hidden_layers=1, tie_word_embeddings={tied}")
-    source = source.replace("tokenizer.add_special", 'model.save_pretrained("base")\ntokenizer.add_special')
+    source = SCRIPT.replace(
+        "num_hidden_layers=1", f"num_hidden_layers=1, tie_word_embeddings={tied}"
+    )
+    source = source.replace(
+        "tokenizer.add_special", 'model.save_pretrained("base")\ntokenizer.add_special'
+    )
     return source.replace('"v_proj"', '"v_proj", "embed_tokens"') if adapts_the_table else source
 
 
@@ -44,7 +48,9 @@ def run(tmp_path, monkeypatch):
 
 def new_rows(model):
     merged = copy.deepcopy(model).merge_and_unload()
-    return torch.stack([merged.get_input_embeddings().weight[NEW_ID], merged.lm_head.weight[NEW_ID]]).detach()
+    return torch.stack(
+        [merged.get_input_embeddings().weight[NEW_ID], merged.lm_head.weight[NEW_ID]]
+    ).detach()
 
 
 def logits(model, ids=IDS):
@@ -55,15 +61,21 @@ def logits(model, ids=IDS):
 @pytest.mark.parametrize(
     ("tied", "adapts_the_table"), [(False, False), pytest.param(True, True, marks=pytest.mark.slow)]
 )
-def test_after_the_resize_the_new_row_trains_and_the_adapter_loads(report_of, run, tied, adapts_the_table):
+def test_after_the_resize_the_new_row_trains_and_the_adapter_loads(
+    report_of, run, tied, adapts_the_table
+):
     source = variant(tied, adapts_the_table)
     resize = report_of(lambda: run(source))["cause"]["remedies"][1]
     assert "resize_token_embeddings" in resize["code"] and "resized base" in resize["price"]
     model = run(with_fix(source, resize["code"]))["model"]
 
     before = new_rows(model)
-    model.train()(IDS, labels=IDS).loss.backward()  # padding is masked, so the script gives the new row no gradient
-    torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], 1.0).step()
+    model.train()(
+        IDS, labels=IDS
+    ).loss.backward()  # padding is masked, so the script gives the new row no gradient
+    torch.optim.SGD(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], 1.0
+    ).step()
     assert (new_rows(model) != before).any(1).all()
 
     model.save_pretrained("adapter")
@@ -75,12 +87,16 @@ def test_after_the_resize_the_new_row_trains_and_the_adapter_loads(report_of, ru
     torch.testing.assert_close(logits(loaded), logits(model))
 
     loaded.merge_and_unload().save_pretrained("merged")
-    torch.testing.assert_close(logits(LlamaForCausalLM.from_pretrained("merged")), logits(model), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        logits(LlamaForCausalLM.from_pretrained("merged")), logits(model), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_after_padding_with_an_existing_token_the_adapter_loads_on_the_base_as_it_is(report_of, run):
+def test_after_padding_with_an_existing_token_the_adapter_loads_on_the_base_as_it_is(
+    report_of, run
+):
     source = variant(tied=False, adapts_the_table=False)
     reuse = report_of(lambda: run(source))["cause"]["remedies"][0]
     model = run(with_fix(source, reuse["code"]))["model"]

@@ -11,7 +11,17 @@ from torch.utils.data import DataLoader
 from tests.models import Custom, Lookup, token_rows
 from tests.support import rows
 
-NAMES = ["store", "customer_segment", "context_emb", "target_city", "pos", "wte", "token_type", "label_table", "word"]
+NAMES = [
+    "store",
+    "customer_segment",
+    "context_emb",
+    "target_city",
+    "pos",
+    "wte",
+    "token_type",
+    "label_table",
+    "word",
+]
 ROWS, BAD = 6, 5
 
 
@@ -38,7 +48,9 @@ def sequences():
 
 
 def ragged():
-    return [torch.ones(ROWS + 1 if n == BAD else 2 + n % 4, dtype=torch.long) + n for n in range(7)], [BAD]
+    return [
+        torch.ones(ROWS + 1 if n == BAD else 2 + n % 4, dtype=torch.long) + n for n in range(7)
+    ], [BAD]
 
 
 def classes():
@@ -56,9 +68,24 @@ def look_up(table, out, x):
 KINDS = {
     "a category": (codes, look_up, 3, "index-outside-range"),
     "a language model's tokens": (sequences, look_up, ROWS, "token-outside-vocab"),
-    "positions": (ragged, lambda table, out, x: table(torch.arange(x.shape[1])), 3, "sequence-too-long"),
-    "labels": (classes, lambda t, out, x: F.cross_entropy(out(t(x * 0)), x), 3, "label-outside-classes"),
-    "a length less 1": (lengths, lambda table, out, x: table(x.sum(1) - 1), 3, "index-outside-range"),
+    "positions": (
+        ragged,
+        lambda table, out, x: table(torch.arange(x.shape[1])),
+        3,
+        "sequence-too-long",
+    ),
+    "labels": (
+        classes,
+        lambda t, out, x: F.cross_entropy(out(t(x * 0)), x),
+        3,
+        "label-outside-classes",
+    ),
+    "a length less 1": (
+        lengths,
+        lambda table, out, x: table(x.sum(1) - 1),
+        3,
+        "index-outside-range",
+    ),
 }
 
 
@@ -69,7 +96,10 @@ def test_renaming_and_reordering_change_nothing(report_of, kind):
     collate = (lambda items: nn.utils.rnn.pad_sequence(items, True)) if make is ragged else None
     for trial, name in enumerate(NAMES):
         order = [0, 1, 2, 3, 4, 6, 5] if trial == 0 else draw.sample(range(len(data)), len(data))
-        model, loader = Named(name, use, head), DataLoader(data, batch_sampler=[order], collate_fn=collate)
+        model, loader = (
+            Named(name, use, head),
+            DataLoader(data, batch_sampler=[order], collate_fn=collate),
+        )
         report = report_of(lambda model=model, loader=loader: [model(x) for x in loader])
         assert (report["cause"]["id"], rows(report)) == (cause, culprits), (name, order)
         assert "config" not in " ".join(report["cause"]["fixes"])
@@ -87,10 +117,14 @@ def test_a_row_is_not_named_on_a_correlation(report_of):
 
     def collate(items):
         swapped = [items[0], items[2], items[1], items[3]]
-        return nn.utils.rnn.pad_sequence([torch.tensor(list(map(int, text.split()))) for text in swapped], True)
+        return nn.utils.rnn.pad_sequence(
+            [torch.tensor(list(map(int, text.split()))) for text in swapped], True
+        )
 
     model = Lookup()
-    assert rows(report_of(lambda: [model(ids) for ids in DataLoader(texts, 4, collate_fn=collate)])) in ([], [2])
+    assert rows(
+        report_of(lambda: [model(ids) for ids in DataLoader(texts, 4, collate_fn=collate)])
+    ) in ([], [2])
 
 
 def test_an_index_that_the_loop_draws_blames_no_sample(report_of):
@@ -99,7 +133,9 @@ def test_an_index_that_the_loop_draws_blames_no_sample(report_of):
             return self.embed(t) + x
 
     model = Denoiser()
-    report = report_of(lambda: [model(x, torch.tensor([3, 50, 7, 9])) for x in DataLoader(torch.ones(8, 4), 4)])
+    report = report_of(
+        lambda: [model(x, torch.tensor([3, 50, 7, 9])) for x in DataLoader(torch.ones(8, 4), 4)]
+    )
     assert (report["verdict"], rows(report)) == ("reproduced", [])
 
 
@@ -124,7 +160,10 @@ def test_a_float64_target_just_above_1(report_of, inside):
     targets[5, 1] = 1 + 1e-12
     model = Custom(lambda self, y: F.binary_cross_entropy(y * 0, y) if inside else y * 0)
     report = report_of(
-        lambda: [model(y) if inside else F.binary_cross_entropy(model(y), y) for y in DataLoader(targets, 4)]
+        lambda: [
+            model(y) if inside else F.binary_cross_entropy(model(y), y)
+            for y in DataLoader(targets, 4)
+        ]
     )
     assert (report["fault"]["value"], rows(report)) == (1 + 1e-12, [5])
     assert "1.000000000001" in report["fault"]["description"]

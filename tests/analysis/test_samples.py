@@ -32,22 +32,42 @@ def left_padded(items):
         (RAGGED, left_padded),
         (RAGGED, torch.cat),
         (RAGGED, lambda items: torch.cat(items)[None]),
-        ([item.tolist() for item in RAGGED], lambda items: pad_sequence([torch.tensor(i) for i in items])),
+        (
+            [item.tolist() for item in RAGGED],
+            lambda items: pad_sequence([torch.tensor(i) for i in items]),
+        ),
         (
             [(SQUARE[0] * 0 + n, item) for n, item in enumerate(SQUARE)],
             lambda p: torch.stack([*(a for a, _ in p), *(b for _, b in p)]),
         ),
         (
             [{"prompt": torch.tensor([n, 1]), "answer": item} for n, item in enumerate(RAGGED)],
-            lambda pairs: pad_sequence([torch.cat(list(pair.values())) for pair in pairs[::-1]], True),
+            lambda pairs: pad_sequence(
+                [torch.cat(list(pair.values())) for pair in pairs[::-1]], True
+            ),
         ),
     ],
-    ids=["time-major", "square", "sorted", "left-padded", "joined", "packed", "lists", "pairs", "prompt and answer"],
+    ids=[
+        "time-major",
+        "square",
+        "sorted",
+        "left-padded",
+        "joined",
+        "packed",
+        "lists",
+        "pairs",
+        "prompt and answer",
+    ],
 )
 def test_layouts(report_of, data, collate, workers):
     model = Lookup()
     loader = DataLoader(
-        data, 4, shuffle=True, collate_fn=collate, num_workers=workers, generator=torch.Generator().manual_seed(3)
+        data,
+        4,
+        shuffle=True,
+        collate_fn=collate,
+        num_workers=workers,
+        generator=torch.Generator().manual_seed(3),
     )
     assert rows(report_of(lambda: [model(ids) for ids in loader])) == [13]
 
@@ -58,16 +78,22 @@ def test_text_that_the_collator_tokenises(report_of, order, allowed):
 
     def collate(items):
         return pad_sequence(
-            [torch.tensor([int(word) for word in text.split()]) for text in order(items)], batch_first=True
+            [torch.tensor([int(word) for word in text.split()]) for text in order(items)],
+            batch_first=True,
         )
 
     model = Lookup()
-    assert rows(report_of(lambda: [model(ids) for ids in DataLoader(texts, 4, collate_fn=collate)])) in allowed
+    assert (
+        rows(report_of(lambda: [model(ids) for ids in DataLoader(texts, 4, collate_fn=collate)]))
+        in allowed
+    )
 
 
 def test_a_collator_that_scrambles_gets_no_row(report_of):
     model = Lookup()
-    loader = DataLoader(SQUARE, 4, collate_fn=lambda items: torch.cat(items).sort().values.view(4, 4))
+    loader = DataLoader(
+        SQUARE, 4, collate_fn=lambda items: torch.cat(items).sort().values.view(4, 4)
+    )
     report = report_of(lambda: [model(ids) for ids in loader])
     assert (report["verdict"], rows(report)) == ("reproduced", [])
 
@@ -78,7 +104,9 @@ def test_a_collator_that_scrambles_gets_no_row(report_of):
         lambda scores, y: F.cross_entropy(scores[:, :-1].flatten(0, 1), y[:, 1:].flatten()),
         lambda scores, y: F.cross_entropy(scores.transpose(0, 1).flatten(0, 1), y.t().flatten()),
         lambda scores, y: F.cross_entropy(scores[y != 1], y[y != 1]),
-        lambda scores, y: F.cross_entropy(scores.flatten(0, 1), y.masked_fill(y == 1, -100).flatten()),
+        lambda scores, y: F.cross_entropy(
+            scores.flatten(0, 1), y.masked_fill(y == 1, -100).flatten()
+        ),
         lambda scores, y: sum(F.cross_entropy(s, t) for s, t in zip(scores, y)),
         lambda scores, y: F.cross_entropy(scores[:, 2], y[:, 2]),
     ],
@@ -113,10 +141,15 @@ def test_one_long_sample_pads_its_batch_and_is_blamed_alone(report_of, batch_fir
             self.places = nn.Embedding(6, 4)
 
         def forward(self, ids):
-            return self.embed(ids).sum() + self.places(torch.arange(ids.shape[int(batch_first)])).sum()
+            return (
+                self.embed(ids).sum() + self.places(torch.arange(ids.shape[int(batch_first)])).sum()
+            )
 
     data = [torch.arange(1, 10) if n == 13 else item % 50 for n, item in enumerate(RAGGED)]
-    model, loader = Positional(), DataLoader(data, 4, collate_fn=lambda items: pad_sequence(items, batch_first))
+    model, loader = (
+        Positional(),
+        DataLoader(data, 4, collate_fn=lambda items: pad_sequence(items, batch_first)),
+    )
     report = report_of(lambda: [model(ids) for ids in loader])
     assert (report["cause"]["id"], rows(report)) == ("sequence-too-long", [13])
     assert report["cause"]["remedies"][0]["proof"] == "passed"
@@ -125,7 +158,11 @@ def test_one_long_sample_pads_its_batch_and_is_blamed_alone(report_of, batch_fir
 def test_text_that_the_loop_tokenises(report_of):
     texts, model = [" ".join(map(str, row.tolist())) for row in SQUARE], llama()
     loader = DataLoader(texts, 4, shuffle=True)
-    report = report_of(lambda: [model(torch.tensor([list(map(int, t.split())) for t in batch])) for batch in loader])
+    report = report_of(
+        lambda: [
+            model(torch.tensor([list(map(int, t.split())) for t in batch])) for batch in loader
+        ]
+    )
     assert rows(report) == [13]
 
 
@@ -141,16 +178,23 @@ def test_a_flattened_probability_is_placed_by_its_target(report_of):
     model = Custom(lambda self, x: (self.router(x) * 0 + x[:, :4]).t())
     loader = DataLoader(TensorDataset(features, targets), 4)
     assert rows(
-        report_of(lambda: [F.binary_cross_entropy(model(x).flatten(), y.t().flatten()) for x, y in loader])
+        report_of(
+            lambda: [F.binary_cross_entropy(model(x).flatten(), y.t().flatten()) for x, y in loader]
+        )
     ) == [13]
 
 
-@pytest.mark.parametrize(("arrange", "blamed"), [(torch.stack, [13]), (lambda items: torch.stack(items, 1), [])])
+@pytest.mark.parametrize(
+    ("arrange", "blamed"), [(torch.stack, [13]), (lambda items: torch.stack(items, 1), [])]
+)
 def test_an_index_computed_from_a_whole_row(report_of, arrange, blamed):
     ids = token_rows(length=4).index_fill(1, torch.tensor([3]), 0)
     ids[13, 3] = 7
     model = Custom(lambda self, x: self.table((x != 0).sum(int(arrange is torch.stack))))
-    assert rows(report_of(lambda: [model(x) for x in DataLoader(list(ids), 4, collate_fn=arrange)])) == blamed
+    assert (
+        rows(report_of(lambda: [model(x) for x in DataLoader(list(ids), 4, collate_fn=arrange)]))
+        == blamed
+    )
 
 
 def test_a_discriminators_fakes_are_no_samples(report_of):

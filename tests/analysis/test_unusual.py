@@ -97,20 +97,33 @@ COLLATORS = {
     "sorted by length": lambda samples: padded(sorted(samples, key=len, reverse=True)),
     "time first": pad_sequence,
     "packed": torch.cat,
-    "with a start token": lambda samples: padded([F.pad(sample, (1, 0), value=1) for sample in samples]),
+    "with a start token": lambda samples: padded(
+        [F.pad(sample, (1, 0), value=1) for sample in samples]
+    ),
     "truncated": lambda samples: padded(samples)[:, :2048],
 }
 
 
 @pytest.mark.parametrize("collator", COLLATORS)
 def test_the_long_sample_is_named_however_it_is_collated(launch, investigate, collator):
-    launch(until_full(DataLoader(sequences(lengths_with({37: 4000})), 4, collate_fn=COLLATORS[collator])))
+    launch(
+        until_full(
+            DataLoader(sequences(lengths_with({37: 4000})), 4, collate_fn=COLLATORS[collator])
+        )
+    )
     investigation = investigate()
     report = investigation.report()
-    assert picked(report, "verdict ended") == ("inconclusive", "out-of-memory") and not investigation.has_run
+    assert (
+        picked(report, "verdict ended") == ("inconclusive", "out-of-memory")
+        and not investigation.has_run
+    )
     assert leads(report) == [(0, 9, [37])] and report["samples"] == [] and report["cause"] is None
     assert words(report).startswith("OUT OF MEMORY: ") and "This is a lead" in words(report)
-    assert 16 < investigation.long_rows.limit < 4000 and investigation.long_rows.tokens and report["scan_command"]
+    assert (
+        16 < investigation.long_rows.limit < 4000
+        and investigation.long_rows.tokens
+        and report["scan_command"]
+    )
 
 
 def test_a_replay_can_still_be_asked_for(launch, investigate):
@@ -155,13 +168,19 @@ def test_a_batch_that_never_reached_the_model(launch, investigate):
             raise torch.cuda.OutOfMemoryError(NO_MEMORY)
         return batch
 
-    launch(until_full(DataLoader(sequences(lengths_with({37: 4000})), 4, collate_fn=padded), inputs=to_the_gpu))
+    launch(
+        until_full(
+            DataLoader(sequences(lengths_with({37: 4000})), 4, collate_fn=padded), inputs=to_the_gpu
+        )
+    )
     report = investigate().report()
     assert leads(report) == [(0, 9, [37])] and "no model had got it yet" in words(report)
 
 
 def test_one_large_image_in_a_list(launch, investigate):
-    images = [torch.zeros(1, *((300, 400) if row == 14 else (20 + row % 3, 30))) for row in range(16)]
+    images = [
+        torch.zeros(1, *((300, 400) if row == 14 else (20 + row % 3, 30))) for row in range(16)
+    ]
 
     def job():
         model = Custom(lambda self, x: sum(image.numel() for image in x))
@@ -224,21 +243,38 @@ def test_the_rank_whose_batch_lacks_a_field_under_nccl(launch, investigate, step
     launch(*ranks, status=-6, log="".join(map(WATCHDOG.format, range(3))))
     investigation = investigate()
     report = investigation.report()
-    assert report["ended"] == "timeout" and leads(report) == [(2, step, [step])] and not investigation.has_run
-    assert "lacks pixel_values, unlike rank 0-1" in words(report) and "Ranks 0-2 reached batch" in words(report)
+    assert (
+        report["ended"] == "timeout"
+        and leads(report) == [(2, step, [step])]
+        and not investigation.has_run
+    )
+    assert "lacks pixel_values, unlike rank 0-1" in words(
+        report
+    ) and "Ranks 0-2 reached batch" in words(report)
 
 
 def test_only_the_sample_that_cost_the_batch_its_field(launch, investigate):
     def common_fields(samples):
-        return {key: torch.stack([row[key] for row in samples]) for key in set.intersection(*map(set, samples))}
+        return {
+            key: torch.stack([row[key] for row in samples])
+            for key in set.intersection(*map(set, samples))
+        }
 
-    options = {"stop": 3, "error": RuntimeError(TIMED_OUT), "batch_size": 2, "collate_fn": common_fields}
+    options = {
+        "stop": 3,
+        "error": RuntimeError(TIMED_OUT),
+        "batch_size": 2,
+        "collate_fn": common_fields,
+    }
     launch(steps(pictures(), **options), steps(pictures(without=[7]), **options))
     assert leads(investigate().report()) == [(1, 3, [7])]
 
 
 def test_a_difference_that_the_job_got_past_is_no_lead(launch, investigate):
-    launch(steps(pictures(without=[2]), 6, RuntimeError(TIMED_OUT)), steps(pictures(without=[4, 6]), 6, Killed()))
+    launch(
+        steps(pictures(without=[2]), 6, RuntimeError(TIMED_OUT)),
+        steps(pictures(without=[4, 6]), 6, Killed()),
+    )
     assert investigate().report()["unusual"] == []
 
 
@@ -247,7 +283,9 @@ def test_the_rank_that_ran_out_of_batches(launch, investigate, error, ended):
     launch(steps(pictures(6), 5, RuntimeError(error)), steps(pictures(5)))
     report = investigate().report()
     assert report["ended"] == ended and leads(report) == [(1, 4, [])]
-    assert "while rank 0 went on to batch 5" in words(report) and "Rank 1 finished after batch 4" in words(report)
+    assert "while rank 0 went on to batch 5" in words(
+        report
+    ) and "Rank 1 finished after batch 4" in words(report)
 
 
 @pytest.mark.parametrize("skipped", [1, 15, 19])
@@ -291,7 +329,9 @@ def test_a_loader_that_ended_early_on_a_rank_that_left_no_word(launch, investiga
 def test_a_rank_that_stalls_between_epochs_is_no_lead(launch, investigate):
     launch(epochs(2, 5, 5, RuntimeError(TIMED_OUT)), epochs(1, 5, None, Killed()))
     report = investigate().report()
-    assert report["unusual"] == [] and "Rank 1 reached batch 4 (train), the last of its loader" in words(report)
+    assert report[
+        "unusual"
+    ] == [] and "Rank 1 reached batch 4 (train), the last of its loader" in words(report)
 
 
 @pytest.mark.parametrize(("step", "lead"), [(16, (1, 16, [16])), (2, (1, 19, [])), (19, None)])
@@ -310,7 +350,10 @@ def test_a_rank_that_left_no_word_may_have_asserted(launch, investigate):
 
     launch(steps(pictures(), 0, RuntimeError(TIMED_OUT)), bad_token)
     report = investigate().report()
-    assert picked(report, "verdict ended unusual") == ("reproduced", "timeout", []) and report["fault"]["rank"] == 1
+    assert (
+        picked(report, "verdict ended unusual") == ("reproduced", "timeout", [])
+        and report["fault"]["rank"] == 1
+    )
 
 
 LENGTHS = [
@@ -333,7 +376,9 @@ def test_healthy_jobs_that_are_killed_or_time_out_list_nothing(launch, investiga
             data = sequences(length(draw) for _ in range(size * 13))
             waits = times_out and (rank == 0 or draw.random() < 0.5)
             error = RuntimeError(TIMED_OUT) if waits else Killed()
-            ranks.append(steps(data, stop + draw.randrange(2), error, batch_size=size, collate_fn=padded))
+            ranks.append(
+                steps(data, stop + draw.randrange(2), error, batch_size=size, collate_fn=padded)
+            )
         launch(*ranks, status=1 if times_out else -9, into=tmp_path / str(number))
         investigation = investigate(tmp_path / str(number))
         assert investigation.ending.kind == ("timeout" if times_out else "signal")
@@ -357,12 +402,18 @@ class Speech(nn.Module):
 
 
 def transcribe(inside, flat=False, dies_at=3, error=ILLEGAL):
-    text = F.pad(torch.randint(1, 10, (24, 4), generator=torch.Generator().manual_seed(0)), (0, 1), value=-100)
+    text = F.pad(
+        torch.randint(1, 10, (24, 4), generator=torch.Generator().manual_seed(0)),
+        (0, 1),
+        value=-100,
+    )
     text[13, 2] = 10
 
     def job():
         model = Speech(flat)
-        for step, (audio, targets) in enumerate(DataLoader(list(zip(torch.zeros(24, 12, 2), text)), 4)):
+        for step, (audio, targets) in enumerate(
+            DataLoader(list(zip(torch.zeros(24, 12, 2), text)), 4)
+        ):
             model(audio, targets) if inside else model.loss(model(audio), targets)
             if step == dies_at:
                 raise RuntimeError(error)
@@ -376,7 +427,9 @@ def test_a_ctc_target_is_the_fault_after_an_illegal_access(launch, investigate, 
     launch(transcribe(inside, flat))
     report = investigate().report()
     assert picked(report, "verdict ended warnings") == ("reproduced", "illegal-access", [])
-    assert picked(report["fault"], "step op value bound") == (3, "ctc_loss", 10, 10) and rows(report) == [13]
+    assert picked(report["fault"], "step op value bound") == (3, "ctc_loss", 10, 10) and rows(
+        report
+    ) == [13]
     assert "labels - 1" not in words(report)  # class 0 is the blank
 
 
@@ -398,7 +451,10 @@ def test_it_stays_a_warning_where_the_job_lived_through_it(launch, investigate, 
 
 
 def test_offsets_past_their_tensor_are_a_suspect(launch, investigate):
-    data = [{"ids": ids, "stated": len(ids) + 9 * (row == 13)} for row, ids in enumerate(sequences(lengths_with({})))]
+    data = [
+        {"ids": ids, "stated": len(ids) + 9 * (row == 13)}
+        for row, ids in enumerate(sequences(lengths_with({})))
+    ]
 
     def pack(samples):
         bounds = torch.tensor([0, *(sample["stated"] for sample in samples)]).cumsum(0)
@@ -408,7 +464,11 @@ def test_offsets_past_their_tensor_are_a_suspect(launch, investigate):
     report = investigate().report()
     (suspect,) = report["suspects"]
     assert picked(report, "verdict ended") == ("inconclusive", "illegal-access")
-    assert suspect["value"] - suspect["bound"] == 9 and "x.bounds ends at" in suspect["why"] and rows(suspect) == [13]
+    assert (
+        suspect["value"] - suspect["bound"] == 9
+        and "x.bounds ends at" in suspect["why"]
+        and rows(suspect) == [13]
+    )
 
 
 def test_a_stray_value_is_a_lead_after_an_illegal_access(launch, investigate):
@@ -434,13 +494,19 @@ for batch in torch.utils.data.DataLoader(data, 4, collate_fn=collate):
 
 def test_the_log_ends_with_the_line_in_the_file_and_a_scan_that_lists_its_like(tmp_path):
     lengths = lengths_with({45: 4000, 70: 4100}, count=80)
-    (tmp_path / "train.jsonl").write_text("".join(json.dumps({"input_ids": [7] * n}) + "\n" for n in lengths))
+    (tmp_path / "train.jsonl").write_text(
+        "".join(json.dumps({"input_ids": [7] * n}) + "\n" for n in lengths)
+    )
     job = [sys.executable, SIMGPU, script(tmp_path, OUT_OF_MEMORY_JOB)]
     done = run(["replay", "capture", *job], tmp_path, DEVICE_ENVIRONMENT)
     report = done.stderr.partition("OUT OF MEMORY: ")[2]
-    assert done.returncode == 1 and ("line 46 of train.jsonl" in report or "line 71 of train.jsonl" in report)
+    assert done.returncode == 1 and (
+        "line 46 of train.jsonl" in report or "line 71 of train.jsonl" in report
+    )
     found = run([*shlex.split(report.splitlines()[-1]), "--json"], tmp_path)
-    assert [sample["line"] for sample in json.loads(found.stdout)["samples"]] == [46, 71], found.stderr
+    assert [sample["line"] for sample in json.loads(found.stdout)["samples"]] == [46, 71], (
+        found.stderr
+    )
 
 
 CTC_JOB = """
@@ -461,7 +527,9 @@ def test_a_ctc_target_on_the_device(tmp_path, investigate, flags):
     job = [sys.executable, SIMGPU, script(tmp_path, CTC_JOB)]
     run(["replay", "capture", "--no-diagnose", *flags, *job], tmp_path, DEVICE_ENVIRONMENT)
     report = investigate().report()
-    assert picked(report, "verdict ended") == ("reproduced", "illegal-access") and rows(report) == [13]
+    assert picked(report, "verdict ended") == ("reproduced", "illegal-access") and rows(report) == [
+        13
+    ]
 
 
 @pytest.mark.slow
@@ -528,7 +596,10 @@ def test_what_a_custom_kernel_is_given(folder, kernels):
         return library.launch(self.table(x["ids"]), F.pad(x["lengths"].cumsum(0), (1, 0)))
 
     for earlier in (0, 3):
-        batches = [{"ids": torch.ones(8).long(), "lengths": torch.tensor([5, last])} for last in [3] * earlier + [6]]
+        batches = [
+            {"ids": torch.ones(8).long(), "lengths": torch.tensor([5, last])}
+            for last in [3] * earlier + [6]
+        ]
         (suspect,) = suspects_of(folder, client, packed, batches)
         assert picked(suspect, "op step value bound") == ("fused_kernels::pool", earlier, 11, 8)
 
@@ -549,4 +620,8 @@ dist.barrier()
 def test_a_ddp_rank_that_skips_an_empty_sample(tmp_path):
     torchrun = ["torchrun", "--standalone", "--nproc_per_node=2", script(tmp_path, DDP_JOB)]
     report = run(["replay", "capture", *torchrun], tmp_path).stderr.partition("TIMED OUT: ")[2]
-    assert "of rank 1 stands out" in report and "dataset row 9 " in report and "waited in backward" in report, report
+    assert (
+        "of rank 1 stands out" in report
+        and "dataset row 9 " in report
+        and "waited in backward" in report
+    ), report

@@ -36,16 +36,23 @@ INDEXING = [
     ("nll_loss", lambda i: F.cross_entropy(table(3, N), i)),
     ("nll_loss", lambda i: F.cross_entropy(table(1, N, 3), i[None], ignore_index=-1)),
     ("multi_margin_loss", lambda i: F.multi_margin_loss(table(3, N), i)),
-    ("max_unpool2d", lambda i: torch._C._nn.max_unpool2d(table(1, 1, 1, 3), i.view(1, 1, 1, 3), (1, N))),
+    (
+        "max_unpool2d",
+        lambda i: torch._C._nn.max_unpool2d(table(1, 1, 1, 3), i.view(1, 1, 1, 3), (1, N)),
+    ),
     (
         "max_unpool3d",
-        lambda i: torch._C._nn.max_unpool3d(table(1, 1, 1, 1, 3), i.view(1, 1, 1, 1, 3), (1, 1, N), (1,) * 3, (0,) * 3),
+        lambda i: torch._C._nn.max_unpool3d(
+            table(1, 1, 1, 1, 3), i.view(1, 1, 1, 1, 3), (1, 1, N), (1,) * 3, (0,) * 3
+        ),
     ),
     ("masked_scatter", lambda i: table(3, 2).masked_scatter((i > 0)[:, None], table(3))),
     ("repeat_interleave", lambda i: torch.repeat_interleave(i.abs(), output_size=6)),
     (
         "sparse_compressed_tensor",
-        lambda i: torch._validate_compressed_sparse_indices(True, torch.tensor([0, 2, 3]), i, 2, N, 3),
+        lambda i: torch._validate_compressed_sparse_indices(
+            True, torch.tensor([0, 2, 3]), i, 2, N, 3
+        ),
     ),
     ("_assert_async", lambda i: torch._assert_async(i[1])),
 ]
@@ -81,7 +88,10 @@ def grouped(left, right, dtype=torch.bfloat16):
 
 
 def scaled(scale_dtype):
-    rows, experts = table(32, 16).to(torch.float8_e4m3fn), table(2, 16, 16).to(torch.float8_e4m3fn).mT
+    rows, experts = (
+        table(32, 16).to(torch.float8_e4m3fn),
+        table(2, 16, 16).to(torch.float8_e4m3fn).mT,
+    )
     scales = table(32).to(scale_dtype), table(2, 16).to(scale_dtype)
     return lambda ends: torch._scaled_grouped_mm(rows, experts, *scales, ends.int())
 
@@ -96,9 +106,19 @@ DISAGREEMENTS = [
     ("segment_reduce", segments("sum", 4, 2), [0, 3, 1, 4], "asserts"),
     ("segment_reduce", segments("mean", 4), [0, 3, 1, 4], "asserts"),
     ("segment_reduce", segments("sum", 4), [0, 3, 1, 4], "passes"),
-    ("multinomial", lambda p: torch.multinomial(p.half(), 2, replacement=True), [6e4, 6e4], "asserts"),
+    (
+        "multinomial",
+        lambda p: torch.multinomial(p.half(), 2, replacement=True),
+        [6e4, 6e4],
+        "asserts",
+    ),
     ("multinomial", lambda p: torch.multinomial(p.half(), 2), [6e4, 6e4], "passes"),
-    ("multinomial", lambda p: torch.multinomial(p.bfloat16(), 2, replacement=True), [6e4, 6e4], "passes"),
+    (
+        "multinomial",
+        lambda p: torch.multinomial(p.bfloat16(), 2, replacement=True),
+        [6e4, 6e4],
+        "passes",
+    ),
     ("ctc_loss", lambda t: F.ctc_loss(table(6, 1, N), t[None], [6], [2]), [1, N, 99], "unchecked"),
     ("ctc_loss", lambda t: F.ctc_loss(table(6, 1, N), t[None], [6], [2]), [1, 2, 99], "passes"),
     ("ctc_loss", lambda t: F.ctc_loss(table(6, 2, N), t, [6, 6], [2, 1]), [1, 2, N], "unchecked"),
@@ -113,7 +133,12 @@ DISAGREEMENTS = [
     ("_grouped_mm", grouped(table(16, 32).T, table(2, 16, 16)), [3, 32], "asserts"),
     ("_grouped_mm", grouped(table(16, 32).T, table(2, 16, 16)), [8, 31], "passes"),
     ("_grouped_mm", grouped(table(16, 32), table(32, 16)), [3, 32], "asserts"),
-    ("_grouped_mm", grouped(table(32, 16).T, table(32, 16)), [3, 32], "passes"),  # the gradient of the experts
+    (
+        "_grouped_mm",
+        grouped(table(32, 16).T, table(32, 16)),
+        [3, 32],
+        "passes",
+    ),  # the gradient of the experts
     ("_grouped_mm", grouped(table(2, 16, 16), table(32, 16).T), [3, 32], "asserts"),
     ("_grouped_mm", grouped(table(2, 16, 16), table(32, 16).T), [8, 32], "passes"),
     ("_scaled_grouped_mm", scaled(torch.float32), [3, 32], "passes"),

@@ -26,7 +26,11 @@ class Judge(TorchDispatchMode):
             limits = bound.limits(args, kwargs)
             for limit, extremes in zip(limits, measure(limits)):
                 if not limit.allowed.covers(*extremes):
-                    self.findings.append(describe_breach(limit, extremes, Site(bound.rule.op, None, None, limit.name)))
+                    self.findings.append(
+                        describe_breach(
+                            limit, extremes, Site(bound.rule.op, None, None, limit.name)
+                        )
+                    )
                     if self.stop:
                         raise IndexError
         return op(*args, **kwargs)
@@ -51,7 +55,10 @@ def judge(call, *operands, stop=False):
 
 @contextlib.contextmanager
 def deterministic():
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    before = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
     torchapi.set_deterministic(True, True)
     try:
         yield

@@ -65,10 +65,14 @@ def all_probes():
         name = f"INDEXING[{place}]"
         probes += _at_the_bounds([Probe(op, name, call, [0, index, 1], True) for index in indices])
     for place, (op, call) in enumerate(calls.PROBABILITIES):
-        probes += [Probe(op, f"PROBABILITIES[{place}]", call, values, True) for values in PROBABILITIES]
+        probes += [
+            Probe(op, f"PROBABILITIES[{place}]", call, values, True) for values in PROBABILITIES
+        ]
     for place, (call, wraps) in enumerate(calls.DETERMINISTIC):
         op, name = _op_of(call), f"DETERMINISTIC[{place}]"
-        probes += _at_the_bounds([Probe(op, name, call, [index], not wraps, True) for index in indices])
+        probes += _at_the_bounds(
+            [Probe(op, name, call, [index], not wraps, True) for index in indices]
+        )
     for place, (op, call, values, _) in enumerate(calls.DISAGREEMENTS):
         probes.append(Probe(op, f"DISAGREEMENTS[{place}]", call, values, False))
     for place, (call, _) in enumerate(calls.EMPTY_TABLES):
@@ -87,12 +91,19 @@ def _launch(probe):
     try:
         torch.cuda.synchronize()
     except RuntimeError as fatal:
-        return "asserts" if "device-side assert" in str(fatal) else "faults", str(fatal).partition("\n")[0]
+        return "asserts" if "device-side assert" in str(fatal) else "faults", str(fatal).partition(
+            "\n"
+        )[0]
     return "refuses" if error else "passes", error
 
 
 def _note(results, probe, predicted, did, error):
-    line = {"op": probe.op, "call": probe.call_name, "values": probe.values, "cpu_agrees": probe.cpu_agrees}
+    line = {
+        "op": probe.op,
+        "call": probe.call_name,
+        "values": probe.values,
+        "cpu_agrees": probe.cpu_agrees,
+    }
     with results.open("a") as file:
         print(json.dumps({**line, "predicted": predicted, "did": did, "error": error}), file=file)
 

@@ -36,11 +36,19 @@ def probes(tmp_path_factory):
             lanes.append(start(command, folder, environment, stderr=log))
     for lane, process in enumerate(lanes):
         assert finish(process).returncode == 0, (folder / f"{lane}.log").read_text()[-2000:]
-    return [json.loads(line) for path in folder.glob("*.jsonl") for line in path.read_text().splitlines()]
+    return [
+        json.loads(line)
+        for path in folder.glob("*.jsonl")
+        for line in path.read_text().splitlines()
+    ]
 
 
 def is_simulated(probe):
-    return probe["cpu_agrees"] and probe["op"] not in NOT_SIMULATED and "SparseTensor" not in probe["error"]
+    return (
+        probe["cpu_agrees"]
+        and probe["op"] not in NOT_SIMULATED
+        and "SparseTensor" not in probe["error"]
+    )
 
 
 def agrees(probe):
@@ -52,7 +60,9 @@ def agrees(probe):
 
 
 def described(probe):
-    return "{call} with {values}: the rule says {predicted}, the kernel {did} {error}".format(**probe)
+    return "{call} with {values}: the rule says {predicted}, the kernel {did} {error}".format(
+        **probe
+    )
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -9,8 +9,18 @@ FOR_TWO_MATRICES = '"for 2d-2d grouped gemm, group'
 @pytest.mark.parametrize(
     ("place", "condition", "op", "advice"),
     [
-        ("NanCheck.cu:56: check", "!isnan(data[0]) && !isnan(data[1])", "check_for_nan", "NAN_CHECK"),
-        ("GroupMMCommon.cuh:55: prepare_grouped_gemm_data", "delta >=0", "_grouped_mm", "offsets decrease"),
+        (
+            "NanCheck.cu:56: check",
+            "!isnan(data[0]) && !isnan(data[1])",
+            "check_for_nan",
+            "NAN_CHECK",
+        ),
+        (
+            "GroupMMCommon.cuh:55: prepare_grouped_gemm_data",
+            "delta >=0",
+            "_grouped_mm",
+            "offsets decrease",
+        ),
         (
             "grouped_common.cuh:90: set_grouped_gemm_args_kernel",
             f"curr_group_end_offset <= K && {FOR_TWO_MATRICES} end offsets",
@@ -27,5 +37,9 @@ FOR_TWO_MATRICES = '"for 2d-2d grouped gemm, group'
     ],
 )
 def test_rarer_kernels_are_known_by_their_lines(place, condition, op, advice):
-    kernel = identify(parse_assert(f"/src/{place}: block: [0,0,0], thread: [1,0,0] Assertion `{condition}` failed."))
+    kernel = identify(
+        parse_assert(
+            f"/src/{place}: block: [0,0,0], thread: [1,0,0] Assertion `{condition}` failed."
+        )
+    )
     assert kernel.ops[0] == op and advice in kernel.causes[0].summary

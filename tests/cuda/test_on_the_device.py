@@ -29,7 +29,9 @@ NO_BOXES = """
 
 @pytest.mark.gpu
 def test_an_image_without_boxes(tmp_path, investigate):
-    done = capture(["python", *DEVICE_RUNNER, script(tmp_path, NO_BOXES)], tmp_path, env=DEVICE_ENVIRONMENT)
+    done = capture(
+        ["python", *DEVICE_RUNNER, script(tmp_path, NO_BOXES)], tmp_path, env=DEVICE_ENVIRONMENT
+    )
     report = investigate().report()
     assert done.returncode and picked(report, "verdict ended") == ("reproduced", "assert")
     assert picked(report["fault"], "op value bound") == ("index_select", 0, 0)
@@ -59,10 +61,14 @@ def test_a_mixture_of_experts_from_transformers_is_cleared(report_of):
     model = llama("MixtralForCausalLM", num_local_experts=4, num_key_value_heads=2).bfloat16()
     model.set_experts_implementation("grouped_mm")
     report = report_of(torch.no_grad()(lambda: model(token_rows()[:2])))
-    assert report["verdict"] == "not-reproduced" and "_grouped_mm" in {op["op"] for op in report["checked"]}
+    assert report["verdict"] == "not-reproduced" and "_grouped_mm" in {
+        op["op"] for op in report["checked"]
+    }
 
 
 def test_sizes_given_in_place_of_offsets(report_of):
-    report = report_of(lambda: Experts().bfloat16()(TOKENS, torch.tensor([3, 1, 2, 2], dtype=torch.int32)))
+    report = report_of(
+        lambda: Experts().bfloat16()(TOKENS, torch.tensor([3, 1, 2, 2], dtype=torch.int32))
+    )
     assert picked(report["fault"], "op value position") == ("_grouped_mm", -2, [1])
     assert report["cause"]["id"] == "count-mismatch" and "cumsum" in report["cause"]["fixes"][0]

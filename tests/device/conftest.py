@@ -46,6 +46,8 @@ def on_device(command_for, tmp_path):
     """Capture a job into the `folder` fixture."""
 
     def run(body, *flags, env=None):
-        return capture(command_for(body), tmp_path, "--keep", *flags, env=DEVICE_ENVIRONMENT | (env or {}))
+        return capture(
+            command_for(body), tmp_path, "--keep", *flags, env=DEVICE_ENVIRONMENT | (env or {})
+        )
 
     return run

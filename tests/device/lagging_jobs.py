@@ -32,7 +32,11 @@ def job(function):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.drop, self.head = nn.Embedding(VOCABULARY, 8), nn.Dropout(), nn.Linear(8, VOCABULARY)
+        self.embed, self.drop, self.head = (
+            nn.Embedding(VOCABULARY, 8),
+            nn.Dropout(),
+            nn.Linear(8, VOCABULARY),
+        )
         self.register_buffer("order", torch.arange(8).flip(0))
 
     def forward(self, ids):
@@ -145,7 +149,9 @@ def run(spec):
         inside = syncs()
         result = JOBS[name](model, None if row == "good" else int(row))
         added = syncs() - inside
-    if mode == "no-sync":  # the default mode also asks, at both ends of the block, whether the device is alive
+    if (
+        mode == "no-sync"
+    ):  # the default mode also asks, at both ends of the block, whether the device is alive
         added = syncs() - outside
     result = torch.stack(result).tolist()
     with open(f"{spec}.json", "w") as file:

@@ -32,7 +32,9 @@ def test_each_draw_on_the_device_is_a_suspect(on_device, investigate):
     on_device(job, env=SILENT_DEATH)
     report = investigate().report()
     assert report["verdict"] == "inconclusive"
-    assert {suspect["module"] for suspect in report["suspects"]} == {f"tables.{name}" for name in DRAWS}
+    assert {suspect["module"] for suspect in report["suspects"]} == {
+        f"tables.{name}" for name in DRAWS
+    }
 
 
 def test_a_draw_on_the_default_device_is_a_suspect(on_device, investigate):

@@ -11,7 +11,16 @@ import textwrap
 import pytest
 import torch
 
-from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, HAS_GPU, capture, picked, rows, run, script
+from tests.support import (
+    DEVICE_ENVIRONMENT,
+    DEVICE_RUNNER,
+    HAS_GPU,
+    capture,
+    picked,
+    rows,
+    run,
+    script,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.wheel]
 START = f"""
@@ -101,7 +110,9 @@ FAR_BEHIND = """
 def test_without_syncs_a_killed_job_keeps_the_batch_that_its_gpu_reached(job, investigate, spool):
     if spool == "disk":
         done = job(FAR_BEHIND, "--no-sync", ending="Assertion")
-        assert done.stderr.count("--no-sync is off") <= 1  # a driver may refuse to pin a file on disk
+        assert (
+            done.stderr.count("--no-sync is off") <= 1
+        )  # a driver may refuse to pin a file on disk
     else:
         if not os.access("/dev/shm", os.W_OK):
             pytest.skip("it needs /dev/shm")
@@ -130,9 +141,13 @@ def test_an_assert_in_a_compiled_kernel(job, investigate):
 def test_a_negative_id_is_a_fault_only_if_the_compiled_kernel_asserted(job, investigate):
     done = job("ids[95, 2] = -1; train(compiled(Net().cuda())); 1 / 0", ending="Error")
     report = investigate().report()
-    if "ZeroDivisionError" in done.stderr:  # the id wrapped around, as Inductor has it before torch 2.13
+    if (
+        "ZeroDivisionError" in done.stderr
+    ):  # the id wrapped around, as Inductor has it before torch 2.13
         assert report["verdict"] != "reproduced", report["summary"]
-    elif torch.__version__ < "2.13" and not HAS_GPU:  # it only traced, and so asserted where Inductor would not
+    elif (
+        torch.__version__ < "2.13" and not HAS_GPU
+    ):  # it only traced, and so asserted where Inductor would not
         assert report["verdict"] != "not-reproduced", report["summary"]
     else:
         assert (report["verdict"], rows(report)) == ("reproduced", [95]), report["summary"]
@@ -151,7 +166,10 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_capture_leaves_nothing_in_inductors_graph_pool(job, investigate, name):
     job(HEALTHY[name], ending="")
-    assert investigate().report()["verdict"] in ("not-reproduced", "inconclusive")  # graphs are never cleared
+    assert investigate().report()["verdict"] in (
+        "not-reproduced",
+        "inconclusive",
+    )  # graphs are never cleared
 
 
 def test_an_id_given_to_a_graphed_callable(job, investigate):
@@ -229,4 +247,6 @@ def test_an_exception_is_not_held_up_by_a_busy_gpu(job):
         sys.excepthook = timed_hook
         1 / 0
     """
-    assert float(job(body, ending="ZeroDivisionError").stdout) < 15  # it did not wait for the kernel
+    assert (
+        float(job(body, ending="ZeroDivisionError").stdout) < 15
+    )  # it did not wait for the kernel

@@ -35,7 +35,10 @@ pytestmark = pytest.mark.gpu
 def test_an_assert_on_the_device(name, tmp_path, investigate):
     command = copy_case(name, tmp_path, runner=next(iter(DEVICE_RUNNER), None))[1]
     done = capture(command, tmp_path, env=DEVICE_ENVIRONMENT)
-    expect, report = json.loads((CRASHES / name / "case.json").read_text())["expect"], investigate().report()
+    expect, report = (
+        json.loads((CRASHES / name / "case.json").read_text())["expect"],
+        investigate().report(),
+    )
     assert done.returncode and report["ended"] == "assert" and report["log"]["agrees"]
     assert picked(report["fault"], "rank module op value") == picked(expect, "rank module op value")
     assert rows(report) == expect["rows"]
@@ -59,8 +62,12 @@ MIXED_PRECISION = """
 """
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--guard"], marks=pytest.mark.slow)], ids=["plain", "guard"])
-def test_mixed_precision_with_a_pinned_loader_and_a_side_stream(command_for, tmp_path, investigate, flags):
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--guard"], marks=pytest.mark.slow)], ids=["plain", "guard"]
+)
+def test_mixed_precision_with_a_pinned_loader_and_a_side_stream(
+    command_for, tmp_path, investigate, flags
+):
     command = command_for(MIXED_PRECISION)
     bare = run(command, tmp_path, DEVICE_ENVIRONMENT)
     assert bare.returncode == 0, bare.stderr
@@ -97,7 +104,9 @@ def test_a_job_may_forbid_syncs(on_device, investigate):
 
 
 def test_an_assert_that_surfaces_in_our_copy_is_the_jobs_own(on_device, investigate):
-    done = on_device("model, good = Net().cuda(), ids.cuda(); model(good); model(good + 50); model(good)")
+    done = on_device(
+        "model, good = Net().cuda(), ids.cuda(); model(good); model(good + 50); model(good)"
+    )
     assert done.returncode and "device-side assert" in done.stderr
     assert investigate().report()["fault"]["step"] == 1
 
@@ -140,7 +149,8 @@ GRAPHED = """
 
 
 @pytest.mark.parametrize(
-    ("spoil", "op", "flags"), [("ids[13, 2] = 50", "embedding", []), ("labels[13] = 3", "nll_loss", ["--guard"])]
+    ("spoil", "op", "flags"),
+    [("ids[13, 2] = 50", "embedding", []), ("labels[13] = 3", "nll_loss", ["--guard"])],
 )
 def test_a_fault_in_a_cuda_graph(on_device, investigate, spoil, op, flags):
     done = on_device(GRAPHED.format(spoil=spoil), *flags)
@@ -155,13 +165,19 @@ def test_a_healthy_cuda_graph_runs_and_is_not_cleared(on_device, investigate):
 
 
 @two_devices
-@pytest.mark.parametrize(("spoil", "verdict"), [("ids[15, 2] = 50", "reproduced"), ("pass", "not-reproduced")])
+@pytest.mark.parametrize(
+    ("spoil", "verdict"), [("ids[15, 2] = 50", "reproduced"), ("pass", "not-reproduced")]
+)
 def test_data_parallel_is_replayed_replica_by_replica(on_device, investigate, spoil, verdict):
     on_device(f"{spoil}; train(nn.DataParallel(Net().cuda(), [0, 1]))")
     report = investigate().report()
     assert (report["verdict"], report["self_check"]["differed"]) == (verdict, 0)
     if verdict == "reproduced":
-        assert (*picked(report["fault"], "position input"), rows(report)) == ([1, 2], "ids[3, 2]", [15])
+        assert (*picked(report["fault"], "position input"), rows(report)) == (
+            [1, 2],
+            "ids[3, 2]",
+            [15],
+        )
 
 
 def test_a_forward_pass_that_asks_about_its_device(on_device, investigate):
@@ -190,7 +206,9 @@ def test_a_forward_pass_that_asks_about_its_device(on_device, investigate):
     assert (report["fault"]["value"], rows(report), report["not_checked"]) == (50, [13], [])
 
 
-def test_dropout_on_the_gpu_keeps_weights_from_settling_the_verdict(on_device, investigate, tmp_path):
+def test_dropout_on_the_gpu_keeps_weights_from_settling_the_verdict(
+    on_device, investigate, tmp_path
+):
     body = """
         from safetensors.torch import save_file
         class Routed(Net):
@@ -207,14 +225,46 @@ def test_dropout_on_the_gpu_keeps_weights_from_settling_the_verdict(on_device, i
     report = investigate(weights=tmp_path / "weights.safetensors").report()
     assert (report["verdict"], report["weights"]["checkpoint"]["same"]) == ("inconclusive", True)
     on_device(body.replace('sys.argv[-1] != "eval"', "False"))
-    assert investigate(weights=tmp_path / "weights.safetensors").report()["verdict"] == "not-reproduced"
+    assert (
+        investigate(weights=tmp_path / "weights.safetensors").report()["verdict"]
+        == "not-reproduced"
+    )
 
 
 AUTOCAST_CALLS = (
-    *("x @ x", "F.linear(x, x)", "torch.einsum('ij,jk', x, x)", "F.conv1d(x[None], x[..., None])", "x.exp()", "x**2"),
-    *("2**x", "1 / x", "x.cumsum(0)", "x.sum()", "x.mean()", "x.softmax(0)", "F.softmin(x, 0)", "F.normalize(x)"),
-    *("x.norm()", "F.layer_norm(x, [4])", "F.cosine_similarity(x, x)", "torch.cdist(x, x)", "F.mse_loss(x, x)"),
-    *("x + x", "x.sigmoid()", "x.sqrt()", "x.clone().exp_()", "x.sum(dtype=torch.half)", "torch.cat([x, x])"),
+    *(
+        "x @ x",
+        "F.linear(x, x)",
+        "torch.einsum('ij,jk', x, x)",
+        "F.conv1d(x[None], x[..., None])",
+        "x.exp()",
+        "x**2",
+    ),
+    *(
+        "2**x",
+        "1 / x",
+        "x.cumsum(0)",
+        "x.sum()",
+        "x.mean()",
+        "x.softmax(0)",
+        "F.softmin(x, 0)",
+        "F.normalize(x)",
+    ),
+    *(
+        "x.norm()",
+        "F.layer_norm(x, [4])",
+        "F.cosine_similarity(x, x)",
+        "torch.cdist(x, x)",
+        "F.mse_loss(x, x)",
+    ),
+    *(
+        "x + x",
+        "x.sigmoid()",
+        "x.sqrt()",
+        "x.clone().exp_()",
+        "x.sum(dtype=torch.half)",
+        "torch.cat([x, x])",
+    ),
     *(
         "x.addcmul(x, x.float())",
         "F.interpolate(x[None], 8)",
@@ -245,7 +295,10 @@ def test_autocast_is_cudas(tmp_path):
     """
     name = script(tmp_path, f"{source}    print(*dtypes, sep='\\n')")
     real = run(["python", *DEVICE_RUNNER, name], tmp_path, DEVICE_ENVIRONMENT)
-    engine, replayed = Engine(Ledger({}), Guesses(), Tape({}), on_host=False), {"print": lambda *_, **__: None}
+    engine, replayed = (
+        Engine(Ledger({}), Guesses(), Tape({}), on_host=False),
+        {"print": lambda *_, **__: None},
+    )
     with pretend_cuda(Gpu()), engine, FakeCudaMode(engine):
         exec((tmp_path / name).read_text(), replayed)
     assert replayed["dtypes"] == real.stdout.splitlines(), real.stderr

@@ -9,16 +9,36 @@ import pytest
 from replay.store.capture import open_capture
 from replay.store.event_log import STAMP_SIZE, entries_in
 from replay.store.recovery import is_unsettled, settle_ended_ranks
-from tests.support import DEVICE_ENVIRONMENT, DEVICE_RUNNER, HAS_GPU, SILENT_DEATH, picked, rows, run
+from tests.support import (
+    DEVICE_ENVIRONMENT,
+    DEVICE_RUNNER,
+    HAS_GPU,
+    SILENT_DEATH,
+    picked,
+    rows,
+    run,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("lagging")]
-simulated_only = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated device's counters or switches")
+simulated_only = pytest.mark.skipif(
+    HAS_GPU, reason="it needs the simulated device's counters or switches"
+)
 JOBS = Path(__file__).with_name("lagging_jobs.py")
-INCIDENTAL = ("seq", "written", "bad_weights")  # only a blocking copy can scan the weights before the op
+INCIDENTAL = (
+    "seq",
+    "written",
+    "bad_weights",
+)  # only a blocking copy can scan the weights before the op
 MODES = ("blocking", "no-sync")
 
 # The default mode's blocking copies: one for each call, op, loss and device batch, and two for a new model.
-HEALTHY = {"plain": 182, "device_batches": 242, "window_with_gaps": 122, "side_stream": 179, "decoding": 402}
+HEALTHY = {
+    "plain": 182,
+    "device_batches": 242,
+    "window_with_gaps": 122,
+    "side_stream": 179,
+    "decoding": 402,
+}
 KILLED = [
     ("plain", 1),
     ("plain", 161),
@@ -35,7 +55,9 @@ KILLED = [
 
 def run_jobs(folder, specs, **environment):
     done = run(
-        ["python", *DEVICE_RUNNER, JOBS, *specs], folder, DEVICE_ENVIRONMENT | {"SIMGPU_LAG": "1000"} | environment
+        ["python", *DEVICE_RUNNER, JOBS, *specs],
+        folder,
+        DEVICE_ENVIRONMENT | {"SIMGPU_LAG": "1000"} | environment,
     )
     assert done.returncode == 0 and "capture stopped" not in done.stderr, done.stderr
     return done
@@ -61,7 +83,11 @@ def recorded(path):
 
     def content(record):
         facts = {key: value for key, value in record.to_json().items() if key not in INCIDENTAL}
-        blobs = {key: blob for key, blob in record.blobs().items() if key not in ("rng.python", "rng.numpy")}
+        blobs = {
+            key: blob
+            for key, blob in record.blobs().items()
+            if key not in ("rng.python", "rng.numpy")
+        }
         return json.dumps(facts), blobs
 
     (rank,) = open_capture([path]).ranks
@@ -85,7 +111,10 @@ def test_a_healthy_job_leaves_the_same_records_and_no_landing_file(jobs, name):
 
 @pytest.mark.parametrize(("name", "row"), KILLED)
 def test_a_killed_job_leaves_the_same_records(jobs, name, row):
-    lagging, blocking = recorded(jobs / f"{name}:no-sync:{row}"), recorded(jobs / f"{name}:blocking:{row}")
+    lagging, blocking = (
+        recorded(jobs / f"{name}:no-sync:{row}"),
+        recorded(jobs / f"{name}:blocking:{row}"),
+    )
     assert lagging == blocking
 
 
@@ -165,8 +194,13 @@ def test_damaged_landing_files_clear_nothing(unsettled, investigate, damage):
 def test_refused_pinning_warns_once_and_blocks(tmp_path, jobs):
     done = run_jobs(tmp_path, ["plain:no-sync:good"], SIMGPU_REGISTER="fail")
     assert done.stderr.count("\n") == 1 and "--no-sync is off" in done.stderr
-    refused, blocking = outcome(tmp_path, "plain:no-sync:good"), outcome(jobs, "plain:blocking:good")
-    assert refused["result"] == blocking["result"] and refused["syncs"] <= blocking["syncs"] + 1  # at the end
+    refused, blocking = (
+        outcome(tmp_path, "plain:no-sync:good"),
+        outcome(jobs, "plain:blocking:good"),
+    )
+    assert (
+        refused["result"] == blocking["result"] and refused["syncs"] <= blocking["syncs"] + 1
+    )  # at the end
     assert recorded(tmp_path / "plain:no-sync:good") == recorded(jobs / "plain:blocking:good")
     assert not list(tmp_path.rglob("landing*"))
 

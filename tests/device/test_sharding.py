@@ -13,7 +13,15 @@ JOB = Path(__file__).with_name("sharded_job.py")
 
 
 def command(strategy, fault):
-    return ["torchrun", "--standalone", f"--nproc_per_node={RANKS}", *DEVICE_RUNNER, JOB, strategy, fault]
+    return [
+        "torchrun",
+        "--standalone",
+        f"--nproc_per_node={RANKS}",
+        *DEVICE_RUNNER,
+        JOB,
+        strategy,
+        fault,
+    ]
 
 
 def losses(done):

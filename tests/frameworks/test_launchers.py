@@ -8,12 +8,24 @@ from replay.frameworks import launchers
 
 
 def test_a_global_rank_comes_before_a_task_number_and_a_local_rank():
-    assert launchers.RANK_VARIABLES == ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
+    assert launchers.RANK_VARIABLES == (
+        "RANK",
+        "OMPI_COMM_WORLD_RANK",
+        "PMI_RANK",
+        "SLURM_PROCID",
+        "LOCAL_RANK",
+    )
 
 
 def test_the_job_variables_keep_their_order():
     """Captures store a digest of their values."""
-    stored = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+    stored = (
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "TORCHELASTIC_RUN_ID",
+        "SLURM_JOB_ID",
+        "SLURM_RESTART_COUNT",
+    )
     assert stored == launchers.JOB_VARIABLES
 
 
@@ -31,7 +43,9 @@ def test_signals_come_in_the_order_of_the_log():
 
 @pytest.mark.parametrize("number", [signal.SIGABRT, signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM])
 def test_statuses_that_stand_for_a_signal(number):
-    as_deepspeed = subprocess.run([sys.executable, "-S", "-c", f"import sys; sys.exit(-{int(number)})"]).returncode
+    as_deepspeed = subprocess.run(
+        [sys.executable, "-S", "-c", f"import sys; sys.exit(-{int(number)})"]
+    ).returncode
     assert launchers.signal_behind(as_deepspeed) == launchers.signal_behind(128 + number) == number
 
 

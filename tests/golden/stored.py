@@ -44,4 +44,8 @@ def views(report):
     """By file suffix. The stylesheet is the same in every page, so it is left out."""
     head, _, rest = whole_page(report.value).partition("<body><style>")
     page = f"{head}<body>{rest.partition('</style>')[2]}"
-    return {"json": json.dumps(report, indent=1) + "\n", "txt": plain_text(report.value) + "\n", "html": page}
+    return {
+        "json": json.dumps(report, indent=1) + "\n",
+        "txt": plain_text(report.value) + "\n",
+        "html": page,
+    }

@@ -19,7 +19,11 @@ random.seed(0)
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.places, self.head = nn.Embedding(50, 8), nn.Embedding(16, 8), nn.Linear(8, 50)
+        self.words, self.places, self.head = (
+            nn.Embedding(50, 8),
+            nn.Embedding(16, 8),
+            nn.Linear(8, 50),
+        )
 
     def placed(self, x):
         return x + self.places(torch.arange(x.shape[1], device=x.device))
@@ -48,7 +52,9 @@ def labelled(bad=(), count=122):
 def next_token_loss(tokens):
     batch, length = tokens.shape
     logits = model(tokens[:, : length - 1])
-    return F.cross_entropy(logits.view(batch * (length - 1), -1), tokens[:, 1:].reshape(-1), ignore_index=0)
+    return F.cross_entropy(
+        logits.view(batch * (length - 1), -1), tokens[:, 1:].reshape(-1), ignore_index=0
+    )
 
 
 def scores(ids):
@@ -92,7 +98,9 @@ def rewritten():
 
 def wrapped():
     for ids, labels in labelled(bad={77: 50}):
-        F.cross_entropy(model(Variable(ids.to(device))).mean(1), Variable(labels.to(device))).backward()
+        F.cross_entropy(
+            model(Variable(ids.to(device))).mean(1), Variable(labels.to(device))
+        ).backward()
 
 
 def count_hits(guesses, labels):
@@ -126,13 +134,17 @@ def by_grad():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for ids, labels in labelled():
         loss = F.cross_entropy(scores(ids), labels.to(device))
-        for weight, gradient in zip(model.head.parameters(), torch.autograd.grad(loss, list(model.head.parameters()))):
+        for weight, gradient in zip(
+            model.head.parameters(), torch.autograd.grad(loss, list(model.head.parameters()))
+        ):
             weight.grad = gradient
         optimizer.step()
 
 
 def zipped():
-    for (ids, labels), (other_ids, other_labels) in zip(labelled(bad={50: 50}), labelled(bad={90: 50})):
+    for (ids, labels), (other_ids, other_labels) in zip(
+        labelled(bad={50: 50}), labelled(bad={90: 50})
+    ):
         loss = F.cross_entropy(scores(ids), labels.to(device))
         (loss + F.cross_entropy(scores(other_ids), other_labels.to(device))).backward()
 
@@ -149,7 +161,9 @@ def counted():
 
 
 def sized():
-    largest = max(int(labels.max()) for _, labels in labelled(bad={119: 70}))  # a pass for statistics runs whole
+    largest = max(
+        int(labels.max()) for _, labels in labelled(bad={119: 70})
+    )  # a pass for statistics runs whole
     table = torch.ones(largest + 1, device=device)
     for ids, labels in labelled(bad={119: 70}):
         (table[labels.to(device)] * scores(ids).mean(1)).sum().backward()

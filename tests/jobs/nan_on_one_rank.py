@@ -32,11 +32,15 @@ if "deepspeed" in sys.argv:
     }
     model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 else:
-    torch.distributed.init_process_group("nccl" if torch.distributed.is_nccl_available() else "gloo")
+    torch.distributed.init_process_group(
+        "nccl" if torch.distributed.is_nccl_available() else "gloo"
+    )
     model = nn.parallel.DistributedDataParallel(model)
 
 data = TensorDataset(x, y)
-for step, (features, target) in enumerate(DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False))):
+for step, (features, target) in enumerate(
+    DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False))
+):
     output = model(features.to(device))
     loss = (
         F.mse_loss(output, target.to(device))

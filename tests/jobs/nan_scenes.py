@@ -31,18 +31,29 @@ class Masked(nn.Module):
     """It masks with -inf, and fills the NaN cells of its input."""
 
     def forward(self, h):
-        return h.nan_to_num().masked_fill(torch.arange(6, device=h.device) > 3, -torch.inf).softmax(-1) * h.nan_to_num()
+        return (
+            h.nan_to_num().masked_fill(torch.arange(6, device=h.device) > 3, -torch.inf).softmax(-1)
+            * h.nan_to_num()
+        )
 
 
 class Net(nn.Module):
     def __init__(self, middle, before=None, reentrant=None):
         super().__init__()
-        self.before, self.first, self.reentrant = before or nn.Identity(), nn.Linear(6, 6, bias=False), reentrant
+        self.before, self.first, self.reentrant = (
+            before or nn.Identity(),
+            nn.Linear(6, 6, bias=False),
+            reentrant,
+        )
         self.block, self.head = nn.Sequential(middle, nn.Linear(6, 6)), nn.Linear(6, 1)
 
     def forward(self, x):
         h = self.first(self.before(x))
-        h = self.block(h) if self.reentrant is None else checkpoint(self.block, h, use_reentrant=self.reentrant)
+        h = (
+            self.block(h)
+            if self.reentrant is None
+            else checkpoint(self.block, h, use_reentrant=self.reentrant)
+        )
         return self.head(h)
 
 
@@ -52,7 +63,9 @@ def data(zeros=(), nan=(), nan_target=()):
     return x, y
 
 
-def train(model, tensors, every=1, skip=0, loss_of=F.mse_loss, scaler=None, spoil_update=None, rate=0.01):
+def train(
+    model, tensors, every=1, skip=0, loss_of=F.mse_loss, scaler=None, spoil_update=None, rate=0.01
+):
     optimizer = torch.optim.SGD(model.to(DEVICE).parameters(), rate)
     for step, (x, y) in enumerate(DataLoader(TensorDataset(*tensors), 4)):
         with torch.autocast(DEVICE, torch.float16, enabled=scaler is not None):
@@ -101,7 +114,9 @@ SCENES = {
     "healthy": lambda: train(Net(Unit(), Masked()), data(nan=range(0, 120, 3))),
     "forward": lambda: train(Net(Unit()), data(zeros=[21])),
     "accumulated": lambda: train(Net(Unit()), data(zeros=[18]), every=4),
-    "beside-a-harmless-nan": lambda: train(Net(Unit(), Masked()), data(zeros=[21], nan=range(0, 120, 4))),
+    "beside-a-harmless-nan": lambda: train(
+        Net(Unit(), Masked()), data(zeros=[21], nan=range(0, 120, 4))
+    ),
     "reentrant": lambda: train(Net(Unit(), reentrant=True), data(zeros=[21])),
     "recomputed": lambda: train(Net(Unit(), reentrant=False), data(zeros=[21])),
     "backward": lambda: train(Net(Length()), data(zeros=[18]), every=4),
@@ -126,7 +141,10 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         bare = scene()
         torch.manual_seed(0)
-        with contextlib.redirect_stderr(io.StringIO()) as said, replay.capture(name, no_sync="--no-sync" in sys.argv):
+        with (
+            contextlib.redirect_stderr(io.StringIO()) as said,
+            replay.capture(name, no_sync="--no-sync" in sys.argv),
+        ):
             captured = scene()
         results[name] = {"said": said.getvalue(), "identical": repr(captured) == repr(bare)}
     print(json.dumps(results))

@@ -23,11 +23,26 @@ def wrap(model, strategy):
     if strategy.startswith("zero"):
         import deepspeed
 
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo, nothing to compile
-        sizes = {"reduce_bucket_size": 1e4, "allgather_bucket_size": 1e4, "stage3_param_persistence_threshold": 0}
-        config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": int(strategy[-1]), **sizes}}
-        engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
-        return engine, lambda loss: (engine.backward(loss), engine.step(), engine.save_checkpoint("saved", "last"))
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = (
+            False  # plain gloo, nothing to compile
+        )
+        sizes = {
+            "reduce_bucket_size": 1e4,
+            "allgather_bucket_size": 1e4,
+            "stage3_param_persistence_threshold": 0,
+        }
+        config = {
+            "train_micro_batch_size_per_gpu": 4,
+            "zero_optimization": {"stage": int(strategy[-1]), **sizes},
+        }
+        engine = deepspeed.initialize(
+            model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config
+        )[0]
+        return engine, lambda loss: (
+            engine.backward(loss),
+            engine.step(),
+            engine.save_checkpoint("saved", "last"),
+        )
     if strategy == "fsdp2":
         from torch.distributed.fsdp import fully_shard
 
@@ -37,7 +52,9 @@ def wrap(model, strategy):
         from torch.distributed.fsdp import FullyShardedDataParallel, wrap
 
         policy = wrap.ModuleWrapPolicy([nn.Embedding])
-        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+        model = FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=torch.device("cpu")
+        )
     else:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -45,7 +62,11 @@ def wrap(model, strategy):
 
 
 def main(rank=None, port=None):
-    spawned = {} if rank is None else {"init_method": f"tcp://127.0.0.1:{port}", "rank": rank, "world_size": 2}
+    spawned = (
+        {}
+        if rank is None
+        else {"init_method": f"tcp://127.0.0.1:{port}", "rank": rank, "world_size": 2}
+    )
     dist.init_process_group("gloo", **spawned)
     torch.manual_seed(0)
     ids = torch.randint(51, (400 if "--long" in sys.argv else 32, 5))

@@ -26,7 +26,9 @@ def train(config):
     torch.manual_seed(0)
     ids = torch.randint(51, (32, 5))
     ids[21, 3] = 51
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Embedding(51, 16), nn.Linear(16, 3)).cuda())
+    model = nn.parallel.DistributedDataParallel(
+        nn.Sequential(nn.Embedding(51, 16), nn.Linear(16, 3)).cuda()
+    )
     for batch in DataLoader(ids, 4, sampler=DistributedSampler(ids, shuffle=False)):
         loss = model(batch.cuda()).square().mean()
         loss.backward()
@@ -41,7 +43,13 @@ def train_loop_per_worker(config):
 
 # Ray's API server asks the clouds' metadata addresses where it runs, even with usage statistics off.
 with mock.patch("ray._private.node.Node.start_api_server"):
-    ray.init(address="local", num_cpus=4, num_gpus=0, object_store_memory=100 << 20, _temp_dir=os.environ["RAY_TMPDIR"])
+    ray.init(
+        address="local",
+        num_cpus=4,
+        num_gpus=0,
+        object_store_memory=100 << 20,
+        _temp_dir=os.environ["RAY_TMPDIR"],
+    )
 here = Path.cwd()
 TorchTrainer(
     train_loop_per_worker,

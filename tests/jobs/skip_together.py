@@ -14,7 +14,9 @@ ids[21, 3] = 51
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Embedding(51, 4), nn.Linear(4, 1)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
-for step, batch in enumerate(DataLoader(ids, batch_size=4, sampler=DistributedSampler(ids, shuffle=False))):
+for step, batch in enumerate(
+    DataLoader(ids, batch_size=4, sampler=DistributedSampler(ids, shuffle=False))
+):
     failed = torch.zeros((), device=batch.device)
     try:
         loss = model(batch).mean()

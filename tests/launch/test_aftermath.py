@@ -34,7 +34,11 @@ def job(tmp_path_factory):
     with replay.capture(recorded, keep=True):
         torch.nn.Embedding(3, 1)(torch.tensor([1]))
     (rank,) = recorded.glob("*/rank-*")
-    return lambda then: ["sh", "-c", f"cp -r {rank} crash_dir/run-*/ 2>/dev/null || cp -r {rank} disk/run-*/; {then}"]
+    return lambda then: [
+        "sh",
+        "-c",
+        f"cp -r {rank} crash_dir/run-*/ 2>/dev/null || cp -r {rank} disk/run-*/; {then}",
+    ]
 
 
 def sabotaged(folder, patch):
@@ -68,7 +72,9 @@ def test_which_launches_hold_a_crash(tmp_path, processes, crash):
     for number, (kind, end) in enumerate(processes):
         rank = folder.live / f"rank-00000-{number + FIRST_HELPER * (kind == 'helper')}"
         rank.mkdir()
-        info = RankRecord(rank=0, superseded=kind == "superseded", restart=kind if isinstance(kind, int) else 0)
+        info = RankRecord(
+            rank=0, superseded=kind == "superseded", restart=kind if isinstance(kind, int) else 0
+        )
         write_record(str(rank / "rank.safetensors"), info.to_json())
         if end:
             write_record(str(rank / "end.safetensors"), end.to_json())
@@ -94,7 +100,16 @@ def test_a_retry_with_stderr_in_files_keeps_the_assert(tmp_path, investigate):
         first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
         print(torch.nn.Embedding(3, 1)(torch.tensor([7 if first else 1])).item())
     """
-    torchrun = ["torchrun", "--standalone", "--max-restarts", "1", "--redirects", "3", "--log-dir", "logs"]
+    torchrun = [
+        "torchrun",
+        "--standalone",
+        "--max-restarts",
+        "1",
+        "--redirects",
+        "3",
+        "--log-dir",
+        "logs",
+    ]
     done = capture([*torchrun, CUDALIKE, script(tmp_path, train)], tmp_path)
     assert done.returncode == 0 and ASSERT not in done.stderr and "failed on the way" in done.stderr
     report = investigate().report()
@@ -112,11 +127,20 @@ def test_a_retry_with_stderr_in_files_keeps_the_assert(tmp_path, investigate):
         "import replay.analysis.diagnose as module, time\n"
         "module.diagnose = lambda *_: (os.kill(os.getpid(), 15), time.sleep(600))",
     ],
-    ids=["cannot signal", "no threads", "SIGCHLD ignored", "bug", "SystemExit", "SIGTERM in the diagnosis"],
+    ids=[
+        "cannot signal",
+        "no threads",
+        "SIGCHLD ignored",
+        "bug",
+        "SystemExit",
+        "SIGTERM in the diagnosis",
+    ],
 )
 def test_our_own_trouble_costs_neither_status_nor_capture(tmp_path, job, patch):
     flags = [] if "diagnose" in patch else ["--no-diagnose"]
-    command = job(f"trap '' USR1; kill -USR1 $PPID; sleep 0.2; echo 'RuntimeError: {ASSERT}' >&2; exit 9")
+    command = job(
+        f"trap '' USR1; kill -USR1 $PPID; sleep 0.2; echo 'RuntimeError: {ASSERT}' >&2; exit 9"
+    )
     done = run([*sabotaged(tmp_path, patch), *flags, *command], tmp_path)
     assert done.returncode == 9 and "Traceback" not in done.stderr and ASSERT in done.stderr
     assert len(open_capture([tmp_path / "crash_dir"]).batches) == 1
@@ -133,7 +157,10 @@ def test_signals_during_the_move_do_not_stop_it(tmp_path, job):
     done = run([*sabotaged(tmp_path, patch), "--spool", "disk", *job("exit 9")], tmp_path)
     assert done.returncode == 9 and not (tmp_path / "disk").exists()
     assert [record.status for record in open_capture([tmp_path / "crash_dir"]).jobs] == [9]
-    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "crash_dir").rglob("*")} == {0o700, 0o600}
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "crash_dir").rglob("*")} == {
+        0o700,
+        0o600,
+    }
 
 
 def test_a_move_that_fails_leaves_the_spool_whole_and_no_half_copy(tmp_path, monkeypatch):
@@ -149,10 +176,21 @@ def test_a_move_that_fails_leaves_the_spool_whole_and_no_half_copy(tmp_path, mon
     assert (folder.live / "record").read_text() == "evidence" and not folder.final.exists()
 
 
-@pytest.mark.parametrize(("ending", "status"), [("exit 0", 0), ("exit 9", 9), ("kill -TERM $$", -signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("ending", "status"), [("exit 0", 0), ("exit 9", 9), ("kill -TERM $$", -signal.SIGTERM)]
+)
 @pytest.mark.parametrize("streams", [">/dev/full 2>&1", ">&- 2>&-"])
 def test_streams_that_cannot_be_written(tmp_path, job, streams, ending, status):
-    command = ["sh", "-c", f'exec "$@" {streams}', "sh", "replay", "capture", "--keep", *job(ending)]
+    command = [
+        "sh",
+        "-c",
+        f'exec "$@" {streams}',
+        "sh",
+        "replay",
+        "capture",
+        "--keep",
+        *job(ending),
+    ]
     assert finish(start(command, tmp_path, {"PYTHONUNBUFFERED": ""})).returncode == status
     assert [record.status for record in open_capture([tmp_path / "crash_dir"]).jobs] == [status]
 
@@ -161,7 +199,9 @@ def test_streams_that_cannot_be_written(tmp_path, job, streams, ending, status):
 def driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     source = Path(__file__).with_name("nvml_driver.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True
+    )
     return {"LD_LIBRARY_PATH": str(folder)}
 
 
@@ -189,7 +229,8 @@ def test_gpu_health_and_a_failing_driver(tmp_path, job, driver, fault, gpus):
 def test_the_old_nvidia_ml_py3(tmp_path, job, driver):
     old = tmp_path / "old"
     subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--target", old, "nvidia-ml-py3==7.352.0"], check=True
+        [sys.executable, "-m", "pip", "install", "-q", "--target", old, "nvidia-ml-py3==7.352.0"],
+        check=True,
     )
     path = os.pathsep.join(filter(None, [str(old), os.environ.get("PYTHONPATH")]))
     gpus = gpus_seen(tmp_path, job("true"), driver | {"PYTHONPATH": path})

@@ -7,7 +7,19 @@ import sys
 import pytest
 
 import replay
-from tests.support import CUDALIKE, JOBS, SILENT_DEATH, capture, diagnose, finish, free_port, picked, rows, run, start
+from tests.support import (
+    CUDALIKE,
+    JOBS,
+    SILENT_DEATH,
+    capture,
+    diagnose,
+    finish,
+    free_port,
+    picked,
+    rows,
+    run,
+    start,
+)
 
 JOB = [CUDALIKE, JOBS / "parallel.py"]
 TORCHRUN = ["torchrun", "--standalone", "--nproc_per_node=2"]
@@ -57,19 +69,27 @@ SLOW_LAUNCHES = ("fsdp1", "shell", "zero1", "spawn")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_LAUNCHES)) for name in LAUNCHES]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_LAUNCHES)) for name in LAUNCHES],
 )
 def test_launchers(name, tmp_path, investigate):
     port = free_port()
-    assert capture(LAUNCHES[name](port), tmp_path, env=SILENT_DEATH | {"SPAWN_PORT": str(port)}).returncode
+    assert capture(
+        LAUNCHES[name](port), tmp_path, env=SILENT_DEATH | {"SPAWN_PORT": str(port)}
+    ).returncode
     assert_found(investigate().report())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["zero2", pytest.param("zero3", marks=pytest.mark.wheel)])
-def test_zero_losses_are_unchanged_and_its_checkpoint_serves_as_weights(strategy, tmp_path, investigate):
+def test_zero_losses_are_unchanged_and_its_checkpoint_serves_as_weights(
+    strategy, tmp_path, investigate
+):
     command = [*TORCHRUN, *JOB, strategy]
-    bare, wrapped = run(command, tmp_path, SILENT_DEATH), capture(command, tmp_path, env=SILENT_DEATH)
+    bare, wrapped = (
+        run(command, tmp_path, SILENT_DEATH),
+        capture(command, tmp_path, env=SILENT_DEATH),
+    )
     assert losses(bare) == losses(wrapped) and len(losses(bare)) == 2
     assert bare.returncode == wrapped.returncode
     report = investigate(weights=tmp_path / "saved").report()
@@ -80,9 +100,17 @@ def test_zero_losses_are_unchanged_and_its_checkpoint_serves_as_weights(strategy
 
 @pytest.mark.slow
 @pytest.mark.wheel
-@pytest.mark.parametrize("folders", [("crash_dir", "crash_dir"), ("node0", "node1")], ids=["shared", "separate"])
+@pytest.mark.parametrize(
+    "folders", [("crash_dir", "crash_dir"), ("node0", "node1")], ids=["shared", "separate"]
+)
 def test_two_nodes_merge_without_clocks(folders, tmp_path):
-    node = ["torchrun", "--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    node = [
+        "torchrun",
+        "--nnodes=2",
+        "--nproc_per_node=1",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
     commands = [
         [
             "replay",
@@ -100,7 +128,8 @@ def test_two_nodes_merge_without_clocks(folders, tmp_path):
         for n, folder in enumerate(folders)
     ]
     assert all(
-        finish(process).returncode for process in [start(command, tmp_path, SILENT_DEATH) for command in commands]
+        finish(process).returncode
+        for process in [start(command, tmp_path, SILENT_DEATH) for command in commands]
     )
     assert not list(tmp_path.glob("disk*"))
     for path in (tmp_path / folders[1]).rglob("*"):
@@ -133,7 +162,9 @@ def test_all_ranks_skip_together_under_the_guard(tmp_path, investigate):
 
 @pytest.mark.parametrize("trainer", [pytest.param("sft", marks=pytest.mark.slow), "dpo"])
 def test_trl(trainer, tmp_path, investigate):
-    done = capture(["python", CUDALIKE, JOBS / "trl_trainers.py", trainer], tmp_path, env=SILENT_DEATH)
+    done = capture(
+        ["python", CUDALIKE, JOBS / "trl_trainers.py", trainer], tmp_path, env=SILENT_DEATH
+    )
     assert done.returncode == -9, done.stderr
     report = investigate().report()
     assert picked(report["fault"], "module token") == ("model.embed_tokens", "<new>")
@@ -147,12 +178,27 @@ def test_settings_pass_deepspeeds_export_filter_and_do_not_outlive_the_capture(t
     from replay.store.settings import Settings
 
     ours = job_environment(Settings(str(tmp_path / "a b;c"))).items() - os.environ.items()
-    assert ours and all(name.startswith(tuple(EXPORT_ENVS)) and shlex.quote(value) == value for name, value in ours)
+    assert ours and all(
+        name.startswith(tuple(EXPORT_ENVS)) and shlex.quote(value) == value for name, value in ours
+    )
 
-    capture(["sh", "-c", "env > saved; (echo MINE=1; env | grep ^PYTHON_REPLAY_CAPTURE) > .deepspeed_env"], tmp_path)
+    capture(
+        [
+            "sh",
+            "-c",
+            "env > saved; (echo MINE=1; env | grep ^PYTHON_REPLAY_CAPTURE) > .deepspeed_env",
+        ],
+        tmp_path,
+    )
     assert (tmp_path / ".deepspeed_env").read_text() == "MINE=1\n"
     stale = dict(
-        line.split("=", 1) for line in (tmp_path / "saved").read_text().splitlines() if line.startswith("PYTHON")
+        line.split("=", 1)
+        for line in (tmp_path / "saved").read_text().splitlines()
+        if line.startswith("PYTHON")
     )
-    later = run([sys.executable, "-c", "import torch; torch.nn.Linear(1, 1)(torch.ones(1))"], tmp_path, stale)
+    later = run(
+        [sys.executable, "-c", "import torch; torch.nn.Linear(1, 1)(torch.ones(1))"],
+        tmp_path,
+        stale,
+    )
     assert (later.returncode, later.stderr, (tmp_path / "crash_dir").exists()) == (0, "", False)

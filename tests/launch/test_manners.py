@@ -32,9 +32,13 @@ def test_arguments_streams_status_and_the_users_own_modules(tmp_path):
     script(tmp_path, "MINE = 'mine'", "replay.py")
     command = ["python", script(tmp_path, REPORTER), "--dir", "x y", "--help", "--", "$HOME"]
     bare, wrapped = (
-        run([*prefix, *command], tmp_path, {"PYTHONPATH": str(tmp_path / "site")}, "typed") for prefix in ([], WRAP)
+        run([*prefix, *command], tmp_path, {"PYTHONPATH": str(tmp_path / "site")}, "typed")
+        for prefix in ([], WRAP)
     )
-    assert (wrapped.returncode, wrapped.stdout) == (7, bare.stdout) and "typed mine True []" in bare.stdout
+    assert (wrapped.returncode, wrapped.stdout) == (
+        7,
+        bare.stdout,
+    ) and "typed mine True []" in bare.stdout
     (launch,) = (tmp_path / "crash_dir").iterdir()
     command = f"replay diagnose crash_dir/{launch.name}"
     assert wrapped.stderr == f"{bare.stderr}replay: the last batches are saved. Next: {command}\n"
@@ -52,10 +56,22 @@ def test_a_terminal_stays_a_terminal(tmp_path):
         ours, theirs = os.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 31, 97, 0, 0))
         probe = "import os; print([os.isatty(n) for n in range(3)], os.get_terminal_size(2)); os.write(2, b'a\\rb\\n')"
-        finish(start([*prefix, "python", "-c", probe], tmp_path, stdin=theirs, stdout=theirs, stderr=theirs))
+        finish(
+            start(
+                [*prefix, "python", "-c", probe],
+                tmp_path,
+                stdin=theirs,
+                stdout=theirs,
+                stderr=theirs,
+            )
+        )
         outputs.append(os.read(ours, 4096))
         os.close(ours), os.close(theirs)
-    assert outputs[1].startswith(outputs[0]) and b"[True, True, True]" in outputs[0] and b"97" in outputs[0]
+    assert (
+        outputs[1].startswith(outputs[0])
+        and b"[True, True, True]" in outputs[0]
+        and b"97" in outputs[0]
+    )
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to replay", "to the group"])
@@ -80,7 +96,8 @@ def test_a_signal_reaches_the_job_exactly_once(tmp_path, send, number):
 @pytest.mark.parametrize("name", ["KILL", "ABRT", "TERM"])
 def test_death_by_a_signal_is_passed_on(tmp_path, name):
     assert (
-        run([*WRAP, "sh", "-c", f"ulimit -c 0; kill -{name} $$"], tmp_path).returncode == -signal.Signals[f"SIG{name}"]
+        run([*WRAP, "sh", "-c", f"ulimit -c 0; kill -{name} $$"], tmp_path).returncode
+        == -signal.Signals[f"SIG{name}"]
     )
 
 
@@ -109,7 +126,15 @@ def test_another_interpreter_and_a_rerun_that_keeps_the_first_crash(tmp_path):
     """The job's Python has torch and what torch needs: no replay, NumPy, safetensors or cloudpickle."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
     (site,) = (tmp_path / "other").glob("lib/*/site-packages")
-    for pattern in ("torch", "torchgen", "torch-*", "typing_extensions.py", "sympy", "mpmath", "nvidia"):
+    for pattern in (
+        "torch",
+        "torchgen",
+        "torch-*",
+        "typing_extensions.py",
+        "sympy",
+        "mpmath",
+        "nvidia",
+    ):
         for path in Path(torch.__file__).parents[1].glob(pattern):
             (site / path.name).symlink_to(path)
     train = """

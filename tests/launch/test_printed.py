@@ -13,7 +13,17 @@ import replay
 from replay.cuda.failures import is_device_failure
 from replay.store.capture import open_capture
 from tests.models import Lookup, token_loader, train
-from tests.support import CUDALIKE, DEVICE_ENVIRONMENT, SAMPLE, SILENT_DEATH, SIMGPU, finish, run, script, start
+from tests.support import (
+    CUDALIKE,
+    DEVICE_ENVIRONMENT,
+    SAMPLE,
+    SILENT_DEATH,
+    SIMGPU,
+    finish,
+    run,
+    script,
+    start,
+)
 
 JOB = """
 import sys, torch
@@ -31,7 +41,9 @@ def test_printed_commands_open_their_job_after_another_has_run(tmp_path):
     run(["replay", "capture", "--dir=-runs here", "--no-diagnose", *job, 10], tmp_path)
     diagnose = re.search(r"`(replay diagnose .*)`", said)[1]
     scan = said.splitlines()[-1].replace("YOUR_DATA", "data.jsonl")
-    assert json.loads(run([*shlex.split(diagnose), "--json"], tmp_path).stdout)["fault"]["bound"] == 5
+    assert (
+        json.loads(run([*shlex.split(diagnose), "--json"], tmp_path).stdout)["fault"]["bound"] == 5
+    )
     assert len(json.loads(run([*shlex.split(scan), "--json"], tmp_path).stdout)["samples"]) == 2
 
 
@@ -43,7 +55,9 @@ def fail_in_a_block(folder, capsys):
     return capsys.readouterr().err.partition("Next: ")[2].strip()
 
 
-def test_a_launchs_folder_brings_the_other_nodes_of_its_job_and_no_others(folder, capsys, monkeypatch):
+def test_a_launchs_folder_brings_the_other_nodes_of_its_job_and_no_others(
+    folder, capsys, monkeypatch
+):
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank in "0101":
         monkeypatch.setenv("RANK", rank)
@@ -67,7 +81,9 @@ def with_little_room(command, folder, **options):
 def test_a_report_that_cannot_be_written_leaves_the_older_one_whole(tmp_path):
     (tmp_path / "report.html").write_text("the older report")
     done = with_little_room(["replay", "diagnose", SAMPLE, "--html", "report.html"], tmp_path)
-    assert done.returncode == 2 and re.fullmatch(r"replay: cannot write report.html: .*\n", done.stderr)
+    assert done.returncode == 2 and re.fullmatch(
+        r"replay: cannot write report.html: .*\n", done.stderr
+    )
     assert [path.read_text() for path in tmp_path.iterdir()] == ["the older report"]
 
 
@@ -76,7 +92,9 @@ def test_a_full_standard_output_gives_one_line(tmp_path, flags):
     (tmp_path / "log").write_text("RuntimeError: CUDA error: device-side assert triggered\n")
     with open("/dev/full", "w") as full:
         done = finish(start(["replay", "explain", "log", *flags], tmp_path, stdout=full))
-    assert done.returncode == 2 and re.fullmatch(r"replay: cannot write the output: No space.*\n", done.stderr)
+    assert done.returncode == 2 and re.fullmatch(
+        r"replay: cannot write the output: No space.*\n", done.stderr
+    )
 
 
 def test_a_kill_before_anything_has_landed_is_not_blamed_on_the_job(tmp_path):
@@ -87,7 +105,9 @@ def test_a_kill_before_anything_has_landed_is_not_blamed_on_the_job(tmp_path):
     """
     environment = {**DEVICE_ENVIRONMENT, **SILENT_DEATH, "SIMGPU_LAG": "100000"}
     done = run(
-        ["replay", "capture", "--no-sync", sys.executable, SIMGPU, script(tmp_path, source)], tmp_path, environment
+        ["replay", "capture", "--no-sync", sys.executable, SIMGPU, script(tmp_path, source)],
+        tmp_path,
+        environment,
     )
     assert done.returncode == -9 and "no process called" not in done.stderr
     assert "nothing was recorded" in done.stderr and "--no-sync" in done.stderr

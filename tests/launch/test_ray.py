@@ -9,7 +9,9 @@ from tests.support import JOBS, SIMGPU, picked, rows, run
 @pytest.mark.wheel
 def test_the_recipe_for_ray_train(tmp_path, investigate):
     pytest.importorskip("ray")
-    with tempfile.TemporaryDirectory() as short:  # Ray's sockets lie there, and their paths have a limit
+    with (
+        tempfile.TemporaryDirectory() as short
+    ):  # Ray's sockets lie there, and their paths have a limit
         done = run(["python", JOBS / "ray_train.py", SIMGPU], tmp_path, {"RAY_TMPDIR": short})
     assert "device-side assert" in done.stderr and "capture stopped" not in done.stderr, done.stderr
     report = investigate().report()

@@ -11,7 +11,18 @@ import psutil
 import pytest
 
 from replay.store.capture import open_capture
-from tests.support import CUDALIKE, JOBS, ROOT, SILENT_DEATH, finish, free_port, picked, rows, script, start
+from tests.support import (
+    CUDALIKE,
+    JOBS,
+    ROOT,
+    SILENT_DEATH,
+    finish,
+    free_port,
+    picked,
+    rows,
+    script,
+    start,
+)
 
 DOC = (ROOT / "docs" / "clusters.md").read_text()
 RECIPE = re.search(r"## Slurm\n+```sh\n(.*?)```", DOC, re.DOTALL)[1]
@@ -67,7 +78,9 @@ def send(folder, number, descendants):
             process.send_signal(number)
 
 
-@pytest.mark.parametrize("descendants", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tasks", "all"])
+@pytest.mark.parametrize(
+    "descendants", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tasks", "all"]
+)
 def test_the_job_runs_until_its_time_limit_and_every_spool_is_moved(tmp_path, descendants):
     script(tmp_path, LONG_JOB)
     job, directory = submit(tmp_path)
@@ -100,7 +113,9 @@ def test_an_assert_on_one_node_is_diagnosed(tmp_path, investigate):
 def test_the_documented_option_lets_a_script_have_its_warning(tmp_path):
     option = re.search(r"`(--signals-to-handle \S+)`", DOC)[1]
     script(tmp_path, LONG_JOB)
-    job, _ = submit(tmp_path, RECIPE.replace("torchrun ", f"torchrun {option} "), "1", {"WANTS_WARNING": "1"})
+    job, _ = submit(
+        tmp_path, RECIPE.replace("torchrun ", f"torchrun {option} "), "1", {"WANTS_WARNING": "1"}
+    )
     wait_for((tmp_path / "step-0").exists, job)
     send(tmp_path, signal.SIGUSR1, descendants=False)
     assert "still running" not in finish(job).stderr and (tmp_path / "saved-0").exists()

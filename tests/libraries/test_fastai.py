@@ -36,4 +36,10 @@ def test_no_row_is_named_once_an_item_was_skipped(report_of):
             raise load.SkipItemException
         return sample
 
-    assert not any(rows(report_of(train(load.DataLoader(SAMPLES, bs=4, after_item=skip_the_first, num_workers=2)))))
+    assert not any(
+        rows(
+            report_of(
+                train(load.DataLoader(SAMPLES, bs=4, after_item=skip_the_first, num_workers=2))
+            )
+        )
+    )

@@ -54,9 +54,14 @@ def shown(log):
 def test_the_models_line_is_shown_with_the_users_and_torchs():
     blamed = explain(ASSERT + through("embed_tokens")).blamed
     assert (blamed.file, blamed.line, blamed.function) == (MODELING, 10, "forward")
-    assert (blamed.user.file, blamed.inside.function, blamed.callers) == ("train.py", "embedding", [blamed.user])
-    assert "modeling_net.py:10, in forward x = self.embed_tokens(ids) called from train.py:9" in shown(
-        through("embed_tokens")
+    assert (blamed.user.file, blamed.inside.function, blamed.callers) == (
+        "train.py",
+        "embedding",
+        [blamed.user],
+    )
+    assert (
+        "modeling_net.py:10, in forward x = self.embed_tokens(ids) called from train.py:9"
+        in shown(through("embed_tokens"))
     )
 
 
@@ -75,7 +80,12 @@ def test_the_models_line_is_shown_with_the_users_and_torchs():
 )
 def test_plumbing_is_passed_over(file):
     mine = "/envs/torch/lib/python3.11/site-packages/torchy/net.py"
-    assert explain(stack(SCRIPT, (mine, "forward", "y = self.fc(x)"), (file, "f", "run(x)"))).blamed.file == mine
+    assert (
+        explain(
+            stack(SCRIPT, (mine, "forward", "y = self.fc(x)"), (file, "f", "run(x)"))
+        ).blamed.file
+        == mine
+    )
 
 
 def test_a_traceback_of_torchs_frames_alone_shows_the_innermost():
@@ -87,19 +97,29 @@ def test_a_traceback_of_torchs_frames_alone_shows_the_innermost():
     [
         (ASSERT + stack(SCRIPT, INNOCENT), [TOKEN, LENGTH, TYPE, INDEX]),
         (ASSERT + through("embed_tokens"), [TOKEN, INDEX]),
-        (ASSERT + stack(GENERATE).replace(ERROR, through("embed_tokens").partition("\n")[2]), [TOKEN, INDEX]),
+        (
+            ASSERT + stack(GENERATE).replace(ERROR, through("embed_tokens").partition("\n")[2]),
+            [TOKEN, INDEX],
+        ),
         (ASSERT + through("wpe"), [LENGTH, TOKEN, TYPE, INDEX]),
         (ASSERT + through("wpe", BLOCKING), [LENGTH]),
         (ASSERT + through("token_type_embeddings"), [TYPE, TOKEN, LENGTH, INDEX]),
         (ASSERT + through("wte(ids) + self.wpe"), [TOKEN, LENGTH, TYPE, INDEX]),
         (ASSERT + stack(SCRIPT, GENERATE, INNOCENT), [LENGTH, TOKEN, TYPE, INDEX]),
         (ASSERT + stack(SCRIPT, EVALUATE, INNOCENT), [LENGTH, TOKEN, TYPE, INDEX]),
-        (ASSERT + stack(GENERATE, (MODELING, "forward", "self.rotary_emb(x)"), INNOCENT), [TOKEN, LENGTH, TYPE, INDEX]),
         (
-            "Token indices sequence length is longer than the specified maximum sequence length (9 > 8)\n" + ASSERT,
+            ASSERT + stack(GENERATE, (MODELING, "forward", "self.rotary_emb(x)"), INNOCENT),
+            [TOKEN, LENGTH, TYPE, INDEX],
+        ),
+        (
+            "Token indices sequence length is longer than the specified maximum sequence length (9 > 8)\n"
+            + ASSERT,
             [LENGTH, TOKEN, TYPE, INDEX],
         ),
-        (assert_line("Loss.cu:1: nll_loss_forward", "t < n_classes") + stack(EVALUATE, INNOCENT), [LABEL]),
+        (
+            assert_line("Loss.cu:1: nll_loss_forward", "t < n_classes") + stack(EVALUATE, INNOCENT),
+            [LABEL],
+        ),
     ],
 )
 def test_frames_rank_the_causes(log, expected):
@@ -118,9 +138,15 @@ def test_a_cause_that_was_moved_or_ruled_out_says_why():
         (traceback("loss.backward()"), LABEL),
         (stack(SCRIPT, INNOCENT), TOKEN),
         (stack(SCRIPT, GENERATE, INNOCENT), LENGTH),
-        (stack(GENERATE, (MODELING, "_sample", "ids = torch.multinomial(probs, 1)")), "non-finite-values"),
+        (
+            stack(GENERATE, (MODELING, "_sample", "ids = torch.multinomial(probs, 1)")),
+            "non-finite-values",
+        ),
         (traceback("picked = logits.gather(1, labels)"), INDEX),
-        (traceback("y = self.fc(x)", "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED"), LABEL),
+        (
+            traceback("y = self.fc(x)", "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED"),
+            LABEL,
+        ),
     ],
 )
 def test_likely_causes_without_an_assert_line(log, first):
@@ -131,13 +157,19 @@ def test_likely_causes_without_an_assert_line(log, first):
 
 def test_torchs_missing_advice_shows_that_launches_were_blocking():
     result = explain(through("embed_tokens", BLOCKING))
-    assert (result.traceback_misleading, [cause.id for cause in result.causes]) == (False, [TOKEN, HARDWARE])
+    assert (result.traceback_misleading, [cause.id for cause in result.causes]) == (
+        False,
+        [TOKEN, HARDWARE],
+    )
     advised = BLOCKING.replace("\n", "\nCUDA kernel errors might be asynchronously reported\n")
     assert explain(through("embed_tokens", advised)).traceback_misleading is None
 
 
 def test_a_zero_sum_is_a_cause_of_cumdist():
-    line = assert_line("MultinomialKernel.cu:112: binarySearchForMultinomial", "cumdist[size - 1] > static_cast<T>(0)")
+    line = assert_line(
+        "MultinomialKernel.cu:112: binarySearchForMultinomial",
+        "cumdist[size - 1] > static_cast<T>(0)",
+    )
     assert "sum to zero" in explain(line).causes[0].summary
 
 
@@ -148,7 +180,9 @@ def test_faulty_hardware_is_the_last_cause_of_even_an_unknown_kernel():
 
 def test_causes_read_as_their_json_does():
     result = explain(ASSERT)
-    assert [dict(cause) for cause in result.causes] == json.loads(json.dumps(result.to_json()))["causes"]
+    assert [dict(cause) for cause in result.causes] == json.loads(json.dumps(result.to_json()))[
+        "causes"
+    ]
     assert result.causes[0]["id"] == TOKEN
 
 
@@ -159,7 +193,9 @@ def with_gradient(value):
 
 
 t = torch.tensor
-CONFIG = SimpleNamespace(config=SimpleNamespace(max_position_embeddings=4, type_vocab_size=1), named_modules=list)
+CONFIG = SimpleNamespace(
+    config=SimpleNamespace(max_position_embeddings=4, type_vocab_size=1), named_modules=list
+)
 SCOPE = {
     "embedding": SimpleNamespace(num_embeddings=4), "model": CONFIG, "max_new_tokens": 1, "ignore_index": -100,
     "ignore_label": -100, "num_classes": 3, "tensor": torch.zeros(2, 4), "dim": 1, "source": torch.zeros(4),
@@ -212,13 +248,21 @@ def test_the_view_gives_a_check_and_a_fix_for_each_cause():
         ("", f"{SITE}/deepspeed/runtime/engine.py", "deepspeed train.py"),
         ("", f"{SITE}/torch/nn/parallel/distributed.py", "torchrun train.py"),
         (torchrun_summary((0, 1)), f"{SITE}/deepspeed/runtime/engine.py", "torchrun train.py"),
-        ("The following values were not passed to `accelerate launch`\n", INNOCENT[0], "accelerate launch train.py"),
+        (
+            "The following values were not passed to `accelerate launch`\n",
+            INNOCENT[0],
+            "accelerate launch train.py",
+        ),
         (
             "[runner.py:618:main] cmd = /bin/python -u -m deepspeed.launcher.launch --master_port=1 run.py --lr 1\n",
             INNOCENT[0],
             "deepspeed run.py",
         ),
-        ("+ torchrun --nnodes 2 a.py\n", f"{SITE}/deepspeed/runtime/engine.py", "torchrun --nnodes 2 a.py"),
+        (
+            "+ torchrun --nnodes 2 a.py\n",
+            f"{SITE}/deepspeed/runtime/engine.py",
+            "torchrun --nnodes 2 a.py",
+        ),
     ],
 )
 def test_the_command_has_the_jobs_launcher(before, frame, command):
@@ -226,9 +270,15 @@ def test_the_command_has_the_jobs_launcher(before, frame, command):
     assert explain(log).capture_command == f"replay capture -- {command}"
 
 
-@pytest.mark.parametrize("starter", ["lightning/pytorch/strategies/ddp.py", "torch/multiprocessing/spawn.py"])
+@pytest.mark.parametrize(
+    "starter", ["lightning/pytorch/strategies/ddp.py", "torch/multiprocessing/spawn.py"]
+)
 def test_a_script_that_starts_its_own_ranks_needs_no_launcher(starter):
-    log = stack(SCRIPT, (f"{SITE}/{starter}", "f", "f()"), (f"{SITE}/torch/nn/parallel/distributed.py", "f", "f()"))
+    log = stack(
+        SCRIPT,
+        (f"{SITE}/{starter}", "f", "f()"),
+        (f"{SITE}/torch/nn/parallel/distributed.py", "f", "f()"),
+    )
     assert explain(log).capture_command == "replay capture -- python train.py"
 
 
@@ -243,21 +293,38 @@ def logged(tag, lead="Scheduler hit an exception: "):
 @pytest.mark.parametrize(
     ("log", "ranks"),
     [
-        ("[2026-03-02 08:14:09 TP0] Decode batch\n" + ASSERT + logged("TP2") + logged("TP5"), [2, 5]),
+        (
+            "[2026-03-02 08:14:09 TP0] Decode batch\n" + ASSERT + logged("TP2") + logged("TP5"),
+            [2, 5],
+        ),
         (logged("DP1 TP3 EP3"), [3]),
         (logged("TP1", "Exception in the worker:\n"), [1]),
         ("[2026-03-02 08:14:09 TP0] Decode batch\n" + traceback(), None),
         ("[2026-03-02 08:14:09 TP0] Decode batch " + ASSERT, None),
         (logged("TP1") + traceback(), [1]),
-        (logged("PP1 TP4") + "[rank12]:[E] watchdog: CUDA error: device-side assert triggered", [12]),
-        (traceback(prefix="(VllmWorker rank=3 pid=71) ERROR 08-30 01:28:29 [executor.py:611] "), [3]),
-        (traceback(prefix="(VllmWorker TP1 pid=71) ") + traceback(prefix="(EngineCore_DP0 pid=60) "), [1]),
+        (
+            logged("PP1 TP4") + "[rank12]:[E] watchdog: CUDA error: device-side assert triggered",
+            [12],
+        ),
+        (
+            traceback(prefix="(VllmWorker rank=3 pid=71) ERROR 08-30 01:28:29 [executor.py:611] "),
+            [3],
+        ),
+        (
+            traceback(prefix="(VllmWorker TP1 pid=71) ")
+            + traceback(prefix="(EngineCore_DP0 pid=60) "),
+            [1],
+        ),
         (traceback(prefix="(EngineCore_DP2 pid=60) "), [2]),
         (traceback(prefix="(VllmWorkerProcess pid=71) "), None),
         (traceback(prefix="[2026-03-02 08:14:09][ERROR][RANK 6] "), [6]),
         (traceback(prefix="[node_rank 1] "), None),
         ("[Rank 4] " + traceback(), [4]),
-        (traceback() + "mpirun noticed that process rank 7 with PID 0 on node n4 exited on signal 6 (Aborted).", [7]),
+        (
+            traceback()
+            + "mpirun noticed that process rank 7 with PID 0 on node n4 exited on signal 6 (Aborted).",
+            [7],
+        ),
     ],
 )
 def test_ranks_as_servers_print_them(log, ranks):
@@ -306,22 +373,37 @@ def test_the_cpu_twin_of_each_op_as_torch_raises_it(op, fault):
         fault()
     result = replay.explain(raised.value)
     assert (result.is_device_assert, result.failure, result.ops) == (False, "exception", [])
-    assert (result.cpu_twin.ops[0], result.blamed.file, result.traceback_misleading) == (op, __file__, False)
+    assert (result.cpu_twin.ops[0], result.blamed.file, result.traceback_misleading) == (
+        op,
+        __file__,
+        False,
+    )
     assert result.causes and HARDWARE not in [cause.id for cause in result.causes]
 
 
 def test_a_twin_gives_its_numbers():
     result = explain(
-        traceback("x.gather(1, y)", "RuntimeError: index -100 is out of bounds for dimension 1 with size 9")
+        traceback(
+            "x.gather(1, y)",
+            "RuntimeError: index -100 is out of bounds for dimension 1 with size 9",
+        )
     )
-    assert (result.cpu_twin.value, result.cpu_twin.bound, result.causes[0].id) == (-100, 9, "ignore-label-as-index")
-    assert "at least 4 classes" in explain("IndexError: Target 3 is out of bounds.").causes[0].evidence
+    assert (result.cpu_twin.value, result.cpu_twin.bound, result.causes[0].id) == (
+        -100,
+        9,
+        "ignore-label-as-index",
+    )
+    assert (
+        "at least 4 classes" in explain("IndexError: Target 3 is out of bounds.").causes[0].evidence
+    )
     assert "ignore_index" in explain("Target 255 is out of bounds.").causes[0].evidence
 
 
 def test_a_twins_frames_settle_the_table():
     assert causes(through("position_embeddings", TWIN)) == [LENGTH]
-    assert shown(through("position_embeddings", TWIN)).startswith("CPU TWIN OF A DEVICE-SIDE ASSERT: in embedding")
+    assert shown(through("position_embeddings", TWIN)).startswith(
+        "CPU TWIN OF A DEVICE-SIDE ASSERT: in embedding"
+    )
 
 
 @pytest.mark.parametrize("cuda_first", [True, False])
@@ -329,7 +411,11 @@ def test_a_twins_frames_settle_the_table():
 def test_a_twin_beside_the_cuda_log(line, cuda_first):
     runs = [line + traceback(), through("wpe", TWIN)]
     result = explain("".join(runs if cuda_first else runs[::-1]))
-    assert (result.is_device_assert, result.traceback_misleading, bool(result.ops)) == (True, True, bool(line))
+    assert (result.is_device_assert, result.traceback_misleading, bool(result.ops)) == (
+        True,
+        True,
+        bool(line),
+    )
     assert (result.blamed.file, result.cpu_twin.blamed.file) == ("train.py", MODELING)
     assert [cause.id for cause in result.causes] == [LENGTH, HARDWARE]
 
@@ -349,7 +435,10 @@ OUT_OF_BOUNDS = "IndexError: index 7 is out of bounds for dimension 0 with size 
         traceback("x = rows[i]", "IndexError: list index out of range"),
         traceback("x = rows[i]", "IndexError: index 7 is out of bounds for axis 0 with size 4"),
         traceback("x = rows[7]", OUT_OF_BOUNDS),
-        stack((f"{SITE}/torch/utils/data/_utils/fetch.py", "fetch", "self.dataset[i]"), error=OUT_OF_BOUNDS),
+        stack(
+            (f"{SITE}/torch/utils/data/_utils/fetch.py", "fetch", "self.dataset[i]"),
+            error=OUT_OF_BOUNDS,
+        ),
     ],
 )
 def test_errors_that_no_gpu_turns_into_an_assert(log):
@@ -357,25 +446,41 @@ def test_errors_that_no_gpu_turns_into_an_assert(log):
     assert (result.failure, result.cpu_twin, result.causes) == ("exception", None, [])
 
 
-TRAP = (
-    "Callback: Queue 0x7f aborting with error : HSA_STATUS_ERROR_EXCEPTION: An HSAIL operation resulted. code: 0x1016\n"
-)
+TRAP = "Callback: Queue 0x7f aborting with error : HSA_STATUS_ERROR_EXCEPTION: An HSAIL operation resulted. code: 0x1016\n"
 
 
 def test_rocms_trap_may_be_an_assert():
-    result = explain(TRAP + traceback(error="RuntimeError: HIP error: unspecified launch failure", prefix="[rank3]: "))
-    assert (result.is_device_assert, result.may_hide_assert, result.failure) == (False, True, "exception")
-    assert (result.ranks, result.blamed.file, "0x1016" in result.failure_line) == ([3], "train.py", True)
+    result = explain(
+        TRAP
+        + traceback(error="RuntimeError: HIP error: unspecified launch failure", prefix="[rank3]: ")
+    )
+    assert (result.is_device_assert, result.may_hide_assert, result.failure) == (
+        False,
+        True,
+        "exception",
+    )
+    assert (result.ranks, result.blamed.file, "0x1016" in result.failure_line) == (
+        [3],
+        "train.py",
+        True,
+    )
     assert "Other faults" in result.notes[0] and "amdgpu" in result.causes[-1].check
 
 
 def test_rocms_other_lines_settle_it():
-    assert explain("/a/Loss.hip:2: k: Device-side assertion `t < n_classes' failed.\n" + TRAP).ops == ["nll_loss"]
-    assert explain("Memory access fault by GPU node-2 on address 0x7f\n" + TRAP).failure == "illegal-access"
+    assert explain(
+        "/a/Loss.hip:2: k: Device-side assertion `t < n_classes' failed.\n" + TRAP
+    ).ops == ["nll_loss"]
+    assert (
+        explain("Memory access fault by GPU node-2 on address 0x7f\n" + TRAP).failure
+        == "illegal-access"
+    )
 
 
 @pytest.mark.parametrize("condition", ["", "input[0] != 0"])
-@pytest.mark.parametrize("op", ["index_copy", "scatter", "scatter_add", "scatter_reduce", "index_add"])
+@pytest.mark.parametrize(
+    "op", ["index_copy", "scatter", "scatter_add", "scatter_reduce", "index_add"]
+)
 def test_deterministic_ops_assert_as_index_put_does(op, condition):
     line = assert_line("TensorCompare.cu:112: _assert_async_cuda_kernel", condition)
     assert explain(line).ops[0] == "index_put" and op in explain(line).ops
@@ -387,8 +492,14 @@ def test_deterministic_ops_assert_as_index_put_does(op, condition):
 @pytest.mark.parametrize(
     ("condition", "cause"),
     [
-        (r'delta >=0 && "expected gemm dimension to be greater or equal 0\n"', usual_causes.OFFSETS),
-        (r'offset <= tensor_ShapeA[0] && "expected offset to be less than tensor size\n"', usual_causes.OFFSETS),
+        (
+            r'delta >=0 && "expected gemm dimension to be greater or equal 0\n"',
+            usual_causes.OFFSETS,
+        ),
+        (
+            r'offset <= tensor_ShapeA[0] && "expected offset to be less than tensor size\n"',
+            usual_causes.OFFSETS,
+        ),
         (
             r'delta % align == 0 && "expected input tensor dynamic dimension byte size to be non-negative multiple\n"',
             usual_causes.UNALIGNED_GROUP,
@@ -398,14 +509,35 @@ def test_deterministic_ops_assert_as_index_put_does(op, condition):
 def test_grouped_mm(condition, cause):
     line = assert_line("GroupMMCommon.cuh:64: prepare_grouped_gemm_data", condition)
     result = explain(line + traceback("out = F.grouped_mm(tokens, experts, offs=ends)"))
-    assert (result.ops[0], result.condition, result.traceback_misleading) == ("_grouped_mm", condition, False)
+    assert (result.ops[0], result.condition, result.traceback_misleading) == (
+        "_grouped_mm",
+        condition,
+        False,
+    )
     assert (result.causes[0], result.position.noun, result.position.values) == (cause, "group", [7])
 
 
 def test_the_released_keys_and_attributes_remain():
     released = [
-        *("is_device_assert", "ops", "traceback_misleading", "ranks", "ranks_from_launcher", "failure", "failure_line"),
-        *("may_hide_assert", "kernel", "condition", "assert_lines", "other_kernels", "bound", "position", "blamed"),
+        *(
+            "is_device_assert",
+            "ops",
+            "traceback_misleading",
+            "ranks",
+            "ranks_from_launcher",
+            "failure",
+            "failure_line",
+        ),
+        *(
+            "may_hide_assert",
+            "kernel",
+            "condition",
+            "assert_lines",
+            "other_kernels",
+            "bound",
+            "position",
+            "blamed",
+        ),
         *("causes", "xids", "in_notebook", "capture_command", "notes"),
     ]
     result = explain(ASSERT + traceback())

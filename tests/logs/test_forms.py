@@ -49,34 +49,52 @@ EVENTS = {
 EXPORTS = {
     "csv": table([("timestamp", "message"), *TIMED]),
     "csv, newest first": table([("@timestamp", "@message"), *TIMED[::-1]]),
-    "csv with a title and semicolons": "Job 12\n\n" + table([("Date", "Message"), *TIMED], delimiter=";"),
+    "csv with a title and semicolons": "Job 12\n\n"
+    + table([("Date", "Message"), *TIMED], delimiter=";"),
     "csv without a header": table(TIMED),
-    "csv with unknown columns": table([("when", "what", "stream"), *((*row, "a/b") for row in TIMED)]),
+    "csv with unknown columns": table(
+        [("when", "what", "stream"), *((*row, "a/b") for row in TIMED)]
+    ),
     "csv with one record": table([("time", "log", "host"), (1, PLAIN, "n1")]),
     "tsv": table([("time", "message"), *TIMED], delimiter="\t"),
     "json": json.dumps(EVENTS, indent=4),
     "json on one line": json.dumps(EVENTS),
     "json, cut short": json.dumps(EVENTS, indent=4)[:-30],
     "json, one page after another": json.dumps(EVENTS, indent=2) + '\n{\n  "events": []\n}\n',
-    "json array, a record a line": "[" + "\n,".join(json.dumps({"data": f"{line}\n"}) for line in LINES) + "\n]",
+    "json array, a record a line": "["
+    + "\n,".join(json.dumps({"data": f"{line}\n"}) for line in LINES)
+    + "\n]",
     "json array in a Markdown fence": f"```json\n{json.dumps(EVENTS['events'])}\n```",
     "json array of lines": json.dumps(LINES),
-    "json pairs, newest first": json.dumps({"result": [{"values": [[str(time), line] for time, line in TIMED[::-1]]}]}),
+    "json pairs, newest first": json.dumps(
+        {"result": [{"values": [[str(time), line] for time, line in TIMED[::-1]]}]}
+    ),
     "json fields and values": json.dumps(
-        [[{"field": "@message", "value": line}, {"field": "@ptr", "value": "Cl8KJg"}] for line in LINES]
+        [
+            [{"field": "@message", "value": line}, {"field": "@ptr", "value": "Cl8KJg"}]
+            for line in LINES
+        ]
     ),
     "json lines": json_lines({"labels": {"pod": "train-0"}, "line": line} for line in LINES),
-    "json lines, newest first": json_lines({"line": line, "ts": time} for time, line in TIMED[::-1]),
+    "json lines, newest first": json_lines(
+        {"line": line, "ts": time} for time, line in TIMED[::-1]
+    ),
     "json lines with unknown keys": json_lines(
         {"src": "a long name of a source", "evt": {"w": line}} for line in LINES
     ),
-    "json lines with trailing commas": json_lines({"log": line} for line in LINES).replace("}\n", ",},\n"),
-    "json lines after a prefix": json_lines(({"log": line} for line in LINES), "2026-03-01T10:00:00Z "),
+    "json lines with trailing commas": json_lines({"log": line} for line in LINES).replace(
+        "}\n", ",},\n"
+    ),
+    "json lines after a prefix": json_lines(
+        ({"log": line} for line in LINES), "2026-03-01T10:00:00Z "
+    ),
     "json with one record": json_lines([{"level": "ERROR", "fields": {"message": PLAIN}}]),
     "json settings, then text": json.dumps({"lr": 0.1, "data": "a.txt"}, indent=2) + "\n" + PLAIN,
     "a table of metrics, then text": "step,loss,text\n1,0.5,a\n" + PLAIN,
     "logfmt": "".join(f"ts={time} level=error msg={json.dumps(line)}\n" for time, line in TIMED),
-    "html": "<pre>" + "".join(f'<span class="l">{html.escape(line)}</span><br>' for line in LINES) + "</pre>",
+    "html": "<pre>"
+    + "".join(f'<span class="l">{html.escape(line)}</span><br>' for line in LINES)
+    + "</pre>",
     "zeros in front": "\0" * 100_000 + PLAIN,
     "repeated by Ray": "".join(f"{line} [repeated 3x across cluster]\n" for line in LINES),
 }
@@ -89,7 +107,11 @@ def test_exports(form):
 
 def test_the_plain_log_is_understood():
     result = explain(PLAIN)
-    assert (result.blamed.file, result.traceback_misleading, result.blamed.inside.line) == ("net.py", False, 11)
+    assert (result.blamed.file, result.traceback_misleading, result.blamed.inside.line) == (
+        "net.py",
+        False,
+        11,
+    )
 
 
 @pytest.mark.parametrize("form", ["json", "json array, a record a line"])
@@ -104,13 +126,18 @@ def test_records_keep_their_writers_apart():
     other = traceback("dist.barrier()", LOST_PEER).splitlines()
     records = []
     for at, line in enumerate(LINES):
-        records += [{"rank": 5, "msg": line}, *({"rank": 0, "msg": text} for text in other[at - 2 : at - 1])]
+        records += [
+            {"rank": 5, "msg": line},
+            *({"rank": 0, "msg": text} for text in other[at - 2 : at - 1]),
+        ]
     result = explain(json_lines(records))
     assert (result.ranks, result.blamed) == ([5], explain(PLAIN).blamed)
 
 
 def test_a_failure_in_any_field_counts():
-    assert explain(json.dumps({"state": {"reason": "OOMKilled"}}, indent=1)).failure == "out-of-memory"
+    assert (
+        explain(json.dumps({"state": {"reason": "OOMKilled"}}, indent=1)).failure == "out-of-memory"
+    )
 
 
 @pytest.mark.parametrize("format", ["gz", "bz2", "xz", "zst"])
@@ -142,7 +169,9 @@ PREFIXES = [
 
 def prefixed(prefix, lines):
     levels = ["INFO", "ERROR"] if "|" in prefix or ":trainer" in prefix else ["ERROR"]
-    return [prefix.format(n=n, level=levels[n % len(levels)]) + line for n, line in enumerate(lines, 5)]
+    return [
+        prefix.format(n=n, level=levels[n % len(levels)]) + line for n, line in enumerate(lines, 5)
+    ]
 
 
 @pytest.mark.parametrize("prefix", PREFIXES)
@@ -153,22 +182,36 @@ def test_prefixes_that_are_in_no_list(prefix):
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(
-    st.lists(st.sampled_from(["job", "{n}", "x{n}f", "[", "]", "|", " ", "-", "/", "@", "<", "="]), max_size=12),
+    st.lists(
+        st.sampled_from(["job", "{n}", "x{n}f", "[", "]", "|", " ", "-", "/", "@", "<", "="]),
+        max_size=12,
+    ),
     st.sampled_from(["", "[rank3]: "]),
 )
 def test_any_prefix(parts, rank):
-    result = explain("\n".join(prefixed("at " + " ".join(parts).replace("<", "<-") + " " + rank, LINES)))
+    result = explain(
+        "\n".join(prefixed("at " + " ".join(parts).replace("<", "<-") + " " + rank, LINES))
+    )
     assert (result.blamed, result.ranks) == (explain(PLAIN).blamed, [3] if rank else None)
 
 
 @pytest.mark.parametrize(
     ("prefix", "ranks"),
-    [("Mar 01 10:00:{n:02} box python[41#]: ", None), ("{n}.2s worker-#: ", None), ("10:00:{n:02} - rank # - ", [2])],
+    [
+        ("Mar 01 10:00:{n:02} box python[41#]: ", None),
+        ("{n}.2s worker-#: ", None),
+        ("10:00:{n:02} - rank # - ", [2]),
+    ],
 )
 def test_writers_are_told_apart_by_a_learned_prefix(prefix, ranks):
     ours = prefixed(prefix.replace("#", "2"), LINES[1:])
-    theirs = prefixed(prefix.replace("#", "1"), stack(*[("a.py", "f", "wait()")] * 3, error=LOST_PEER).splitlines())
-    result = explain(ASSERT + "".join(f"{one}\n{other}\n" for one, other in zip(ours, [*theirs, ""])))
+    theirs = prefixed(
+        prefix.replace("#", "1"),
+        stack(*[("a.py", "f", "wait()")] * 3, error=LOST_PEER).splitlines(),
+    )
+    result = explain(
+        ASSERT + "".join(f"{one}\n{other}\n" for one, other in zip(ours, [*theirs, ""]))
+    )
     assert (result.blamed, result.ranks) == (explain(PLAIN).blamed, ranks)
 
 
@@ -215,8 +258,12 @@ def draw(tmp_path_factory):
 
     def drawn(width, encoding="utf-8", **options):
         screen = io.TextIOWrapper(io.BytesIO(), encoding)
-        panel = Traceback.from_exception(RuntimeError, caught, caught.__traceback__.tb_next, width=width, **options)
-        Console(file=screen, width=width, color_system=None, legacy_windows=encoding == "ascii").print(panel)
+        panel = Traceback.from_exception(
+            RuntimeError, caught, caught.__traceback__.tb_next, width=width, **options
+        )
+        Console(
+            file=screen, width=width, color_system=None, legacy_windows=encoding == "ascii"
+        ).print(panel)
         screen.seek(0)
         return ASSERT + screen.read()
 
@@ -241,11 +288,23 @@ def test_rich_wraps_the_path_anywhere(draw):
 GARBLINGS = {
     **{
         encoding: lambda text, encoding=encoding: text.encode().decode(encoding, "replace")
-        for encoding in ("utf-8", "cp1252", "latin-1", "cp437", "cp1251", "mac-roman", "gbk", "shift-jis", "ascii")
+        for encoding in (
+            "utf-8",
+            "cp1252",
+            "latin-1",
+            "cp437",
+            "cp1251",
+            "mac-roman",
+            "gbk",
+            "shift-jis",
+            "ascii",
+        )
     },
     "question marks": lambda text: text.encode("ascii", "replace").decode(),
     "escapes": lambda text: text.encode("ascii", "backslashreplace").decode(),
-    "spaces collapsed": lambda text: "\n".join(" ".join(line.split()) for line in text.splitlines()),
+    "spaces collapsed": lambda text: "\n".join(
+        " ".join(line.split()) for line in text.splitlines()
+    ),
     "behind a rank": lambda text: "\n".join(f"[rank1]: {line}" for line in text.splitlines()),
     "behind an unknown prefix": lambda text: "\n".join(prefixed(PREFIXES[0], text.splitlines())),
 }
@@ -261,7 +320,11 @@ def test_rich_in_ascii_without_boxes_and_with_locals(draw):
     path, drawn = draw
     assert place_in(drawn(60, "ascii")) == the_lookup(path)
     assert place_in(drawn(250).encode("ascii", "ignore").decode()) == the_lookup(path)
-    assert place_in(drawn(60, show_locals=True)) == place_in(drawn(250, show_locals=True)) == the_lookup(path)
+    assert (
+        place_in(drawn(60, show_locals=True))
+        == place_in(drawn(250, show_locals=True))
+        == the_lookup(path)
+    )
 
 
 PYTEST = f"""\
@@ -296,7 +359,9 @@ FRAME = '  File "net.py", line 9, in forward\n    return hidden.sum().item()\n'
         f"{ASSERT}{FRAME}**{ERROR}**",
         f"{ASSERT}{FRAME} 12%|#  | 3/25 [00:01<00:09]{ERROR}",
         ASSERT + "Traceback (most recent call last):\n" + FRAME.replace("net.", "ne\nt.") + ERROR,
-        "".join(f"10:00:01\t{line}\tstream/i-0cb5\n" for line in (ASSERT + FRAME + ERROR).splitlines()),
+        "".join(
+            f"10:00:01\t{line}\tstream/i-0cb5\n" for line in (ASSERT + FRAME + ERROR).splitlines()
+        ),
         f"{ASSERT}File net.py:9, in f()\n----> 9 return hidden.sum().item()\n     10 except KeyError:\n\n{ERROR}",
         ASSERT + TORCHSCRIPT,
         f"{ASSERT}{FRAME}RuntimeError: \nCUDA error: device-side assert triggered (copy at Copy.cu:178)\n",
@@ -353,7 +418,9 @@ def test_binary_input_is_refused(name):
 
 @pytest.mark.parametrize("name", BINARIES)
 def test_a_job_may_print_anything_before_it_asserts(name):
-    assert explain_bytes(BINARIES[name].replace(b"BZh", b"bzh") + b"\n" + PLAIN.encode()).is_device_assert
+    assert explain_bytes(
+        BINARIES[name].replace(b"BZh", b"bzh") + b"\n" + PLAIN.encode()
+    ).is_device_assert
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "cp1251", "utf-16"])
@@ -377,12 +444,28 @@ def test_stdout_and_stderr_in_two_files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["run/attempt_0/{}/stderr.log", "train_rank{}.log", "1/rank.0{}/stderr", "77_{}_log.err"]
+    "name",
+    ["run/attempt_0/{}/stderr.log", "train_rank{}.log", "1/rank.0{}/stderr", "77_{}_log.err"],
 )
 def test_a_folder_with_a_log_for_each_rank(tmp_path, name):
     timeout = "[Rank 0] Watchdog caught collective operation timeout"
-    write(tmp_path, {name.format(0): timeout, name.format(1): PLAIN, name.format(2): "ok", name.format(3): ASSERT})
-    write(tmp_path, {"notes.md": assert_line("Loss.cu:1: k", "t < n_classes"), "weights": NOISE, ".git/x": ERROR})
+    write(
+        tmp_path,
+        {
+            name.format(0): timeout,
+            name.format(1): PLAIN,
+            name.format(2): "ok",
+            name.format(3): ASSERT,
+        },
+    )
+    write(
+        tmp_path,
+        {
+            "notes.md": assert_line("Loss.cu:1: k", "t < n_classes"),
+            "weights": NOISE,
+            ".git/x": ERROR,
+        },
+    )
     result = explain_paths([tmp_path, tmp_path / name.format(1)])
     assert (result.ranks, result.assert_lines, result.blamed) == ([1, 3], 2, explain(PLAIN).blamed)
     assert name.format(1) in result.notes[0]

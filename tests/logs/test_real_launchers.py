@@ -31,6 +31,11 @@ def test_torchruns_summary_and_log_folder(folder):
 
 
 def test_deepspeeds_own_lines(folder):
-    done = run(["deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "job.py", "--lr", "1"], folder)
+    done = run(
+        ["deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "job.py", "--lr", "1"], folder
+    )
     result = explain(done.stdout + done.stderr)
-    assert (result.is_device_assert, result.capture_command) == (True, "replay capture -- deepspeed job.py")
+    assert (result.is_device_assert, result.capture_command) == (
+        True,
+        "replay capture -- deepspeed job.py",
+    )

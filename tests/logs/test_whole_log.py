@@ -14,9 +14,21 @@ from click.testing import CliRunner
 import replay
 from replay.cli import main
 from replay.cuda.usual_causes import LENGTH
-from tests.logs.pieces import ASSERT, ERROR, INDEX_ASSERT, SITE, assert_line, explain, stack, traceback
+from tests.logs.pieces import (
+    ASSERT,
+    ERROR,
+    INDEX_ASSERT,
+    SITE,
+    assert_line,
+    explain,
+    stack,
+    traceback,
+)
 
-SAMPLES = [path.read_text(encoding="utf-8") for path in sorted((Path(__file__).parent / "samples").glob("*.log"))]
+SAMPLES = [
+    path.read_text(encoding="utf-8")
+    for path in sorted((Path(__file__).parent / "samples").glob("*.log"))
+]
 CHAIN = "\nDuring handling of the above exception, another exception occurred:\n\n"
 CLEANUP = stack(("fit.py", "teardown", "model.cpu()"))
 PANEL = [
@@ -32,23 +44,37 @@ PANEL = [
 
 def answer(log):
     found = explain(log)
-    return found.failure, found.ops, found.traceback_misleading, found.ranks, found.blamed, found.causes, found.position
+    return (
+        found.failure,
+        found.ops,
+        found.traceback_misleading,
+        found.ranks,
+        found.blamed,
+        found.causes,
+        found.position,
+    )
 
 
 def as_csv(lines, time):
     table = io.StringIO()
-    csv.writer(table).writerows([("time", "message"), *[(time(n), line) for n, line in enumerate(lines)][::-1]])
+    csv.writer(table).writerows(
+        [("time", "message"), *[(time(n), line) for n, line in enumerate(lines)][::-1]]
+    )
     return table.getvalue()
 
 
 def as_json_lines(lines, time):
-    return "".join(json.dumps({"ts": time(n), "log": line}) + "\n" for n, line in list(enumerate(lines))[::-1])
+    return "".join(
+        json.dumps({"ts": time(n), "log": line}) + "\n" for n, line in list(enumerate(lines))[::-1]
+    )
 
 
 FORMS = {
     "tac": lambda lines: "\n".join(lines[::-1]),
     "one time for all": lambda lines: as_csv(lines, lambda n: "2026-03-02 10:00:00"),
-    "a viewer's own times": lambda lines: as_json_lines(lines, lambda n: f"Mar 2, 2026 @ 10:00:00.{n:03}"),
+    "a viewer's own times": lambda lines: as_json_lines(
+        lines, lambda n: f"Mar 2, 2026 @ 10:00:00.{n:03}"
+    ),
     "coarse times": lambda lines: as_json_lines(lines, lambda n: 1772445600 + n // 4),
     "grep -n": lambda lines: "\n".join(f"{n}:{line}" for n, line in enumerate(lines, 95)),
     "grep -n -C": lambda lines: "--\n".join(
@@ -70,16 +96,25 @@ def test_newest_first_and_numbered_logs_give_the_plain_answer(form):
             assert answer(FORMS[form](log.rstrip("\n").split("\n"))) == answer(log), log[:200]
 
 
-@pytest.mark.parametrize("save", [as_csv, as_json_lines, lambda lines, time: "\n".join(lines[::-1])])
+@pytest.mark.parametrize(
+    "save", [as_csv, as_json_lines, lambda lines, time: "\n".join(lines[::-1])]
+)
 def test_a_long_export_is_turned_round_as_a_whole(save):
-    log = ASSERT + traceback("x = self.wte(ids)") + "step done, and a good many more words\n" * 25_000
+    log = (
+        ASSERT + traceback("x = self.wte(ids)") + "step done, and a good many more words\n" * 25_000
+    )
     log += INDEX_ASSERT + traceback()
     assert answer(save(log.splitlines(), lambda n: 1772445600 + n)) == answer(log)
 
 
 def test_task_labels_and_times_are_no_line_numbers():
     assert explain(f"1: {ASSERT}3: {ASSERT}").ranks == [1, 3]
-    assert explain("".join(f"10:02:1{n} {line}\n" for n, line in enumerate(traceback().splitlines()))).blamed.line == 9
+    assert (
+        explain(
+            "".join(f"10:02:1{n} {line}\n" for n, line in enumerate(traceback().splitlines()))
+        ).blamed.line
+        == 9
+    )
 
 
 @pytest.mark.parametrize("prefix", ["", "[rank1]: ", "box7 job[12]: "])
@@ -105,13 +140,20 @@ def test_a_traceback_without_its_top_counts_before_the_one_chained_to_it(top, pr
 def test_a_chained_traceback_never_stands_in_for_the_first():
     found = explain(ASSERT + ERROR + CHAIN + CLEANUP + CHAIN + CLEANUP)
     assert found.blamed is None and "first traceback is cut off" in found.notes[0]
-    found = explain(traceback(error="KeyError: 'text'") + CHAIN + traceback(error="OSError: closed"))
+    found = explain(
+        traceback(error="KeyError: 'text'") + CHAIN + traceback(error="OSError: closed")
+    )
     assert found.failure_line == "KeyError: 'text'"
 
 
 @pytest.mark.parametrize(
     ("function", "grows"),
-    [("_generate", True), ("generate_reply", True), ("greedy_decode", True), ("generate_anchors", False)],
+    [
+        ("_generate", True),
+        ("generate_reply", True),
+        ("greedy_decode", True),
+        ("generate_anchors", False),
+    ],
 )
 def test_generation_in_the_users_own_function_suggests_length(function, grows):
     found = explain(stack(("agent.py", function, "x = step(x).item()")))
@@ -137,18 +179,37 @@ def test_a_metric_that_turned_nan_and_stayed_so_is_evidence(before, name):
 
 
 def test_an_inference_server_has_no_labels_unless_a_trainer_runs_it():
-    engine = (f"{SITE}/vllm/v1/worker/gpu_model_runner.py", "execute_model", "ids = sampled.tolist()")
+    engine = (
+        f"{SITE}/vllm/v1/worker/gpu_model_runner.py",
+        "execute_model",
+        "ids = sampled.tolist()",
+    )
     assert not [cause for cause in explain(stack(engine)).causes if "label" in cause.id]
-    trainer = (f"{SITE}/trl/trainer/grpo_trainer.py", "training_step", "out = self.llm.chat(prompts)")
+    trainer = (
+        f"{SITE}/trl/trainer/grpo_trainer.py",
+        "training_step",
+        "out = self.llm.chat(prompts)",
+    )
     assert [cause for cause in explain(stack(trainer, engine)).causes if "label" in cause.id]
-    at_the_loss = assert_line("Loss.cu:250: nll_loss_forward_reduce_cuda_kernel_2d", "t >= 0 && t < n_classes")
+    at_the_loss = assert_line(
+        "Loss.cu:250: nll_loss_forward_reduce_cuda_kernel_2d", "t >= 0 && t < n_classes"
+    )
     assert explain(at_the_loss + stack(engine)).causes[0].id == "label-outside-classes"
 
 
-@pytest.mark.parametrize(("name", "longest"), [("Roberta", 512), ("Bert", 514), ("MPNet", 512), ("GPT2", 514)])
+@pytest.mark.parametrize(
+    ("name", "longest"), [("Roberta", 512), ("Bert", 514), ("MPNet", 512), ("GPT2", 514)]
+)
 def test_the_length_check_fails_exactly_where_the_model_does(name, longest):
-    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 514}
-    model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(vocab_size=8, **sizes))
+    sizes = {
+        "hidden_size": 4,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "max_position_embeddings": 514,
+    }
+    model = getattr(transformers, f"{name}Model")(
+        getattr(transformers, f"{name}Config")(vocab_size=8, **sizes)
+    )
     fits, too_long = (torch.full((1, length), 5) for length in (longest, longest + 1))
     model(fits)
     exec(LENGTH.check, {"model": model, "max_new_tokens": 0, "input_ids": fits})
@@ -175,8 +236,13 @@ SECRET = "Zq81xLm4Tt09bbKe77"
 )
 def test_no_secret_is_reprinted(log):
     found = replay.explain(log.encode())
-    shown = [CliRunner().invoke(main, ["explain", "-", *flags], input=log).output for flags in ([], ["--json"])]
-    assert found.failure and not any(SECRET[-8:] in text for text in (*shown, repr(found), found._repr_html_()))
+    shown = [
+        CliRunner().invoke(main, ["explain", "-", *flags], input=log).output
+        for flags in ([], ["--json"])
+    ]
+    assert found.failure and not any(
+        SECRET[-8:] in text for text in (*shown, repr(found), found._repr_html_())
+    )
     if "--lr" in log:
         assert shlex.split(found.capture_command)[-4:] == ["--api-key", "<redacted>", "--lr", "3"]
         assert "'<redacted>'" in found.capture_command

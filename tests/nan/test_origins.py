@@ -19,7 +19,11 @@ def run_of(name, *marks):
 
 @pytest.fixture(
     scope="module",
-    params=[run_of("host"), run_of("device", pytest.mark.gpu), run_of("no-sync", pytest.mark.gpu, pytest.mark.slow)],
+    params=[
+        run_of("host"),
+        run_of("device", pytest.mark.gpu),
+        run_of("no-sync", pytest.mark.gpu, pytest.mark.slow),
+    ],
 )
 def scenes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
@@ -54,7 +58,11 @@ def is_only_a_batch(origin, mode):
 @pytest.mark.parametrize("name", ORIGINS)
 def test_the_origin_is_named_after_one_warning(scenes, investigate, name):
     folder, results, mode = scenes
-    assert results[name]["said"].count("replay: ") == results[name]["said"].count("replay: warning") == 1
+    assert (
+        results[name]["said"].count("replay: ")
+        == results[name]["said"].count("replay: warning")
+        == 1
+    )
     report = investigate(folder / name).report()
     origin = report["nan_origin"]
     stage, step, module, narrowed, lasted, samples = ORIGINS[name]
@@ -67,14 +75,18 @@ def test_the_origin_is_named_after_one_warning(scenes, investigate, name):
 @pytest.mark.parametrize("name", ["reentrant", "recomputed"])
 def test_under_checkpointing_it_is_exact_or_said_to_be_narrowed(scenes, investigate, name):
     origin = investigate(scenes[0] / name).report()["nan_origin"]
-    is_placed = picked(origin, "module narrowed") in [("block.0", False), ("block", True)] and rows(origin) == [21]
+    is_placed = picked(origin, "module narrowed") in [("block.0", False), ("block", True)] and rows(
+        origin
+    ) == [21]
     assert origin["step"] == 5 and (is_placed or is_only_a_batch(origin, scenes[2]))
 
 
 def test_a_nan_from_outside_the_graph_was_not_born_in_the_op_that_saved_it(scenes, investigate):
     origin = investigate(scenes[0] / "came-in").report()["nan_origin"]
     assert picked(origin, "step op module") == (5, None, None) and "exp" not in origin["summary"]
-    assert scenes[2] == "no-sync" or ("came into the graph" in origin["summary"] and rows(origin) == [22])
+    assert scenes[2] == "no-sync" or (
+        "came into the graph" in origin["summary"] and rows(origin) == [22]
+    )
 
 
 def test_a_nan_after_growing_losses_is_divergence(scenes, investigate):

@@ -41,7 +41,9 @@ def job(folder, body):
 
 
 def files_in(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
 
 
 def test_a_launch_is_cancelled_with_its_script_and_none_of_its_handlers_runs(tmp_path):
@@ -65,13 +67,23 @@ def test_a_launch_is_cancelled_with_its_script_and_none_of_its_handlers_runs(tmp
             open("finally", "w")
         """,
     )
-    script(tmp_path, "trap 'touch trapped' EXIT TERM\npython train.py\ntouch next-line\n", "launch.sh")
+    script(
+        tmp_path, "trap 'touch trapped' EXIT TERM\npython train.py\ntouch next-line\n", "launch.sh"
+    )
     before = files_in(tmp_path)
     report = preflight(["bash", "launch.sh"], tmp_path)
     assert files_in(tmp_path) == before and not (tmp_path / "preflight_dir").exists()
-    assert (report["verdict"], report["checked"], report["kept"]) == ("clean", ["embedding", "nll_loss"], [])
+    assert (report["verdict"], report["checked"], report["kept"]) == (
+        "clean",
+        ["embedding", "nll_loss"],
+        [],
+    )
     counts = [picked(count, "phase batches samples ran complete") for count in report["loaders"]]
-    assert counts == [("train", 100, 400, 3, True), ("eval", 5, 20, 5, True), (None, 10, 40, 0, True)]
+    assert counts == [
+        ("train", 100, 400, 3, True),
+        ("eval", 5, 20, 5, True),
+        (None, 10, 40, 0, True),
+    ]
     assert all(count["name"] in report["summary"] for count in report["loaders"])
     assert "later epochs" in " ".join(note["what"] for note in report["not_checked"])
     assert "evaluated 20" in report["output"] and report["output"].count("trained") == 3
@@ -83,7 +95,10 @@ def test_what_the_job_deletes_or_overwrites_is_kept_and_named(tmp_path):
     work, elsewhere = tmp_path / "work", tmp_path / "elsewhere"
     near = ["by-shell/model.pt", "redirected.log", "native.parquet"]
     far = ["tree/deep/model.pt", "opened.csv", "replaced.json", "saved.pt", "weights.safetensors"]
-    for path in [*(work / name for name in [*near, "untouched"]), *(elsewhere / name for name in far)]:
+    for path in [
+        *(work / name for name in [*near, "untouched"]),
+        *(elsewhere / name for name in far),
+    ]:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"the old {path.name}")
     body = """
@@ -138,8 +153,14 @@ def test_a_substituted_value_reaches_no_file(tmp_path):
             loss.backward()
     """
     done = run(["replay", "preflight", *job(tmp_path, body)], tmp_path)
-    assert done.returncode == 1 and done.stdout.startswith("WILL ASSERT") and "dataset row 333" in done.stdout
-    assert (tmp_path / "log").read_text() == "0\n" and (tmp_path / "cache").read_bytes()[4:] == bytes(396)
+    assert (
+        done.returncode == 1
+        and done.stdout.startswith("WILL ASSERT")
+        and "dataset row 333" in done.stdout
+    )
+    assert (tmp_path / "log").read_text() == "0\n" and (tmp_path / "cache").read_bytes()[
+        4:
+    ] == bytes(396)
 
 
 def test_a_job_without_a_loader_leaves_a_capture_to_scan_against(tmp_path):
@@ -153,7 +174,9 @@ def test_a_job_without_a_loader_leaves_a_capture_to_scan_against(tmp_path):
     ids[77, 1] = 50
     np.save(tmp_path / "my ids.npy", ids)
     report = preflight(job(tmp_path, body), tmp_path)
-    assert report["verdict"] == "inconclusive" and "do not come from a DataLoader" in report["summary"]
+    assert (
+        report["verdict"] == "inconclusive" and "do not come from a DataLoader" in report["summary"]
+    )
     scanned = run([*shlex.split(report["scan_command"]), "--json"], tmp_path)
     assert [sample["dataset_index"] for sample in json.loads(scanned.stdout)["samples"]] == [77]
 
@@ -166,7 +189,10 @@ def test_a_job_that_never_trains_ends_too(tmp_path):
             time.sleep(0.1)
     """
     report = preflight(job(tmp_path, body), tmp_path)
-    assert report["verdict"] == "clean" and 0 < report["loaders"][0]["ran"] < 300 < report["loaders"][0]["batches"]
+    assert (
+        report["verdict"] == "clean"
+        and 0 < report["loaders"][0]["ran"] < 300 < report["loaders"][0]["batches"]
+    )
 
 
 @pytest.mark.slow
@@ -187,7 +213,15 @@ def test_a_length_that_nobody_could_wait_for_gets_the_default_cap(tmp_path):
 def test_an_interpreter_that_has_only_torch(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
     (site,) = (tmp_path / "other").glob("lib/*/site-packages")
-    for pattern in ("torch", "torchgen", "torch-*", "typing_extensions.py", "sympy", "mpmath", "nvidia"):
+    for pattern in (
+        "torch",
+        "torchgen",
+        "torch-*",
+        "typing_extensions.py",
+        "sympy",
+        "mpmath",
+        "nvidia",
+    ):
         for path in Path(sysconfig.get_path("purelib")).glob(pattern):
             (site / path.name).symlink_to(path)
     _, train = job(tmp_path, "for batch in loader(400, bad=[200, 333]): step(batch)")
@@ -221,7 +255,10 @@ def test_a_model_that_raises_on_some_batch_is_not_clean(tmp_path):
             model(ids).sum().backward()
     """
     report = preflight(job(tmp_path, body), tmp_path)
-    assert report["verdict"] == "inconclusive" and "will raise ValueError: sequence too long" in report["summary"]
+    assert (
+        report["verdict"] == "inconclusive"
+        and "will raise ValueError: sequence too long" in report["summary"]
+    )
 
 
 ENDLESS = """
@@ -239,18 +276,27 @@ ENDLESS = """
 
 def test_an_endless_loader_stops_and_says_so(tmp_path):
     report = preflight(job(tmp_path, ENDLESS), tmp_path, "--max-batches", "200")
-    assert report["verdict"] == "inconclusive" and "stopped at 200 batches by --max-batches" in report["summary"]
+    assert (
+        report["verdict"] == "inconclusive"
+        and "stopped at 200 batches by --max-batches" in report["summary"]
+    )
 
 
 @pytest.mark.slow
 def test_ctrl_c_prints_what_was_found(tmp_path):
-    process = start(["replay", "preflight", "--max-batches", 10**9, *job(tmp_path, ENDLESS)], tmp_path)
+    process = start(
+        ["replay", "preflight", "--max-batches", 10**9, *job(tmp_path, ENDLESS)], tmp_path
+    )
     while not (tmp_path / "far").exists():
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.1)
     os.killpg(process.pid, signal.SIGINT)
     done = finish(process)
-    assert done.returncode == 1 and "position 1001 of the stream" in done.stdout and "interrupted" in done.stdout
+    assert (
+        done.returncode == 1
+        and "position 1001 of the stream" in done.stdout
+        and "interrupted" in done.stdout
+    )
     assert "Traceback" not in done.stderr
 
 
@@ -261,7 +307,10 @@ def test_ctrl_c_prints_what_was_found(tmp_path):
         ("for batch in loader(400): step(batch); 1 / 0", "the job raised ZeroDivisionError"),
         ("for batch in loader(400): step(batch); sys.exit(1)", "ended by itself"),
         ("for batch in loader(400): step(batch); os._exit(1)", "the job failed"),
-        ("unread = loader(40, bad=9)\nfor batch in loader(400): step(batch)", "dataset row 9 would fail"),
+        (
+            "unread = loader(40, bad=9)\nfor batch in loader(400): step(batch)",
+            "dataset row 9 would fail",
+        ),
         ("print('no model')", "no process was seen to call"),
         (
             "def collate(samples):\n"
@@ -274,10 +323,17 @@ def test_ctrl_c_prints_what_was_found(tmp_path):
 )
 def test_what_cannot_be_cleared(tmp_path, body, says):
     report = preflight(job(tmp_path, body), tmp_path)
-    assert report["verdict"] == "inconclusive" and says in open_questions(report)[0] and not rows(report)
+    assert (
+        report["verdict"] == "inconclusive"
+        and says in open_questions(report)[0]
+        and not rows(report)
+    )
 
 
 def test_a_command_that_does_not_exist(tmp_path):
     done = run(["replay", "preflight", "no-such-command"], tmp_path)
     assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
-    assert done.stderr.startswith("replay: cannot run no-such-command") and done.stderr.count("\n") == 1
+    assert (
+        done.stderr.startswith("replay: cannot run no-such-command")
+        and done.stderr.count("\n") == 1
+    )

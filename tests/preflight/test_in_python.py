@@ -28,10 +28,16 @@ def one_replay_process(private_home):
 class Tagger(nn.Module):
     def __init__(self, words=50):
         super().__init__()
-        self.words, self.places, self.head = nn.Embedding(words, 8), nn.Embedding(16, 8), nn.Linear(8, 3)
+        self.words, self.places, self.head = (
+            nn.Embedding(words, 8),
+            nn.Embedding(16, 8),
+            nn.Linear(8, 3),
+        )
 
     def forward(self, ids):
-        return self.head((self.words(ids) + self.places(torch.arange(ids.shape[1], device=ids.device))).mean(1))
+        return self.head(
+            (self.words(ids) + self.places(torch.arange(ids.shape[1], device=ids.device))).mean(1)
+        )
 
 
 def pad(samples):
@@ -60,14 +66,22 @@ def test_every_sample_of_every_fault_is_named(workers):
     data[90] = (torch.ones(30, dtype=torch.long), 0)
     data[150] = (data[150][0], 3)
     data[199][0][0] = 57
-    result = replay.preflight(Tagger(), DataLoader(data, 4, collate_fn=pad, num_workers=workers), step=loss_of)
+    result = replay.preflight(
+        Tagger(), DataLoader(data, 4, collate_fn=pad, num_workers=workers), step=loss_of
+    )
     assert (result.verdict, rows(result)) == ("will-assert", [41, 42, 90, 150, 199])
     fault = result.first.fault
     assert (fault.step, fault.module, fault.value, fault.bound) == (10, "words", 50, 50)
     assert [sample.dataset_index for sample in result.first.samples] == [41]
-    assert "58" in " ".join(result.first.cause.fixes)  # the table must fit the largest id, not the first
+    assert "58" in " ".join(
+        result.first.cause.fixes
+    )  # the table must fit the largest id, not the first
     assert result.first.cause.remedies[0].proof in ("passed", "second-fault")
-    assert {(fault.module, fault.highest) for fault in result.faults} == {("words", 57), ("places", 29), (None, 3)}
+    assert {(fault.module, fault.highest) for fault in result.faults} == {
+        ("words", 57),
+        ("places", 29),
+        (None, 3),
+    }
     assert "WILL ASSERT" in result._repr_html_() and "dataset row 199" in repr(result)
 
 
@@ -75,7 +89,11 @@ def test_clean_says_what_it_covered_and_leaves_the_generators_alone():
     model, state = Tagger().to("meta"), torch.get_rng_state()
     result = replay.preflight(model, DataLoader(sentences(), 8, shuffle=True, collate_fn=pad))
     assert result.verdict == "clean" and result.first is None and result.checked == ["embedding"]
-    assert (result.loaders[0].batches, result.loaders[0].samples, result.loaders[0].complete) == (25, 200, True)
+    assert (result.loaders[0].batches, result.loaders[0].samples, result.loaders[0].complete) == (
+        25,
+        200,
+        True,
+    )
     assert "loss" in result.not_checked[0].what
     assert torch.equal(state, torch.get_rng_state())
 
@@ -110,7 +128,10 @@ def test_an_endless_loader_stops_and_says_so():
     loader = DataLoader(Endless(), 4)
     stopped = replay.preflight(Tagger(), loader, max_batches=5)
     assert stopped.verdict == "inconclusive" and "stopped at 5 batches" in stopped.summary
-    assert [sample.stream_position for sample in replay.preflight(Tagger(), loader, max_batches=20).samples] == [33]
+    assert [
+        sample.stream_position
+        for sample in replay.preflight(Tagger(), loader, max_batches=20).samples
+    ] == [33]
 
 
 def test_an_interrupt_keeps_what_was_found():
@@ -119,17 +140,27 @@ def test_an_interrupt_keeps_what_was_found():
         raise KeyboardInterrupt
 
     result = replay.preflight(Tagger(), batches())
-    assert result.verdict == "will-assert" and [sample.batch_row for sample in result.samples] == [1]
+    assert result.verdict == "will-assert" and [sample.batch_row for sample in result.samples] == [
+        1
+    ]
     assert "interrupted" in result.not_checked[0].what
 
 
 def test_a_transformers_model_on_meta_gets_its_position_ids_back():
     from transformers import BertConfig, BertForSequenceClassification
 
-    config = BertConfig(vocab_size=60, hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2)
+    config = BertConfig(
+        vocab_size=60,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
     with torch.device("meta"):
         model = BertForSequenceClassification(config)
-    data = [{"input_ids": torch.arange(12) + n % 5, "labels": n % 2, "note": "text"} for n in range(40)]
+    data = [
+        {"input_ids": torch.arange(12) + n % 5, "labels": n % 2, "note": "text"} for n in range(40)
+    ]
     assert replay.preflight(model, DataLoader(data, 8)).verdict == "clean"
     data[29]["labels"] = 2
     result = replay.preflight(model, DataLoader(data, 8))

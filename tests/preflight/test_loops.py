@@ -12,7 +12,9 @@ pytestmark = pytest.mark.gpu
 
 def report_of(loop, folder):
     shutil.copy(JOBS / "many_loops.py", folder)
-    return preflight(["python", *DEVICE_RUNNER, "many_loops.py", loop], folder, env=DEVICE_ENVIRONMENT)
+    return preflight(
+        ["python", *DEVICE_RUNNER, "many_loops.py", loop], folder, env=DEVICE_ENVIRONMENT
+    )
 
 
 def slow(*values):
@@ -23,9 +25,20 @@ def test_a_fault_in_the_first_step_is_reported_and_not_suffered(tmp_path):
     report = report_of("shifted", tmp_path)
     first = report["first"]
     assert picked(first["fault"], "step module value bound") == (0, "places", 16, 16)
-    assert [sample["dataset_index"] for sample in first["samples"]] == [1] and rows(report) == [1, 71, 100]
-    assert "device-side assert triggered" not in report["output"] and "Traceback" not in report["output"]
-    assert diagnose(tmp_path, "preflight_dir")["cause"]["id"] == first["cause"]["id"] == "sequence-too-long"
+    assert [sample["dataset_index"] for sample in first["samples"]] == [1] and rows(report) == [
+        1,
+        71,
+        100,
+    ]
+    assert (
+        "device-side assert triggered" not in report["output"]
+        and "Traceback" not in report["output"]
+    )
+    assert (
+        diagnose(tmp_path, "preflight_dir")["cause"]["id"]
+        == first["cause"]["id"]
+        == "sequence-too-long"
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,12 +66,20 @@ def test_offenders(loop, offenders, tmp_path):
 @pytest.mark.slow
 def test_a_job_that_only_evaluates_runs_for_real_up_to_its_fault(tmp_path):
     report = report_of("evaluated", tmp_path)
-    assert rows(report) == [99, 110] and picked(report["loaders"][0], "phase ran complete") == ("eval", 25, True)
+    assert rows(report) == [99, 110] and picked(report["loaders"][0], "phase ran complete") == (
+        "eval",
+        25,
+        True,
+    )
 
 
 @pytest.mark.parametrize(
     ("loop", "says"),
-    [slow("from_text", "own Python code"), slow("counted", "changes from step"), slow("skipped_in_python", "unlike")],
+    [
+        slow("from_text", "own Python code"),
+        slow("counted", "changes from step"),
+        slow("skipped_in_python", "unlike"),
+    ],
 )
 def test_what_python_computes_stays_open(loop, says, tmp_path):
     report = report_of(loop, tmp_path)
@@ -88,7 +109,9 @@ FLEX = """
 
 @pytest.mark.slow
 def test_flex_attention_is_still_compiled(tmp_path):
-    report = preflight(["python", *DEVICE_RUNNER, script(tmp_path, FLEX)], tmp_path, env=DEVICE_ENVIRONMENT)
+    report = preflight(
+        ["python", *DEVICE_RUNNER, script(tmp_path, FLEX)], tmp_path, env=DEVICE_ENVIRONMENT
+    )
     assert report["verdict"] == "clean", (report["summary"], report["output"])
     assert "flex_attention" in report["output"].partition("compiled")[2]
 
@@ -96,4 +119,8 @@ def test_flex_attention_is_still_compiled(tmp_path):
 @pytest.mark.slow
 def test_a_step_that_takes_two_loaders(tmp_path):
     report = report_of("zipped", tmp_path)
-    assert (report["verdict"], rows(report), open_questions(report)) == ("will-assert", [50, 90], [])
+    assert (report["verdict"], rows(report), open_questions(report)) == (
+        "will-assert",
+        [50, 90],
+        [],
+    )

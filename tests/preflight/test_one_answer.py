@@ -47,9 +47,15 @@ def test_all_four_agree(tmp_path, monkeypatch):
     diagnosed, first = crash.diagnose().to_dict(), foreseen["first"]
 
     where = "step module op value bound"
-    assert picked(first["fault"], where) == picked(diagnosed["fault"], where) == (7, "words", "embedding", 53, 50)
+    assert (
+        picked(first["fault"], where)
+        == picked(diagnosed["fault"], where)
+        == (7, "words", "embedding", 53, 50)
+    )
     assert first["cause"]["id"] == diagnosed["cause"]["id"]
-    assert [[sample["dataset_index"] for sample in report["samples"]] for report in (first, diagnosed)] == [[29], [29]]
+    assert [
+        [sample["dataset_index"] for sample in report["samples"]] for report in (first, diagnosed)
+    ] == [[29], [29]]
     assert rows(foreseen) == list(crash.scan(job["loader"]()).dataset_index) == [29, 70]
     assert list(crash.scan("ids.npy").dataset_index) == [29, 70]
     for words, passes in ((53, False), (54, True)):

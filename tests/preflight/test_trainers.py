@@ -20,7 +20,9 @@ def test_cases(name, tmp_path):
     case = json.loads((tmp_path / "case.json").read_text())
     expected, report = case["expect"], preflight(case["launch"], tmp_path)
     first = report["first"]
-    assert rows(report) == expected.pop("all_rows") and first["cause"]["id"] == expected.pop("cause")
+    assert rows(report) == expected.pop("all_rows") and first["cause"]["id"] == expected.pop(
+        "cause"
+    )
     named = [sample["dataset_index"] for sample in first["samples"]]
     assert named == expected.pop("rows", named) and first["fault"].items() >= expected.items()
     assert preflight([*case["launch"], "--fixed"], tmp_path)["verdict"] == "clean"
@@ -56,8 +58,14 @@ def test_trainer_steps_are_counted_as_the_job_would(tmp_path):
     report = preflight(["python", script(tmp_path, TRAINER)], tmp_path)
     assert rows(report) == [500]  # the bad labels lie past max_steps
     assert picked(report["samples"][0], "file line") == ("train.jsonl", 501)
-    assert picked(report["first"]["fault"], "step global_step") == (125 + 3 * 10, 63)  # after three evaluations
-    assert [picked(count, "phase batches") for count in report["loaders"]] == [("train", 200), ("eval", 10)]
+    assert picked(report["first"]["fault"], "step global_step") == (
+        125 + 3 * 10,
+        63,
+    )  # after three evaluations
+    assert [picked(count, "phase batches") for count in report["loaders"]] == [
+        ("train", 200),
+        ("eval", 10),
+    ]
     assert [count["ran"] for count in report["loaders"]] == [3, 0]
     assert not list(tmp_path.glob("out/*")) and not (tmp_path / "final").exists()
 
@@ -90,8 +98,14 @@ LIGHTNING = """
 
 
 def test_lightning_validates_without_waiting_for_its_epoch(tmp_path):
-    report = preflight(["python", script(tmp_path, LIGHTNING)], tmp_path, env={"MASTER_PORT": str(free_port())})
-    assert rows(report) == [171] and picked(report["first"]["fault"], "rank phase op") == (1, "eval", "nll_loss")
+    report = preflight(
+        ["python", script(tmp_path, LIGHTNING)], tmp_path, env={"MASTER_PORT": str(free_port())}
+    )
+    assert rows(report) == [171] and picked(report["first"]["fault"], "rank phase op") == (
+        1,
+        "eval",
+        "nll_loss",
+    )
     assert [picked(count, "phase samples complete") for count in report["loaders"]] == [
         ("train", 800, True),
         ("eval", 200, True),
@@ -108,7 +122,13 @@ LAUNCHES = {
         *(JOB, "zero3", "--long"),
     ],
     "accelerate": lambda port: [
-        *("accelerate", "launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={port}"),
+        *(
+            "accelerate",
+            "launch",
+            "--multi_gpu",
+            "--num_processes=2",
+            f"--main_process_port={port}",
+        ),
         *(JOB, "ddp", "--long"),
     ],
     "spawn": lambda port: ["python", JOB, "ddp", "--spawn", "--long"],
@@ -144,7 +164,9 @@ STREAM = """
 
 def test_a_stream_that_rank_0_dispatches(tmp_path):
     report = preflight([*TORCHRUN, script(tmp_path, STREAM)], tmp_path)
-    assert [picked(sample, "stream_position rank step") for sample in report["samples"]] == [(301, 1, 37)]
+    assert [picked(sample, "stream_position rank step") for sample in report["samples"]] == [
+        (301, 1, 37)
+    ]
     assert picked(report["first"]["fault"], "rank step") == (1, 37) and open_questions(report) == []
     assert picked(report["loaders"][0], "batches ran complete") == (100, 6, True)
 
@@ -254,7 +276,12 @@ WHOLE_JOBS = {
 @pytest.mark.parametrize("name", WHOLE_JOBS)
 def test_a_run_after_its_preflight_gives_what_it_gives_alone(name, tmp_path):
     def command():
-        ranks = ["deepspeed", "--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+        ranks = [
+            "deepspeed",
+            "--num_gpus=2",
+            "--master_addr=127.0.0.1",
+            f"--master_port={free_port()}",
+        ]
         return [*(ranks if name == "deepspeed" else ["python"]), "train.py"]
 
     results = []
@@ -264,7 +291,9 @@ def test_a_run_after_its_preflight_gives_what_it_gives_alone(name, tmp_path):
         if folder.name == "after":
             report = preflight(command(), folder)
             assert report["verdict"] == "clean", report["summary"]
-            assert [count["phase"] for count in report["loaders"]] == ["train", "eval"][: 1 + (name != "deepspeed")]
+            assert [count["phase"] for count in report["loaders"]] == ["train", "eval"][
+                : 1 + (name != "deepspeed")
+            ]
         done = run(command(), folder)
         assert done.returncode == 0, done.stderr
         results.append(done.stdout.split("RESULT")[1].splitlines()[0])

@@ -20,7 +20,9 @@ def test_the_states_follow_seeds_and_draws(draws):
     assert struct.unpack("<625I", states["rng.numpy"]) == (*words, place)
 
 
-@pytest.mark.skipif(not hasattr(np.random, "set_bit_generator"), reason="this NumPy has one kind only")
+@pytest.mark.skipif(
+    not hasattr(np.random, "set_bit_generator"), reason="this NumPy has one kind only"
+)
 def test_another_kind_of_numpy_generator_is_left_out():
     before = np.random.get_bit_generator()
     np.random.set_bit_generator(np.random.PCG64())

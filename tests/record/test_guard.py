@@ -23,7 +23,10 @@ def test_the_job_can_skip_a_bad_batch_and_the_fault_outlives_the_ring(folder, in
     assert "allowed 0..49" in str(caught[0])
     assert rows(investigate().report()) == [5]
     table = bisection_table(investigate())
-    assert table[table.fails][["step", "dataset_index", "first"]].values.tolist() == [[1, 5, True], [5, 22, False]]
+    assert table[table.fails][["step", "dataset_index", "first"]].values.tolist() == [
+        [1, 5, True],
+        [5, 22, False],
+    ]
 
 
 def test_the_guard_settles_what_replay_cannot(report_of):
@@ -35,7 +38,9 @@ def test_the_guard_settles_what_replay_cannot(report_of):
 
 
 def test_probabilities_are_recorded_inside_the_model_without_the_guard(report_of):
-    model = Custom(lambda self, x: F.binary_cross_entropy(self.router(x) * 0 + x[:, :4], x[:, :4] * 0))
+    model = Custom(
+        lambda self, x: F.binary_cross_entropy(self.router(x) * 0 + x[:, :4], x[:, :4] * 0)
+    )
     report = report_of(lambda: model(torch.tensor([[0.5] * 6, [0.5, 2.5] * 3])))
     assert picked(report["fault"], "module op value position evidence") == (
         "",

@@ -24,7 +24,9 @@ def noisy_training(workers=0, after_step=lambda: None):
     torch.manual_seed(0), random.seed(0)
     model, seen = nn.Sequential(Lookup(), nn.Dropout(0.3)), []
     optimizer = torch.optim.AdamW(model.parameters())
-    for ids in DataLoader(token_rows(), 8, shuffle=True, num_workers=workers, collate_fn=torch.stack):
+    for ids in DataLoader(
+        token_rows(), 8, shuffle=True, num_workers=workers, collate_fn=torch.stack
+    ):
         scores = model(ids)[torch.randperm(8)].flatten(0, 1)
         scores[torch.tensor([0, -1])] = random.random()
         loss = F.cross_entropy(scores, torch.multinomial(scores.softmax(-1), 1)[:, 0])
@@ -32,7 +34,12 @@ def noisy_training(workers=0, after_step=lambda: None):
         optimizer.step()
         seen.append((ids.tolist(), loss.item()))
         after_step()
-    return seen, [p.tolist() for p in model.parameters()], torch.get_rng_state().tolist(), random.getstate()
+    return (
+        seen,
+        [p.tolist() for p in model.parameters()],
+        torch.get_rng_state().tolist(),
+        random.getstate(),
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"guard": True}])
@@ -72,9 +79,20 @@ def test_saving_scripting_tracing_copying_and_vmap_keep_working(folder, capsys):
     with replay.capture(folder, guard=True):
         expected = model(ids)
         torch.save(model, buffer := io.BytesIO())
-        copies = [torch.load(io.BytesIO(buffer.getvalue()), weights_only=False), copy.deepcopy(model)]
-        copies += [torch.jit.script(model), torch.jit.trace(model, ids), torch.fx.symbolic_trace(model)]
-        copies += [torch.export.export(model, (ids,)).module(), torch.vmap(model), torch.inference_mode()(model)]
+        copies = [
+            torch.load(io.BytesIO(buffer.getvalue()), weights_only=False),
+            copy.deepcopy(model),
+        ]
+        copies += [
+            torch.jit.script(model),
+            torch.jit.trace(model, ids),
+            torch.fx.symbolic_trace(model),
+        ]
+        copies += [
+            torch.export.export(model, (ids,)).module(),
+            torch.vmap(model),
+            torch.inference_mode()(model),
+        ]
         assert all(torch.allclose(other(ids), expected) for other in copies)
     assert capsys.readouterr().err == ""
 
@@ -129,7 +147,9 @@ def test_torch_compile_makes_the_same_graphs(folder, investigate, capsys, style)
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, pytest.param(errno.EROFS, marks=pytest.mark.slow)])
-def test_whichever_write_fails_training_goes_on_after_one_warning(tmp_path, monkeypatch, capsys, investigate, code):
+def test_whichever_write_fails_training_goes_on_after_one_warning(
+    tmp_path, monkeypatch, capsys, investigate, code
+):
     bare, pwrite = noisy_training(), os.pwrite
     for failing in itertools.count():
         writes = itertools.count()
@@ -153,7 +173,10 @@ def test_whichever_write_fails_training_goes_on_after_one_warning(tmp_path, monk
 
 def test_the_folder_is_deleted_under_the_job(folder, capsys):
     with replay.capture(folder):
-        assert noisy_training(after_step=lambda: shutil.rmtree(folder, ignore_errors=True)) == noisy_training()
+        assert (
+            noisy_training(after_step=lambda: shutil.rmtree(folder, ignore_errors=True))
+            == noisy_training()
+        )
     assert capsys.readouterr().err.count("capture stopped") == 1
 
 
@@ -164,7 +187,9 @@ def test_an_exception_from_the_jobs_signal_handler_is_not_taken_for_ours(folder,
     before, pwrite = signal.signal(signal.SIGUSR2, preempted), os.pwrite
     try:
         with replay.capture(folder), monkeypatch.context() as patch, pytest.raises(TimeoutError):
-            patch.setattr(os, "pwrite", lambda *args: signal.raise_signal(signal.SIGUSR2) or pwrite(*args))
+            patch.setattr(
+                os, "pwrite", lambda *args: signal.raise_signal(signal.SIGUSR2) or pwrite(*args)
+            )
             Lookup()(token_rows())
     finally:
         signal.signal(signal.SIGUSR2, before)
@@ -174,5 +199,14 @@ def test_packing_for_one_copy_gives_each_tensors_own_bytes():
     from replay.record.hostcopy import host_bytes, joined
 
     base = torch.arange(24).view(4, 6)
-    tensors = [base, base.t(), base[1, ::2], base[:1, 3], base[2, 2], base > 3, base.bfloat16(), base[0, :1].expand(3)]
+    tensors = [
+        base,
+        base.t(),
+        base[1, ::2],
+        base[:1, 3],
+        base[2, 2],
+        base > 3,
+        base.bfloat16(),
+        base[0, :1].expand(3),
+    ]
     assert host_bytes(joined(tensors)) == b"".join(map(host_bytes, tensors))

@@ -54,7 +54,9 @@ def numbered(rows=20):
 
 
 def test_subsets_splits_and_concatenations_lead_to_the_row_of_each_part():
-    train, _ = random_split(ConcatDataset([numbered(7), Subset(numbered(), np.array([9, 3, 15]))]), [8, 2])
+    train, _ = random_split(
+        ConcatDataset([numbered(7), Subset(numbered(), np.array([9, 3, 15]))]), [8, 2]
+    )
     nested = Subset(Subset(train, torch.tensor([7, 0, 2, 5, 1])), range(1, 5))
     for dataset in (train, nested, Subset(train, list(torch.tensor([3, 1])))):
         assert source_rows(dataset) == [int(dataset[at][0]) for at in range(len(dataset))]
@@ -153,7 +155,9 @@ def test_no_code_of_the_dataset_runs():
     assert not ran
 
 
-@pytest.mark.parametrize("dataset", [Subset(numbered(), [0]), Subset(numbered(), "abcdef"), Subset(None, None)])
+@pytest.mark.parametrize(
+    "dataset", [Subset(numbered(), [0]), Subset(numbered(), "abcdef"), Subset(None, None)]
+)
 def test_nonsense_gives_no_row_and_no_error(dataset):
     assert origins_of(dataset, [5], "/")[0].source_index is None
     assert origins_of(dataset, [], "/") == []
@@ -186,7 +190,9 @@ def test_a_mask_is_named_before_its_image_and_its_folder_can_be_scanned(tmp_path
     pairs = Files(["a.jpg", "b.jpg"], [tmp_path / "south/0.png", tmp_path / "south/1.png"])
     origin = origins(ConcatDataset([numbered(3), pairs]))[4]
     assert origin[:5] == (1, "south/1.png", "south/1.png", None, "south")
-    assert describe_origin(origin, 4).startswith("south/1.png; row 1 of the Files (datasets[1] of a ConcatDataset)")
+    assert describe_origin(origin, 4).startswith(
+        "south/1.png; row 1 of the Files (datasets[1] of a ConcatDataset)"
+    )
 
 
 @pytest.mark.parametrize(
@@ -222,7 +228,9 @@ def test_torchvision_folders_name_their_files():
 def test_graph_datasets_keep_their_rows_through_a_shuffle_and_a_slice():
     data = pytest.importorskip("torch_geometric.data")
     graphs = data.InMemoryDataset()
-    graphs.data, graphs.slices = graphs.collate([data.Data(x=torch.zeros(1, 1), y=torch.tensor([n])) for n in range(9)])
+    graphs.data, graphs.slices = graphs.collate(
+        [data.Data(x=torch.zeros(1, 1), y=torch.tensor([n])) for n in range(9)]
+    )
     train = graphs.shuffle()[2:]
     assert source_rows(train) == [int(graph.y) for graph in train]
 
@@ -241,7 +249,9 @@ class ByLabel(Samples):
 def test_a_frame_keeps_its_rows_through_its_index(kind):
     frame = pd.DataFrame({"picture": [f"{n}.jpg" for n in range(9)], "n": range(9)})
     dataset = kind(frame.sample(frac=1, random_state=0))
-    assert [(origin.name, origin.source_index) for origin in origins(dataset)] == [dataset[at] for at in range(9)]
+    assert [(origin.name, origin.source_index) for origin in origins(dataset)] == [
+        dataset[at] for at in range(9)
+    ]
 
 
 def test_a_named_index_holds_ids():
@@ -250,11 +260,15 @@ def test_a_named_index_holds_ids():
 
 
 def table(rows=24):
-    return datasets.Dataset.from_dict({"n": list(range(rows)), "id": [f"id-{n}" for n in range(rows)]})
+    return datasets.Dataset.from_dict(
+        {"n": list(range(rows)), "id": [f"id-{n}" for n in range(rows)]}
+    )
 
 
 def load(name="rows.jsonl", kind="json", **options):
-    return datasets.load_dataset(kind, data_files=name, cache_dir="cache", **{"split": "train", **options})
+    return datasets.load_dataset(
+        kind, data_files=name, cache_dir="cache", **{"split": "train", **options}
+    )
 
 
 def write_rows(name="rows.jsonl", numbers=range(24)):
@@ -276,12 +290,18 @@ STEPS = {
     "shard": lambda d: d.shard(2, 0, contiguous=False),
     "map": lambda d: d.map(lambda row: {"n": row["n"]}),
     "look": lambda d: d.map(lambda row: None),
-    "batched": lambda d: d.map(renamed, batched=True, remove_columns=d.column_names).rename_column("m", "n"),
+    "batched": lambda d: d.map(renamed, batched=True, remove_columns=d.column_names).rename_column(
+        "m", "n"
+    ),
     "flatten_indices": lambda d: d.flatten_indices(),
     "format": lambda d: d.with_format("numpy").with_format(None),
-    "columns": lambda d: d.add_column("extra", [0] * len(d)).remove_columns("extra").select_columns("n").flatten(),
+    "columns": lambda d: (
+        d.add_column("extra", [0] * len(d)).remove_columns("extra").select_columns("n").flatten()
+    ),
     "cast": lambda d: d.cast_column("n", datasets.Value("int32")),
-    "concatenate": lambda d: datasets.concatenate_datasets([d.select([len(d) - 1]), d.select([]), d]),
+    "concatenate": lambda d: datasets.concatenate_datasets(
+        [d.select([len(d) - 1]), d.select([]), d]
+    ),
     "interleave": lambda d: datasets.interleave_datasets([d, d.shuffle(seed=3)]),
     "copy": lambda d: copy.deepcopy(datasets.DatasetDict(train=d))["train"],
 }
@@ -360,11 +380,22 @@ def test_a_line_is_given_only_where_it_is_certain(name, kind, content, lines):
 
 def test_saved_datasets_parquet_shards_and_frames_are_sources():
     table().save_to_disk("saved")
-    assert origins(datasets.load_from_disk("saved").select([7, 2]))[0][:5] == (7, "id-7", None, None, "saved")
+    assert origins(datasets.load_from_disk("saved").select([7, 2]))[0][:5] == (
+        7,
+        "id-7",
+        None,
+        None,
+        "saved",
+    )
     table(3).to_parquet("a.parquet")
     table(4).to_parquet("b.parquet")
     origin = origins(load(["a.parquet", "b.parquet"], "parquet"))[5]
-    assert (origin.source_index, origin.file, origin.file_row, origin.data_path) == (5, "b.parquet", 2, "b.parquet")
+    assert (origin.source_index, origin.file, origin.file_row, origin.data_path) == (
+        5,
+        "b.parquet",
+        2,
+        "b.parquet",
+    )
     frame = pd.DataFrame({"n": range(9)}).sample(5, random_state=0)
     assert source_rows(datasets.Dataset.from_pandas(frame)) == frame["n"].tolist()
     assert source_rows(datasets.Dataset.from_list([{"n": 0}, {"n": 1}]).select([1, 0])) == [1, 0]
@@ -380,15 +411,21 @@ def longest_first(values):
 
 def test_packing_ends_the_trail_and_keeps_the_path_to_scan():
     write_rows()
-    packed = load().map(in_pairs, batched=True, remove_columns="n").shuffle(seed=0).map(lambda row: row)
+    packed = (
+        load().map(in_pairs, batched=True, remove_columns="n").shuffle(seed=0).map(lambda row: row)
+    )
     assert set(origins(packed)) == {Origin(data_path="rows.jsonl", trail_ends="packed")}
     assert "packed" in describe_origin(origins(packed)[0], 0)
 
 
 def test_as_many_rows_in_another_order_end_the_trail_unless_a_column_vouches_for_them():
     rows = table().remove_columns("id")
-    assert endings(rows.map(lambda batch: {"n": longest_first(batch["n"])}, batched=True)) == {(None, "regrouped")}
-    assert source_rows(rows.map(lambda batch: {"m": longest_first(batch["n"])}, batched=True)) == list(range(24))
+    assert endings(rows.map(lambda batch: {"n": longest_first(batch["n"])}, batched=True)) == {
+        (None, "regrouped")
+    }
+    assert source_rows(
+        rows.map(lambda batch: {"m": longest_first(batch["n"])}, batched=True)
+    ) == list(range(24))
 
 
 def test_a_named_cache_file_from_other_rows_ends_the_trail():
@@ -427,14 +464,23 @@ def test_what_the_sft_trainer_does_to_a_dataset(packing):
     backend = Tokenizer(models.WordLevel({f"w{n}": n for n in range(40)}, unk_token="w39"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w38", eos_token="w37")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
     # No two of these fit in one block, so packing gives as many rows, longest first.
     texts = datasets.Dataset.from_dict({"text": [f"w{n} " * (4 + n % 3) for n in range(20)]})
-    options = trl.SFTConfig("out", use_cpu=True, report_to="none", max_length=8, packing=packing, shuffle_dataset=True)
+    options = trl.SFTConfig(
+        "out", use_cpu=True, report_to="none", max_length=8, packing=packing, shuffle_dataset=True
+    )
     train = texts.train_test_split(4, seed=0)["train"]
     model = LlamaForCausalLM(LlamaConfig(vocab_size=40, **sizes))
     given = (
-        trl.SFTTrainer(model, options, train_dataset=train, processing_class=tokenizer).get_train_dataloader().dataset
+        trl.SFTTrainer(model, options, train_dataset=train, processing_class=tokenizer)
+        .get_train_dataloader()
+        .dataset
     )
     assert len(given) == 16
     if packing:
@@ -463,4 +509,6 @@ def test_datasets_may_be_imported_later_and_without_torch(tmp_path):
 
 def test_an_origin_that_repeats_the_dataset_row_has_no_words():
     assert describe_origin(origins(numbered())[3], 3) is None
-    assert describe_origin(origins(Subset(numbered(), [7]))[0], 0).startswith("row 7 of the TensorDataset")
+    assert describe_origin(origins(Subset(numbered(), [7]))[0], 0).startswith(
+        "row 7 of the TensorDataset"
+    )

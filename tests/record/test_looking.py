@@ -30,7 +30,15 @@ def touchy(base):
 
         return method
 
-    hooks = ("__getattr__", "__getstate__", "__reduce__", "__reduce_ex__", "__deepcopy__", "__len__", "__iter__")
+    hooks = (
+        "__getattr__",
+        "__getstate__",
+        "__reduce__",
+        "__reduce_ex__",
+        "__deepcopy__",
+        "__len__",
+        "__iter__",
+    )
     members = {name: noted(name) for name in (*hooks, "items", "values", "__repr__")}
     members |= {name: property(noted(name)) for name in ("data", "nbytes", "func", "keywords")}
     return type(f"Touchy{base.__name__}", (base,), {**members, "__module__": __name__})
@@ -44,7 +52,9 @@ def test_no_code_of_a_live_object_is_run(report_of, base, stock):
 
     class Net(Lookup):
         def forward(self, ids, extra):
-            return self.embed(ids + self.config.shift + self.log.shift + extra.__dict__.get("shift", 0))
+            return self.embed(
+                ids + self.config.shift + self.log.shift + extra.__dict__.get("shift", 0)
+            )
 
     class Collate:
         def __init__(self):
@@ -60,7 +70,9 @@ def test_no_code_of_a_live_object_is_run(report_of, base, stock):
         model.log = model.config = thing
     loader = DataLoader([(ids, thing) for ids in token_rows(bad=[9])], 4, collate_fn=Collate())
     TOUCHED.clear()
-    report = report_of(lambda: [model(ids) if stock else model(ids, extra) for ids, extra in loader])
+    report = report_of(
+        lambda: [model(ids) if stock else model(ids, extra) for ids, extra in loader]
+    )
     assert TOUCHED == []
     assert rows(report) == [9]
 
@@ -69,7 +81,9 @@ def test_a_function_transform_does_not_end_the_recording(report_of):
     def job(model=Lookup()):  # noqa: B008
         torch.func.jacrev(model.head)(torch.ones(4))
         ids = token_rows()
-        torch.func.grad(lambda weights: torch.func.functional_call(model, weights, ids).sum())(model.state_dict())
+        torch.func.grad(lambda weights: torch.func.functional_call(model, weights, ids).sum())(
+            model.state_dict()
+        )
         train(model, token_loader(bad=[9]))
 
     assert rows(report_of(job)) == [9]
@@ -77,7 +91,9 @@ def test_a_function_transform_does_not_end_the_recording(report_of):
 
 def test_a_fault_under_a_function_transform_is_recorded(report_of):
     model = Lookup()
-    loss = torch.func.grad(lambda weights, ids: torch.func.functional_call(model, weights, ids).sum())
+    loss = torch.func.grad(
+        lambda weights, ids: torch.func.functional_call(model, weights, ids).sum()
+    )
     report = report_of(lambda: [loss(model.state_dict(), ids) for (ids,) in token_loader(bad=[9])])
     assert (report["fault"]["module"], rows(report)) == ("embed", [9])
 
@@ -120,5 +136,9 @@ def test_a_loader_that_is_only_duck_typed(report_of):
     real, model = DataLoader(Batches(), batch_size=None), Lookup()
     public = (name for name in dir(real) if name != "batch_sampler" and not name.startswith("__"))
     loader = types.SimpleNamespace(**{name: getattr(real, name) for name in public})
-    report = report_of(lambda: [F.cross_entropy(model(x)[:, 0], y) for x, y in _SingleProcessDataLoaderIter(loader)])
+    report = report_of(
+        lambda: [
+            F.cross_entropy(model(x)[:, 0], y) for x, y in _SingleProcessDataLoaderIter(loader)
+        ]
+    )
     assert picked(report["fault"], "step op") == (5, "nll_loss")

@@ -62,17 +62,24 @@ def assert_same_within(budget, call, operand):
     extremes = measure(limits) if limits else []
     assert np.array_equal(read_extremes(limits), extremes, equal_nan=True)
     assert [op.extremes for op in passed.ops] == extremes[: len(passed.ops)]
-    assert all(limit.allowed.covers(*seen) for limit, seen in zip(limits, extremes[: len(passed.ops)]))
+    assert all(
+        limit.allowed.covers(*seen) for limit, seen in zip(limits, extremes[: len(passed.ops)])
+    )
     assert (breached is None) == (len(passed.ops) == len(limits))
     if breached:
         limit = limits[len(passed.ops)]
-        assert to_json(breached.finding) == to_json(describe_breach(limit, extremes[len(passed.ops)], site))
+        assert to_json(breached.finding) == to_json(
+            describe_breach(limit, extremes[len(passed.ops)], site)
+        )
         if not budget:
             return
         blobs, offenders = unpack(breached.pieces, iter(pieces)).blobs, limit.offenders()
         assert blobs["operand"].data == read_all([limit.operand])[0]
         if offenders.dim():
-            assert blobs["rows"].to_array().tolist() == offenders.reshape(len(offenders), -1).any(1).tolist()
+            assert (
+                blobs["rows"].to_array().tolist()
+                == offenders.reshape(len(offenders), -1).any(1).tolist()
+            )
 
 
 @seeded
@@ -83,7 +90,13 @@ def test_indices(values):
 
 
 @seeded
-@given(st.lists(st.sampled_from([0.0, 0.5, 1.0, 1.001, -1e-30, 3e38, math.inf, math.nan]), min_size=3, max_size=3))
+@given(
+    st.lists(
+        st.sampled_from([0.0, 0.5, 1.0, 1.001, -1e-30, 3e38, math.inf, math.nan]),
+        min_size=3,
+        max_size=3,
+    )
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_probabilities(dtype, values):
     for op, call in PROBABILITIES:

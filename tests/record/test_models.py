@@ -30,11 +30,16 @@ class Bundle:
 
 def test_inputs_come_back_whole(record, folder):
     ids, halves = token_rows()[:4], torch.randn(3, 5).bfloat16().t()
-    inputs = Bundle(Pair(ids, ids), {"halves": halves, "more": [ids[:, ::2], None, 1.5, "text", torch.empty(0, 2)]})
+    inputs = Bundle(
+        Pair(ids, ids),
+        {"halves": halves, "more": [ids[:, ::2], None, 1.5, "text", torch.empty(0, 2)]},
+    )
     record(lambda: Custom(lambda self, x: x.pair.left)(inputs))
     kept = replay.load(folder).batch()["x"]
     assert kept.pair[0] is kept.pair[1] and torch.equal(kept.pair[0], ids)
-    assert torch.equal(kept.extras["halves"], halves) and torch.equal(kept.extras["more"][0], ids[:, ::2])
+    assert torch.equal(kept.extras["halves"], halves) and torch.equal(
+        kept.extras["more"][0], ids[:, ::2]
+    )
     assert kept.extras["more"][1:4] == [None, 1.5, "text"]
     assert all(isinstance(load_file(path), dict) for path in folder.rglob("*.safetensors"))
 
@@ -119,10 +124,14 @@ def test_a_token_added_between_epochs_is_named(report_of):
     tokenizer, model = word_tokenizer(), llama()
 
     def epoch(text):
-        for batch in torch.utils.data.DataLoader([text], collate_fn=lambda rows: tokenizer(rows, return_tensors="pt")):
+        for batch in torch.utils.data.DataLoader(
+            [text], collate_fn=lambda rows: tokenizer(rows, return_tensors="pt")
+        ):
             model(batch["input_ids"])
 
-    report = report_of(lambda: (epoch("w1 w2"), tokenizer.add_tokens(["<late>"]), epoch("w1 <late>")))
+    report = report_of(
+        lambda: (epoch("w1 w2"), tokenizer.add_tokens(["<late>"]), epoch("w1 <late>"))
+    )
     assert report["fault"]["token"] == "<late>"
 
 
@@ -193,7 +202,9 @@ def test_a_flash_attention_config_replays_offline(report_of):
     model.config._attn_implementation_internal = "flash_attention_2"
 
     def job():
-        with pytest.raises(Exception, match=r"(?i)flash|device|Target 50"):  # which of them depends on the release
+        with pytest.raises(
+            Exception, match=r"(?i)flash|device|Target 50"
+        ):  # which of them depends on the release
             model(input_ids=token_rows()[:4], labels=BAD)
 
     assert report_of(job)["fault"]["op"] == "nll_loss"
@@ -202,7 +213,9 @@ def test_a_flash_attention_config_replays_offline(report_of):
 def test_hard_coded_cuda(report_of):
     def body(self, x):
         positions = torch.arange(x.shape[1], device=torch.cuda.current_device()).cuda().to("cuda:1")
-        return self.table(positions + torch.cuda.LongTensor([0]) + x[0].type("torch.cuda.LongTensor"))
+        return self.table(
+            positions + torch.cuda.LongTensor([0]) + x[0].type("torch.cuda.LongTensor")
+        )
 
     def job():
         with pytest.raises((AssertionError, RuntimeError, IndexError)):
@@ -220,7 +233,9 @@ def test_the_users_hooks_and_patches_are_part_of_the_model(report_of, monkeypatc
         hooked(BAD)
 
     assert report_of(job)["verdict"] == "not-reproduced"
-    monkeypatch.setattr(nn.Embedding, "forward", lambda self, ids: F.embedding(ids % 50, self.weight))
+    monkeypatch.setattr(
+        nn.Embedding, "forward", lambda self, ids: F.embedding(ids % 50, self.weight)
+    )
     assert report_of(lambda: Lookup()(BAD))["verdict"] == "not-reproduced"
 
 
@@ -240,7 +255,9 @@ def test_helpers_that_a_forward_pass_leans_on(report_of):
 
     def body(self, x):
         ids = compiled(scripted(Doubling.apply(Doubling.apply(x))))
-        return self.table(ids.masked_fill(ids == len(tokenizer) - 48, tokenizer.eos_token_id) + offset())
+        return self.table(
+            ids.masked_fill(ids == len(tokenizer) - 48, tokenizer.eos_token_id) + offset()
+        )
 
     report = report_of(lambda: Custom(body)(torch.tensor([2, 3])))
     assert picked(report["fault"], "value position") == (4, [1]), report["summary"]
@@ -259,7 +276,9 @@ def test_recurrent_lazy_and_reparametrised_layers(report_of):
             self.encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
 
         def forward(self, ids):
-            packed = nn.utils.rnn.pack_padded_sequence(self.embed(ids), [6, 5, 3, 1], batch_first=True)
+            packed = nn.utils.rnn.pack_padded_sequence(
+                self.embed(ids), [6, 5, 3, 1], batch_first=True
+            )
             states = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
             return self.encoder(self.normed(self.lazy(states)))
 

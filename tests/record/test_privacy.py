@@ -39,13 +39,21 @@ TRAIN = """
 
 
 def test_no_planted_secret_reaches_the_capture_which_is_its_owners_alone(tmp_path):
-    flags = ["--hf-token", "PLANTED-flag", "--api_key=PLANTED-equals", "--note", "https://me:PLANTED-url@example.com/x"]
+    flags = [
+        "--hf-token",
+        "PLANTED-flag",
+        "--api_key=PLANTED-equals",
+        "--note",
+        "https://me:PLANTED-url@example.com/x",
+    ]
     environment = {"WANDB_API_KEY": "PLANTED-environment", "PLAIN": "PLANTED-variable"}
     done = capture(["python", script(tmp_path, TRAIN), *flags], tmp_path, env=environment)
     assert "PLANTED-flag PLANTED-environment" in done.stderr
     paths = [tmp_path / "crash_dir", *(tmp_path / "crash_dir").rglob("*")]
     leaks = [
-        data[at : at + 24] for p in paths if p.is_file() and (at := (data := p.read_bytes()).find(b"PLANTED")) >= 0
+        data[at : at + 24]
+        for p in paths
+        if p.is_file() and (at := (data := p.read_bytes()).find(b"PLANTED")) >= 0
     ]
     assert leaks == []
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
@@ -102,7 +110,11 @@ def test_a_model_keeps_no_secret_that_it_names(report_of, folder):
         return self.table(ids * options["scale"])
 
     model = Custom(body)
-    model.options = {"scale": 1, "api_key": b"PLANTED-bytes", "url": "https://example.invalid/?sig=PLANTED"}
+    model.options = {
+        "scale": 1,
+        "api_key": b"PLANTED-bytes",
+        "url": "https://example.invalid/?sig=PLANTED",
+    }
     assert report_of(lambda: model(torch.tensor([4])))["verdict"] == "reproduced"
     assert b"PLANTED" not in stored_bytes(folder)
 
@@ -119,7 +131,9 @@ def test_a_model_keeps_no_secret_that_it_names(report_of, folder):
         ("batchmean", lambda mode: F.kl_div(torch.ones(1), torch.ones(1), reduction=mode) < 0),
     ],
 )
-def test_a_setting_from_the_environment_still_steers_the_replay(monkeypatch, report_of, value, test):
+def test_a_setting_from_the_environment_still_steers_the_replay(
+    monkeypatch, report_of, value, test
+):
     monkeypatch.setenv("THING", value)
     model = Custom(lambda self, ids: self.table(ids if test(self.mode) else ids + 4))
     model.mode = os.environ["THING"]
@@ -135,7 +149,11 @@ def test_a_job_that_is_named_after_its_script_keeps_that_files_name(tmp_path):
                 return super().forward(ids)
         Net(3, 1)(torch.tensor([7]))
     """
-    capture(["python", script(tmp_path, source, "nightly-tuning.py")], tmp_path, env={"JOB_NAME": "nightly-tuning"})
+    capture(
+        ["python", script(tmp_path, source, "nightly-tuning.py")],
+        tmp_path,
+        env={"JOB_NAME": "nightly-tuning"},
+    )
     assert diagnose(tmp_path)["fault"]["source"] == "nightly-tuning.py:5"
 
 

@@ -57,7 +57,9 @@ def test_an_older_iterator_that_pads(report_of):
     assert rows(report_of(lambda: train(Lookup(), batches))) == [9]
 
 
-@pytest.mark.parametrize(("bad", "known"), [(21, 21), (5, None)], ids=["asked-later", "asked-before"])
+@pytest.mark.parametrize(
+    ("bad", "known"), [(21, 21), (5, None)], ids=["asked-later", "asked-before"]
+)
 def test_an_older_iterator_with_workers(report_of, bad, known):
     batches = iter(token_loader(bad=[bad], num_workers=1))
     next(batches)

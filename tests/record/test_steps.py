@@ -22,7 +22,12 @@ def assert_paired(folder, steps):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_workers": 2}, {"num_workers": 2, "in_order": False}, {"num_workers": 1, "persistent_workers": True}],
+    [
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "in_order": False},
+        {"num_workers": 1, "persistent_workers": True},
+    ],
 )
 def test_indices_survive_shuffling_workers_and_an_abandoned_epoch(record, folder, options):
     if not options.keys() <= inspect.signature(DataLoader).parameters.keys():
@@ -65,7 +70,9 @@ def test_a_pass_over_the_data_without_a_model_starts_no_step(record, folder):
 
 def test_a_window_whose_inputs_are_changed_on_the_way(report_of):
     model = Lookup()
-    report = report_of(lambda: [model(ids[:, 1:] + 0).sum().backward() for (ids,) in list(token_loader(bad=[13]))])
+    report = report_of(
+        lambda: [model(ids[:, 1:] + 0).sum().backward() for (ids,) in list(token_loader(bad=[13]))]
+    )
     assert (report["fault"]["step"], rows(report)) == (3, [13])
 
 
@@ -132,7 +139,9 @@ def test_two_loaders_in_one_loop(report_of):
     labels = torch.zeros(24, dtype=torch.long).index_fill(0, torch.tensor([9]), 3)
 
     def job(model=Lookup()):  # noqa: B008
-        for (ids,), (target,) in zip(token_loader(), DataLoader(TensorDataset(labels), batch_size=4)):
+        for (ids,), (target,) in zip(
+            token_loader(), DataLoader(TensorDataset(labels), batch_size=4)
+        ):
             F.cross_entropy(model(ids)[:, 0], target).backward()
 
     report = report_of(job)

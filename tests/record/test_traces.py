@@ -96,13 +96,19 @@ def test_a_large_frozen_table_on_the_host_leaves_the_weights_unknown():
 @pytest.mark.parametrize("marked", ["parameter", "module"])
 def test_packed_nibbles_are_not_taken_for_nan(marked):
     model = nn.Linear(2, 2)
-    model.weight = nn.Parameter(torch.full((4, 1), -1, dtype=torch.int16).view(torch.bfloat16), requires_grad=False)
+    model.weight = nn.Parameter(
+        torch.full((4, 1), -1, dtype=torch.int16).view(torch.bfloat16), requires_grad=False
+    )
     (model if marked == "module" else model.weight).quant_state = types.SimpleNamespace()
     assert model.weight.isnan().all() and non_finite_weights(parameter_slots({"": model})) == []
 
 
-@pytest.mark.parametrize("partition", [torch.ones(()), torch.ones(4)], ids=["on-nvme", "group-destroyed"])
+@pytest.mark.parametrize(
+    "partition", [torch.ones(()), torch.ones(4)], ids=["on-nvme", "group-destroyed"]
+)
 def test_a_zero_partition_that_cannot_be_placed_is_empty(partition):
     parameter = nn.Parameter(torch.empty(0))
-    vars(parameter).update(ds_tensor=partition, ds_shape=(2, 3), ds_process_group=types.SimpleNamespace)
+    vars(parameter).update(
+        ds_tensor=partition, ds_shape=(2, 3), ds_process_group=types.SimpleNamespace
+    )
     assert local_values(parameter)[0].numel() == 0

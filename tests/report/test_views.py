@@ -25,7 +25,9 @@ def test_the_page_at_512_ranks_with_hostile_names(investigate, tmp_path, scheme,
     report = investigate(SAMPLE).report(show_text=True).value
     report.fault.path[-1] = PathStep(HOSTILE, HOSTILE)
     report.samples[0].tokens[13] = HOSTILE
-    report.batches.extend([replace(batch, rank=rank) for batch in report.batches[:7] for rank in range(2, 512)])
+    report.batches.extend(
+        [replace(batch, rank=rank) for batch in report.batches[:7] for rank in range(2, 512)]
+    )
     fault = replace(report.fault, token=HOSTILE, module=HOSTILE, source=HOSTILE)
     page = whole_page(replace(report, fault=fault, summary=HOSTILE))
     assert "<script" not in page and not re.search("https?:|src=", page) and len(page) < 50_000

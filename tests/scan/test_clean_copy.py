@@ -120,7 +120,9 @@ def test_tables_keep_their_types_and_metadata(tmp_path, name):
         read = pq.read_table
     else:
         new, reader = (
-            (pa.ipc.new_file, pa.ipc.open_file) if "feather" in name else (pa.ipc.new_stream, pa.ipc.open_stream)
+            (pa.ipc.new_file, pa.ipc.open_file)
+            if "feather" in name
+            else (pa.ipc.new_stream, pa.ipc.open_stream)
         )
         with new(tmp_path / name, table.schema) as writer:
             writer.write_table(table, 2)
@@ -138,13 +140,20 @@ def test_a_folder_keeps_its_other_files_and_a_saved_dataset_loads(tmp_path):
     import datasets
 
     rows = datasets.Dataset.from_dict({"ids": [[10], [11], [1], [12], [2], [3]]})
-    datasets.DatasetDict(train=rows, test=rows.select([2])).save_to_disk(tmp_path / "saved", num_shards={"train": 3})
+    datasets.DatasetDict(train=rows, test=rows.select([2])).save_to_disk(
+        tmp_path / "saved", num_shards={"train": 3}
+    )
     clean(tmp_path / "saved", tmp_path / "clean")
     before, after = (datasets.load_from_disk(tmp_path / name) for name in ("saved", "clean"))
     assert (list(after["train"]["ids"]), list(after["test"]["ids"])) == ([[1], [2], [3]], [[1]])
     assert after["train"]._fingerprint != before["train"]._fingerprint
 
-    files = {"train/a.jsonl": '{"ids": [1]}\n', "b.csv": "ids\n1\n", "README.md": "num_examples: 3", "x.jpg": "?"}
+    files = {
+        "train/a.jsonl": '{"ids": [1]}\n',
+        "b.csv": "ids\n1\n",
+        "README.md": "num_examples: 3",
+        "x.jpg": "?",
+    }
     for name, text in files.items():
         write(tmp_path / "loose" / name, text + ('{"ids": [10]}' if name.endswith("l") else ""))
     write(tmp_path / "loose/.git/HEAD", "")
@@ -200,7 +209,10 @@ def test_a_copy_that_fails_leaves_the_older_file(tmp_path):
 def test_dropping_most_rows_or_the_wrong_thing_is_warned_of(tmp_path):
     data = write(tmp_path / "a.csv", "ids\n10\n11\n1\n")
     assert "most of the data, 2 of 3 rows" in clean(data, tmp_path / "b.csv").warnings[0]
-    assert "wrong mend: pads" in clean(data, tmp_path / "b.csv", replace(VOCAB, wrong_mend="pads")).warnings[0]
+    assert (
+        "wrong mend: pads"
+        in clean(data, tmp_path / "b.csv", replace(VOCAB, wrong_mend="pads")).warnings[0]
+    )
 
 
 def test_a_table_with_an_unknown_suffix_is_read_by_naming_its_format(tmp_path):
@@ -212,7 +224,9 @@ def test_a_table_with_an_unknown_suffix_is_read_by_naming_its_format(tmp_path):
     assert (tmp_path / "b.dat").read_text() == "t|ids\na|1\n"
     write(tmp_path / "data/b.jsonl", '{"ids": [11]}\n')
     assert hits(data.parent, keys=("value",), format="csv") == [(10,), (11,)]
-    assert hits(write(tmp_path / "c.txt", "t\tids\na\t12\n"), keys=("value",), format="tsv") == [(12,)]
+    assert hits(write(tmp_path / "c.txt", "t\tids\na\t12\n"), keys=("value",), format="tsv") == [
+        (12,)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +242,10 @@ def test_a_table_with_an_unknown_suffix_is_read_by_naming_its_format(tmp_path):
 )
 def test_a_row_of_totals_is_called_that_and_sizes_no_fix(tmp_path, last, is_totals):
     path = write(tmp_path / "a.csv", f"name,label\na,1\nb,2\ntotal,5\nd,2\ne,2\n{last}\n")
-    assert hits(path, LABELS, ("line", "note")) == [(4, None), (7, "a row of totals" if is_totals else None)]
+    assert hits(path, LABELS, ("line", "note")) == [
+        (4, None),
+        (7, "a row of totals" if is_totals else None),
+    ]
     assert (totals(path, LABELS).size_needed == 6) == is_totals
 
 
@@ -266,5 +283,9 @@ def test_a_gigabyte_in_a_small_archive_is_refused_under_a_memory_cap(tmp_path):
                 file.write(text)
             pieces.append((tmp_path / name).read_bytes())
         write(tmp_path / name, pieces[0] + pieces[1] * 256)
-    done = subprocess.run([sys.executable, "-c", CAPPED, *starts], cwd=tmp_path, capture_output=True, text=True)
-    assert ["than the limit of" in line for line in done.stdout.splitlines()] == [True] * len(starts), done
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED, *starts], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ["than the limit of" in line for line in done.stdout.splitlines()] == [True] * len(
+        starts
+    ), done

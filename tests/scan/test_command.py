@@ -46,21 +46,39 @@ def test_the_terminal_shows_file_and_line_and_what_was_not_checked(scan, tmp_pat
 
 
 def test_the_json_keeps_its_keys(scan):
-    place = {"dataset_index": 1, "file": "data/a.jsonl", "split": None, "line": 3, "offset": None, "file_row": 1}
+    place = {
+        "dataset_index": 1,
+        "file": "data/a.jsonl",
+        "split": None,
+        "line": 3,
+        "offset": None,
+        "file_row": 1,
+    }
     test = {"column": "ids", "test": "has a value outside 0..9", "rows": 2, "count": 1, "added": 0}
     test |= {"smallest": 10, "largest": 70, "size_needed": None, "lowest_seen": 1}
     unchecked = {"what": "row", "reason": "there is no value for ids", "count": 1}
     assert json.loads(scan("data/a.jsonl", "--json").output) == {
-        **{"schema": 1, "note": None, "notes": [], "complete": False, "may_miss": [], "clean_copy": None},
+        **{
+            "schema": 1,
+            "note": None,
+            "notes": [],
+            "complete": False,
+            "may_miss": [],
+            "clean_copy": None,
+        },
         **{**test, "tests": [test]},
-        "not_checked": [{**unchecked, "first": [{"file": "data/a.jsonl", "line": 4, "file_row": 2}]}],
+        "not_checked": [
+            {**unchecked, "first": [{"file": "data/a.jsonl", "line": 4, "file_row": 2}]}
+        ],
         "samples": [{**place, "position": [1], "value": 10, "count": 2, "note": None}],
     }
     assert json.loads(scan("data/a.jsonl", "--json", "--column", "other").output)["samples"] == []
 
 
 @pytest.mark.parametrize("data", ["data/a.jsonl", "data", "links", "outer"])
-@pytest.mark.parametrize("output", ["data/a.jsonl", "data/../data/a.jsonl", "soft.jsonl", "hard.jsonl"])
+@pytest.mark.parametrize(
+    "output", ["data/a.jsonl", "data/../data/a.jsonl", "soft.jsonl", "hard.jsonl"]
+)
 def test_the_output_never_replaces_the_data(scan, tmp_path, data, output):
     for folder in ("links", "outer"):
         os.mkdir(folder)
@@ -76,27 +94,44 @@ def test_the_output_never_replaces_the_data(scan, tmp_path, data, output):
 def test_the_output_never_replaces_a_record_and_may_lie_beside_the_input(scan, tmp_path):
     (tmp_path / "record.csv").symlink_to(next((tmp_path / "crash").glob("*/job-end.safetensors")))
     assert "would replace input" in scan("data", "--output", "record.csv").output
-    assert [scan("data/a.jsonl", "--output", name).exit_code for name in ("data/h.csv", "crash/h.csv") * 2] == [0] * 4
+    assert [
+        scan("data/a.jsonl", "--output", name).exit_code
+        for name in ("data/h.csv", "crash/h.csv") * 2
+    ] == [0] * 4
     refuse_overwrite(tmp_path / "data/new.csv", [tmp_path / "data"])
 
 
-def test_the_sequence_that_was_too_long_is_the_one_scanned(record, folder, client, monkeypatch, capsys):
+def test_the_sequence_that_was_too_long_is_the_one_scanned(
+    record, folder, client, monkeypatch, capsys
+):
     monkeypatch.setattr("replay.analysis.investigation.ShadowClient", lambda *args: client)
     short = {"input_ids": [5] * 4, "labels": [6] * 5}
     rows = [short, {**short, "labels": [6] * 20}, {**short, "input_ids": [5] * 20}, {}]
     path = write(folder.parent / "a.jsonl", "\n".join(map(json.dumps, rows)))
     sizes = {
-        f"{side}_{size}": 1 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
+        f"{side}_{size}": 1
+        for side in ("encoder", "decoder")
+        for size in ("layers", "attention_heads", "ffn_dim")
     }
     config = transformers.BartConfig(vocab_size=16, d_model=4, max_position_embeddings=8, **sizes)
     model = transformers.BartForConditionalGeneration(config)
 
     def collate(samples):
-        return {name: pad_sequence([torch.tensor(sample[name]) for sample in samples], True) for name in short}
+        return {
+            name: pad_sequence([torch.tensor(sample[name]) for sample in samples], True)
+            for name in short
+        }
 
     record(lambda: [model(**batch) for batch in DataLoader(rows[:2], 2, collate_fn=collate)])
     found = replay.load(folder).scan(path)
-    assert list(found.columns[:6]) == ["dataset_index", "file", "split", "position", "value", "count"]
+    assert list(found.columns[:6]) == [
+        "dataset_index",
+        "file",
+        "split",
+        "position",
+        "value",
+        "count",
+    ]
     assert found[["dataset_index", "line", "value"]].values.tolist() == [[1, 2, 20]]
     assert (found.attrs["column"], found.attrs["rows"], found.attrs["largest"]) == ("labels", 3, 20)
     assert "Not checked: 1 row" in capsys.readouterr().err
@@ -119,7 +154,10 @@ def test_the_bar_in_a_notebook_is_one_output_that_is_updated():
     )
     first = notebook.cells[0]
     nbclient.NotebookClient(
-        notebook, on_cell_executed=lambda **_: outputs.append([dict(output.data) for output in first.outputs])
+        notebook,
+        on_cell_executed=lambda **_: outputs.append(
+            [dict(output.data) for output in first.outputs]
+        ),
     ).execute()
     (during,), after = outputs
     assert '<progress value="0.250">' in during["text/html"]

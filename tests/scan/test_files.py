@@ -30,7 +30,9 @@ def save(path, table, rows_per_batch=2):
     if path.suffix == ".parquet":
         pq.write_table(table, path, row_group_size=rows_per_batch)
     elif path.suffix in (".feather", ".arrow"):
-        with (pa.ipc.new_file if path.suffix == ".feather" else pa.ipc.new_stream)(path, table.schema) as writer:
+        with (pa.ipc.new_file if path.suffix == ".feather" else pa.ipc.new_stream)(
+            path, table.schema
+        ) as writer:
             writer.write_table(table, rows_per_batch)
     else:
         text = "".join(json.dumps(row) + "\n" for row in table.to_pylist()).encode()
@@ -68,7 +70,10 @@ def save_dataset(folder, *shards):
     ],
 )
 def test_every_format_finds_the_same_offenders(tmp_path, name, criterion, column, expected):
-    assert hits(save(tmp_path / name, {"text": ["a"] * len(column), "ids": column}), criterion) == expected
+    assert (
+        hits(save(tmp_path / name, {"text": ["a"] * len(column), "ids": column}), criterion)
+        == expected
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -94,17 +99,29 @@ def test_arrow_and_plain_python_agree(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("agree")
     table = {"ids": pa.array([*rows, [[1]]], pa.list_(pa.list_(pa.int32())))}
     # JSON cannot tell a list of null sequences from a sequence of nulls.
-    criteria = [VOCAB, MARKERS] + ([] if any(row and not any(s is not None for s in row) for row in rows) else [LENGTH])
+    criteria = [VOCAB, MARKERS] + (
+        [] if any(row and not any(s is not None for s in row) for row in rows) else [LENGTH]
+    )
     paths = [save(folder / name, table, 5) for name in ("a.jsonl", "a.parquet", "a.arrow")]
     for criterion in criteria:
         assert hits(paths[0], criterion) == hits(paths[1], criterion) == hits(paths[2], criterion)
-        assert len({(total.rows, total.extremes) for total in (totals(path, criterion) for path in paths)}) == 1
+        assert (
+            len(
+                {
+                    (total.rows, total.extremes)
+                    for total in (totals(path, criterion) for path in paths)
+                }
+            )
+            == 1
+        )
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_large_inputs_stream_in_order_with_progress(tmp_path, name, monkeypatch):
     monkeypatch.setattr(columns, "_BATCH_VALUES", 101)
-    path = save(tmp_path / name, {"ids": [[None, 10 if row % 7 == 0 else 1] for row in range(2500)]}, 400)
+    path = save(
+        tmp_path / name, {"ids": [[None, 10 if row % 7 == 0 else 1] for row in range(2500)]}, 400
+    )
     reports = []
     scan = scan_file(path, VOCAB, progress=lambda done, total: reports.append((done, total)))
     steps = list(scan)
@@ -215,7 +232,10 @@ for path in sys.argv[1:]:
     assert "needs pyarrow" in done.stderr.splitlines()[-1]
 
 
-HITS = [Hit(4, "=1+1", "@x", [2, 13], -100, 1, 7, None, 4), Hit(5, "a;=b é", None, None, -math.inf, 2)]
+HITS = [
+    Hit(4, "=1+1", "@x", [2, 13], -100, 1, 7, None, 4),
+    Hit(5, "a;=b é", None, None, -math.inf, 2),
+]
 ROWS = [hit.to_json() for hit in HITS]
 
 
@@ -230,15 +250,31 @@ def export(path, rows=HITS):
 def test_csv_keeps_text_out_of_formulas_and_numbers_as_numbers(tmp_path):
     lines = export(tmp_path / "hits.csv").read_text(encoding="utf-8").splitlines()
     assert list(csv.reader(lines)) == [
-        ["dataset_index", "file", "split", "position", "value", "count", "line", "offset", "file_row", "note"],
+        [
+            "dataset_index",
+            "file",
+            "split",
+            "position",
+            "value",
+            "count",
+            "line",
+            "offset",
+            "file_row",
+            "note",
+        ],
         ["4", "'=1+1", "'@x", "[2, 13]", "-100", "1", "7", "", "4", ""],
         ["5", "a;=b é", "", "", "'-inf", "2", "", "", "", ""],
     ]
 
 
 def test_json_lines_and_parquet_round_trip(tmp_path):
-    assert [json.loads(line) for line in export(tmp_path / "hits.jsonl").read_text().splitlines()] == ROWS
-    assert pq.read_table(export(tmp_path / "hits.parquet")).to_pylist() == [ROWS[0], {**ROWS[1], "value": -math.inf}]
+    assert [
+        json.loads(line) for line in export(tmp_path / "hits.jsonl").read_text().splitlines()
+    ] == ROWS
+    assert pq.read_table(export(tmp_path / "hits.parquet")).to_pylist() == [
+        ROWS[0],
+        {**ROWS[1], "value": -math.inf},
+    ]
     assert pq.read_table(export(tmp_path / "none.parquet", [])).column_names == list(ROWS[0])
 
 
@@ -253,7 +289,11 @@ def test_a_failed_scan_leaves_the_older_table(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("hits.xlsx", "End its name"), ("gone/hits.csv", "cannot write"), ("folder.csv", "cannot write")],
+    [
+        ("hits.xlsx", "End its name"),
+        ("gone/hits.csv", "cannot write"),
+        ("folder.csv", "cannot write"),
+    ],
 )
 def test_an_unwritable_table_fails_before_the_scan(tmp_path, name, message):
     (tmp_path / "folder.csv").mkdir()

@@ -24,7 +24,9 @@ FRAME = pd.DataFrame({"note": ['a, "b"\nc', "d", "e"], "ids": [[1, 2], [3, 10], 
 
 
 def gaps(path, criterion=VOCAB, **options):
-    return [(gap.what, gap.count, gap.first[0].line) for gap in totals(path, criterion, **options).gaps]
+    return [
+        (gap.what, gap.count, gap.first[0].line) for gap in totals(path, criterion, **options).gaps
+    ]
 
 
 @pytest.mark.parametrize(
@@ -37,10 +39,15 @@ def gaps(path, criterion=VOCAB, **options):
         ("a.csv.gz", {}, (4, 5)),
     ],
 )
-@pytest.mark.parametrize("cell", [list, np.array, lambda ids: " ".join(map(str, ids)), lambda ids: f"tensor({ids})"])
+@pytest.mark.parametrize(
+    "cell", [list, np.array, lambda ids: " ".join(map(str, ids)), lambda ids: f"tensor({ids})"]
+)
 def test_tables_as_pandas_saves_them(tmp_path, name, options, lines, cell):
     FRAME.assign(ids=FRAME.ids.map(cell)).to_csv(tmp_path / name, **options)
-    assert hits(tmp_path / name, keys=(*PLACE, "position")) == [(1, lines[0], 10, [1]), (2, lines[1], 11, [0])]
+    assert hits(tmp_path / name, keys=(*PLACE, "position")) == [
+        (1, lines[0], 10, [1]),
+        (2, lines[1], 11, [0]),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +82,10 @@ def test_a_table_that_is_ambiguous_is_refused_by_line(tmp_path, content, message
 
 def test_cells_that_cannot_be_read_are_named_and_not_counted(tmp_path):
     shortened = str(np.arange(2000))
-    path = write(tmp_path / "a.csv", f'n,ids\n0,[1]\n1,#N/A\n2,\n3,{shortened}\n4,[1],x\n5,"[1, 10]"\n6,"[1, 2"\n7,[2]')
+    path = write(
+        tmp_path / "a.csv",
+        f'n,ids\n0,[1]\n1,#N/A\n2,\n3,{shortened}\n4,[1],x\n5,"[1, 10]"\n6,"[1, 2"\n7,[2]',
+    )
     assert hits(path, keys=PLACE) == [(5, 7, 10)]
     assert (totals(path).rows, gaps(path)) == (3, [("row", 1, line) for line in (3, 4, 5, 6, 8)])
 
@@ -111,7 +121,9 @@ def test_a_flat_list_is_a_column_of_labels(tmp_path):
 
 
 def test_broken_and_oversized_documents_are_refused(tmp_path, monkeypatch):
-    assert "line 3: not valid JSON" in failure(write(tmp_path / "a.json", '[\n{"ids": [1]},\n{"ids": [1,]}\n]'))
+    assert "line 3: not valid JSON" in failure(
+        write(tmp_path / "a.json", '[\n{"ids": [1]},\n{"ids": [1,]}\n]')
+    )
     assert "cut short" in failure(write(tmp_path / "a.json", '[{"ids": [1]}'))
     monkeypatch.setattr(json_document, "_MOST_CHARACTERS", 10)
     assert "limit" in failure(write(tmp_path / "a.json", '{"ids": [[1], [2], [3]]}'))
@@ -119,7 +131,12 @@ def test_broken_and_oversized_documents_are_refused(tmp_path, monkeypatch):
 
 def test_odd_lines_deep_in_a_file_are_read_as_the_first_would_be(tmp_path):
     rows = [{"ids": [1]}] * 5000
-    rows[1500], rows[2500], rows[3500], rows[4500] = {"ids": [10]}, {"ids": [10.5]}, {"x": 1}, {"ids": [1 << 70]}
+    rows[1500], rows[2500], rows[3500], rows[4500] = (
+        {"ids": [10]},
+        {"ids": [10.5]},
+        {"x": 1},
+        {"ids": [1 << 70]},
+    )
     text = "\n" + "".join(json.dumps(row) + "\n" for row in rows)
     path = write(tmp_path / "a.jsonl", text)
     assert hits(path, keys=PLACE) == [(1500, 1502, 10), (2500, 2502, 10.5), (4500, 4502, 1 << 70)]
@@ -162,15 +179,22 @@ def test_every_file_of_a_folder_is_scanned_or_named(tmp_path):
     (folder / "loop").symlink_to(folder)
     (folder / "gone.jsonl").symlink_to(tmp_path / "nothing")
     names = ["a.jsonl", "b.json", "c", "linked/e.jsonl"]
-    assert hits(folder, keys=("dataset_index", "file")) == [(n, str(folder / name)) for n, name in enumerate(names)]
+    assert hits(folder, keys=("dataset_index", "file")) == [
+        (n, str(folder / name)) for n, name in enumerate(names)
+    ]
     named = {spot.file for gap in totals(folder).gaps for spot in gap.first}
-    assert named == {str(folder / name) for name in ("_d.jsonl", "other.jsonl", "run.log", "gone.jsonl")}
+    assert named == {
+        str(folder / name) for name in ("_d.jsonl", "other.jsonl", "run.log", "gone.jsonl")
+    }
 
 
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        (["train_gen-00000-of-00001", "train_sft-00000-of-00001"], [("train_gen", 0), ("train_sft", 0)]),
+        (
+            ["train_gen-00000-of-00001", "train_sft-00000-of-00001"],
+            [("train_gen", 0), ("train_sft", 0)],
+        ),
         (["train_gen", "train_sft"], [("train_gen", 0), ("train_sft", 0)]),
         (["holdout-00000-of-00002", "holdout-00001-of-00002"], [("holdout", 0), ("holdout", 1)]),
         (["train_0", "train_part1"], [("train", 0), ("train", 1)]),
@@ -185,14 +209,22 @@ def test_splits_are_told_apart_and_shards_are_joined(tmp_path, names, expected):
 
 
 def test_several_paths_each_have_their_own_rows_and_are_read_once(tmp_path):
-    first, second = (write(tmp_path / name, '{"ids": [1]}\n{"ids": [10]}') for name in ("b.jsonl", "a.jsonl"))
-    assert hits([first, second, first], keys=("file", "dataset_index")) == [(str(first), 1), (str(second), 1)]
+    first, second = (
+        write(tmp_path / name, '{"ids": [1]}\n{"ids": [10]}') for name in ("b.jsonl", "a.jsonl")
+    )
+    assert hits([first, second, first], keys=("file", "dataset_index")) == [
+        (str(first), 1),
+        (str(second), 1),
+    ]
 
 
 def test_a_datasets_cache_keeps_its_splits_and_mapped_copies_apart(tmp_path):
     import datasets
 
-    files = {split: str(write(tmp_path / f"{split}.jsonl", '{"ids": [1]}\n{"ids": [10]}')) for split in ("a_b", "test")}
+    files = {
+        split: str(write(tmp_path / f"{split}.jsonl", '{"ids": [1]}\n{"ids": [10]}'))
+        for split in ("a_b", "test")
+    }
     loaded = datasets.load_dataset("json", data_files=files, cache_dir=str(tmp_path / "cache"))
     mapped = loaded["test"].shuffle(seed=0).map(lambda row: {"ids": [11]})
     found = hits(tmp_path / "cache", keys=("split", "dataset_index", "value"))
@@ -204,7 +236,9 @@ def test_a_datasets_cache_keeps_its_splits_and_mapped_copies_apart(tmp_path):
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     arrays.arrays(
-        ">i2", arrays.array_shapes(min_dims=2, max_dims=3, max_side=4), elements=st.sampled_from([-1, 7, 10])
+        ">i2",
+        arrays.array_shapes(min_dims=2, max_dims=3, max_side=4),
+        elements=st.sampled_from([-1, 7, 10]),
     ),
     st.sampled_from("CF"),
 )
@@ -212,9 +246,19 @@ def test_arrays_and_plain_python_agree(tmp_path_factory, samples, order):
     folder = tmp_path_factory.mktemp("agree")
     np.save(folder / "a.npy", np.asarray(samples, order=order))
     np.savez_compressed(folder / "a.npz", other=[0], ids=samples)
-    lines = write(folder / "a.jsonl", "\n".join(json.dumps({"ids": sample}) for sample in samples.tolist()))
-    for criterion in (VOCAB, Criterion("length", ("ids",), 2), Criterion("count", ("ids",), 1, marker=7)):
-        assert hits(folder / "a.npy", criterion) == hits(folder / "a.npz", criterion) == hits(lines, criterion)
+    lines = write(
+        folder / "a.jsonl", "\n".join(json.dumps({"ids": sample}) for sample in samples.tolist())
+    )
+    for criterion in (
+        VOCAB,
+        Criterion("length", ("ids",), 2),
+        Criterion("count", ("ids",), 1, marker=7),
+    ):
+        assert (
+            hits(folder / "a.npy", criterion)
+            == hits(folder / "a.npz", criterion)
+            == hits(lines, criterion)
+        )
         assert totals(folder / "a.npy", criterion).extremes == totals(lines, criterion).extremes
 
 
@@ -265,8 +309,13 @@ def flat_file(path, dtype, offender, high=511, header=b""):
     ],
 )
 def test_a_flat_file_is_read_as_the_one_type_that_fits(tmp_path, dtype, high, offender):
-    path, criterion = flat_file(tmp_path / "a.bin", dtype, offender, high), replace(TOKENS, high=high, value=offender)
-    assert hits(path, criterion, ("dataset_index", "offset", "value")) == [(None, 550_001, offender)]
+    path, criterion = (
+        flat_file(tmp_path / "a.bin", dtype, offender, high),
+        replace(TOKENS, high=high, value=offender),
+    )
+    assert hits(path, criterion, ("dataset_index", "offset", "value")) == [
+        (None, 550_001, offender)
+    ]
     assert dtype in totals(path, criterion).notes[0]
 
 
@@ -274,16 +323,25 @@ def test_a_flat_file_that_leaves_its_type_open_needs_dtype(tmp_path):
     foreign = write(tmp_path / "a.bin", np.arange(1, 70001, 73, np.int32).tobytes())
     assert "--dtype" in failure(foreign, TOKENS)
     assert totals(foreign, TOKENS, dtype="int32").extremes == (512, 69935)
-    assert "--dtype" in failure(flat_file(tmp_path / "b.bin", "int16", -100), replace(TOKENS, ignore=-100))
+    assert "--dtype" in failure(
+        flat_file(tmp_path / "b.bin", "int16", -100), replace(TOKENS, ignore=-100)
+    )
     assert "whole number" in failure(write(tmp_path / "c.bin", bytes(7)), TOKENS, dtype="uint16")
     assert "not a type of number" in failure(foreign, TOKENS, dtype="object")
 
 
 @pytest.mark.parametrize(("offender", "size"), [(600, 601), (65535, None), (65436, None)])
 def test_no_table_is_to_grow_for_a_wrapped_negative(tmp_path, offender, size):
-    assert totals(flat_file(tmp_path / "a.bin", "uint16", offender), replace(TOKENS, bound=512)).size_needed == size
+    assert (
+        totals(
+            flat_file(tmp_path / "a.bin", "uint16", offender), replace(TOKENS, bound=512)
+        ).size_needed
+        == size
+    )
 
 
 def test_the_header_of_a_flat_shard_is_no_offender(tmp_path):
     header = np.array([20240520, 1, 600_000, *[0] * 253], np.int32).tobytes()
-    assert hits(flat_file(tmp_path / "a.bin", "uint16", 512, header=header), TOKENS, ("offset",)) == [(550_001,)]
+    assert hits(
+        flat_file(tmp_path / "a.bin", "uint16", 512, header=header), TOKENS, ("offset",)
+    ) == [(550_001,)]

@@ -38,7 +38,9 @@ def crash_of(record, folder, client, monkeypatch):
 
 def gpt2():
     sizes = {"n_embd": 4, "n_layer": 1, "n_head": 1, "n_positions": 32}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, **sizes, bos_token_id=0, eos_token_id=0))
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=64, **sizes, bos_token_id=0, eos_token_id=0)
+    )
 
 
 def prompts(tmp_path, kind="random"):
@@ -46,7 +48,9 @@ def prompts(tmp_path, kind="random"):
     rows = []
     for row in range(40):
         length = LENGTHS.get(row, 5 + row % 7)
-        rows.append([7] * length if kind == "alike" else [draw.randrange(10, 64) for _ in range(length)])
+        rows.append(
+            [7] * length if kind == "alike" else [draw.randrange(10, 64) for _ in range(length)]
+        )
     return rows, jsonl(tmp_path / "a.jsonl", [{"input_ids": ids} for ids in rows])
 
 
@@ -61,11 +65,15 @@ def assert_eight_more_tokens(found):
 
 @pytest.mark.parametrize("kind", ["random", "alike"])
 @pytest.mark.parametrize(("in_dataset", "in_loop"), [(0, 8), (8, 0), (3, 5)])
-def test_what_the_dataset_and_the_loop_add_to_a_row_counts(crash_of, tmp_path, kind, in_dataset, in_loop):
+def test_what_the_dataset_and_the_loop_add_to_a_row_counts(
+    crash_of, tmp_path, kind, in_dataset, in_loop
+):
     rows, path = prompts(tmp_path, kind)
     samples = [torch.tensor([*range(1, 1 + in_dataset), *ids]) for ids in rows]
     loader, model = DataLoader(samples, 2, collate_fn=padded), gpt2()
-    crash = crash_of(lambda: [model(torch.cat([ids, torch.randint(64, (2, in_loop))], 1)) for ids in loader])
+    crash = crash_of(
+        lambda: [model(torch.cat([ids, torch.randint(64, (2, in_loop))], 1)) for ids in loader]
+    )
     found = crash.scan(path, clean_copy=tmp_path / "b.jsonl")
     assert_eight_more_tokens(found)
     assert found.attrs["complete"] and found.attrs["clean_copy"]["dropped"] == 2
@@ -76,10 +84,17 @@ def test_what_the_dataset_and_the_loop_add_to_a_row_counts(crash_of, tmp_path, k
 def test_without_a_loader_rows_are_found_by_their_content(crash_of, tmp_path):
     rows, path = prompts(tmp_path)
     model = gpt2()
-    crash = crash_of(lambda: [model(torch.tensor([[*ids, *range(1, 9)]])) for ids in rows[:3:-1] if len(ids) != 25])
+    crash = crash_of(
+        lambda: [
+            model(torch.tensor([[*ids, *range(1, 9)]])) for ids in rows[:3:-1] if len(ids) != 25
+        ]
+    )
     assert_eight_more_tokens(crash.scan(path))
     other = crash.scan(jsonl(tmp_path / "b.jsonl", [{"input_ids": [63] * n} for n in (9, 28, 33)]))
-    assert not other.attrs["complete"] and "None of the job's recorded samples" in other.attrs["may_miss"][0]
+    assert (
+        not other.attrs["complete"]
+        and "None of the job's recorded samples" in other.attrs["may_miss"][0]
+    )
 
 
 @pytest.mark.parametrize("first_too_long", [9, 30])
@@ -88,7 +103,9 @@ def test_generated_tokens_count(crash_of, tmp_path, first_too_long):
     model = gpt2().eval()
     loader = DataLoader([torch.tensor(ids) for ids in rows[first_too_long - 3 :]])
     # The last new token is never fed back, so nine take eight positions.
-    crash = crash_of(lambda: [model.generate(ids, min_new_tokens=9, max_new_tokens=9) for ids in loader])
+    crash = crash_of(
+        lambda: [model.generate(ids, min_new_tokens=9, max_new_tokens=9) for ids in loader]
+    )
     found = crash.scan(path)
     assert_eight_more_tokens(found)
     assert found.attrs["complete"]
@@ -97,7 +114,9 @@ def test_generated_tokens_count(crash_of, tmp_path, first_too_long):
 def test_a_generation_that_never_ended_leaves_the_list_open(crash_of, tmp_path):
     rows, path = prompts(tmp_path)
     model = gpt2().eval()
-    found = crash_of(lambda: model.generate(torch.tensor([rows[30]]), min_new_tokens=20, max_new_tokens=20)).scan(path)
+    found = crash_of(
+        lambda: model.generate(torch.tensor([rows[30]]), min_new_tokens=20, max_new_tokens=20)
+    ).scan(path)
     assert list(found.dataset_index) == [9, 30]
     assert not found.attrs["complete"] and "If it may run longer" in found.attrs["may_miss"][0]
 
@@ -108,7 +127,10 @@ def test_a_named_tokenizer_reads_text_and_a_template_around_it_counts(crash_of, 
     path = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
     tokenizer = make_tokenizer()
     tokenizer.save_pretrained(tmp_path / "saved")
-    samples = [torch.tensor(tokenizer(f"{'user ' * 5}{text} assistant </s> </s>").input_ids) for text in texts]
+    samples = [
+        torch.tensor(tokenizer(f"{'user ' * 5}{text} assistant </s> </s>").input_ids)
+        for text in texts
+    ]
     del tokenizer
     model = gpt2()
     crash = crash_of(lambda: [model(ids) for ids in DataLoader(samples)])
@@ -128,7 +150,9 @@ class TinyGpt(torch.nn.Module):
 
     def forward(self, idx, targets):
         logits = self.head(self.wte(idx) + self.wpe(torch.arange(idx.shape[1])))
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
+        return torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1), targets.flatten(), ignore_index=-1
+        )
 
 
 def test_a_capture_without_a_fault_tests_what_the_model_needs(crash_of, tmp_path):
@@ -141,7 +165,9 @@ def test_a_capture_without_a_fault_tests_what_the_model_needs(crash_of, tmp_path
     assert list(found.offset) == [3000, 4000] and found.attrs["complete"]
 
     rows = [([1] * 16, [-1]), ([65], [1]), ([1] * 17, [1]), ([1], [-100]), ([70] * 20, [70])]
-    found = crash.scan(jsonl(tmp_path / "a.jsonl", [{"input_ids": ids, "labels": labels} for ids, labels in rows]))
+    found = crash.scan(
+        jsonl(tmp_path / "a.jsonl", [{"input_ids": ids, "labels": labels} for ids, labels in rows])
+    )
     assert list(found.dataset_index) == [1, 2, 3, 4] and found.attrs["count"] == 4
     assert [(test["column"], test["test"], test["count"]) for test in found.attrs["tests"]] == [
         ("input_ids", "has a value outside 0..64", 2),
@@ -154,26 +180,48 @@ def test_a_capture_without_a_fault_tests_what_the_model_needs(crash_of, tmp_path
 @pytest.mark.parametrize(
     ("name", "sizes", "tests"),
     [
-        ("Roberta", {"max_position_embeddings": 18}, ["0..39", "0..2, other than -100", "longer than 16"]),
-        ("Llama", {"max_position_embeddings": 18, "pad_token_id": 1}, ["0..39", "0..2, other than -100"]),
+        (
+            "Roberta",
+            {"max_position_embeddings": 18},
+            ["0..39", "0..2, other than -100", "longer than 16"],
+        ),
+        (
+            "Llama",
+            {"max_position_embeddings": 18, "pad_token_id": 1},
+            ["0..39", "0..2, other than -100"],
+        ),
     ],
 )
 def test_only_a_table_of_positions_limits_the_length(crash_of, tmp_path, name, sizes, tests):
-    sizes |= {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes |= {
+        "hidden_size": 4,
+        "intermediate_size": 4,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
     config = getattr(transformers, f"{name}Config")(vocab_size=40, num_labels=3, **sizes)
     model = getattr(transformers, f"{name}ForSequenceClassification")(config)
     ids = torch.tensor([[2, 3, 4, 5, 1], [3, 4, 5, 1, 1]])
-    crash = crash_of(lambda: model(input_ids=ids, attention_mask=(ids != 1).long(), labels=torch.tensor([0, 1])))
+    crash = crash_of(
+        lambda: model(input_ids=ids, attention_mask=(ids != 1).long(), labels=torch.tensor([0, 1]))
+    )
     found = crash.scan(jsonl(tmp_path / "a.jsonl", [{"input_ids": [2, 3, 4, 5], "label": 3}]))
     assert len(found) == 1 and len(found.attrs["tests"]) == len(tests)
     assert all(test["test"].endswith(ending) for test, ending in zip(found.attrs["tests"], tests))
 
 
 def test_a_token_outside_a_shared_vocabulary_is_sought_on_both_sides(crash_of, tmp_path):
-    config = transformers.T5Config(vocab_size=16, d_model=4, d_kv=2, d_ff=4, num_layers=1, decoder_start_token_id=0)
+    config = transformers.T5Config(
+        vocab_size=16, d_model=4, d_kv=2, d_ff=4, num_layers=1, decoder_start_token_id=0
+    )
     model = transformers.T5ForConditionalGeneration(config)
-    crash = crash_of(lambda: model(input_ids=torch.tensor([[3, 16]]), labels=torch.tensor([[4, 5]])))
-    rows = [{"input_ids": [3, source], "labels": [target, -100]} for source, target in ((1, 1), (16, 1), (1, 16))]
+    crash = crash_of(
+        lambda: model(input_ids=torch.tensor([[3, 16]]), labels=torch.tensor([[4, 5]]))
+    )
+    rows = [
+        {"input_ids": [3, source], "labels": [target, -100]}
+        for source, target in ((1, 1), (16, 1), (1, 16))
+    ]
     assert list(crash.scan(jsonl(tmp_path / "a.jsonl", rows)).dataset_index) == [1, 2]
 
 
@@ -186,30 +234,58 @@ def test_only_the_arguments_that_name_the_data_are_changed(tmp_path, monkeypatch
         return SimpleNamespace(jobs=[SimpleNamespace(command=command.split())])
 
     command = job("python set/run.py --output_dir set --train_file=set/a.jsonl")
-    assert copy_command(command, Path("c"), data, []) == "replay scan c set/a.jsonl --clean-copy clean-a.jsonl"
-    assert rerun_command(command, [Path("set")], Path("x y")).endswith("--output_dir set '--train_file=x y/a.jsonl'")
+    assert (
+        copy_command(command, Path("c"), data, [])
+        == "replay scan c set/a.jsonl --clean-copy clean-a.jsonl"
+    )
+    assert rerun_command(command, [Path("set")], Path("x y")).endswith(
+        "--output_dir set '--train_file=x y/a.jsonl'"
+    )
     os.mkdir("clean-set")
-    assert copy_command(job("trl --dataset_name set"), Path("c"), data, []).endswith("c set --clean-copy clean2-set")
+    assert copy_command(job("trl --dataset_name set"), Path("c"), data, []).endswith(
+        "c set --clean-copy clean2-set"
+    )
     assert rerun_command(job("python set/run.py"), data, Path("b")) is None
 
 
 def test_labels_that_count_from_one_are_not_to_be_dropped(crash_of, tmp_path):
     model = torch.nn.Linear(1, 3)
     loader = DataLoader([{"x": torch.ones(1), "label": label} for label in (1, 2, 3)])
-    crash_of(lambda: [torch.nn.functional.cross_entropy(model(batch["x"]), batch["label"]) for batch in loader])
-    command = ["scan", str(tmp_path / "crash_dir"), str(write(tmp_path / "a.csv", "label\n1\n2\n3\n"))]
+    crash_of(
+        lambda: [
+            torch.nn.functional.cross_entropy(model(batch["x"]), batch["label"]) for batch in loader
+        ]
+    )
+    command = [
+        "scan",
+        str(tmp_path / "crash_dir"),
+        str(write(tmp_path / "a.csv", "label\n1\n2\n3\n")),
+    ]
     shown = CliRunner().invoke(main, command).output
     assert "seem to count from 1" in shown and "--clean-copy" not in shown
-    shown = CliRunner().invoke(main, [*command, "--clean-copy", str(tmp_path / "b.csv")]).output.splitlines()
-    assert shown[0].startswith("Dropping rows is likely the wrong mend") and "all of class 3" in shown[0]
+    shown = (
+        CliRunner()
+        .invoke(main, [*command, "--clean-copy", str(tmp_path / "b.csv")])
+        .output.splitlines()
+    )
+    assert (
+        shown[0].startswith("Dropping rows is likely the wrong mend")
+        and "all of class 3" in shown[0]
+    )
     assert shown[-1].endswith("1 row dropped, 2 kept, of which 0 could not be checked.")
 
 
 def test_without_transformers_the_remedy_is_to_install_it(tmp_path):
     write(tmp_path / "hide/sitecustomize.py", "import sys\nsys.modules['transformers'] = None\n")
     jsonl(tmp_path / "a.jsonl", [{"input_ids": [1]}])
-    done = run(["replay", "scan", SAMPLE, "a.jsonl"], tmp_path, {"PYTHONPATH": str(tmp_path / "hide")})
-    assert done.returncode == 2 and "install transformers" in done.stderr.lower() and "--guard" not in done.stderr
+    done = run(
+        ["replay", "scan", SAMPLE, "a.jsonl"], tmp_path, {"PYTHONPATH": str(tmp_path / "hide")}
+    )
+    assert (
+        done.returncode == 2
+        and "install transformers" in done.stderr.lower()
+        and "--guard" not in done.stderr
+    )
 
 
 # `trl` starts its script in a process of its own.
@@ -222,23 +298,44 @@ if sys.orig_argv[1].endswith("sft.py"):
 
 def printed(output, start):
     """The command that starts so, as it can be pasted."""
-    return shlex.split(next(line[line.index(start) :] for line in output.splitlines() if start in line))
+    return shlex.split(
+        next(line[line.index(start) :] for line in output.splitlines() if start in line)
+    )
 
 
 def test_from_a_crashing_trl_sft_to_a_run_that_passes_by_the_printed_commands(tmp_path):
     skip_without_its_device([SIMGPU])
-    tokenizer = make_tokenizer("{% for m in messages %}{{ m.role }} {{ m.content }} {{ eos_token }} {% endfor %}")
+    tokenizer = make_tokenizer(
+        "{% for m in messages %}{{ m.role }} {{ m.content }} {{ eos_token }} {% endfor %}"
+    )
     tokenizer.save_pretrained(tmp_path / "model")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
     config = transformers.LlamaConfig(vocab_size=len(tokenizer) - 1, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
     answers = ["b <tool>" if row in (5, 11) else "b c " * row for row in range(16)]
-    jsonl(tmp_path / "data/train.jsonl", [{"messages": chat("user", "a", "assistant", answer)} for answer in answers])
+    jsonl(
+        tmp_path / "data/train.jsonl",
+        [{"messages": chat("user", "a", "assistant", answer)} for answer in answers],
+    )
     job = ["trl", "sft", "--model_name_or_path", "model", "--dataset_name", "data"]
     job += ["--output_dir", "out", "--per_device_train_batch_size", "2", "--num_train_epochs", "1"]
     job += ["--bf16", "false", "--report_to", "none", "--save_strategy", "no", "--optim", "sgd"]
-    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache"), "USE_HUB_KERNELS": "0"}
-    env = {**SILENT_DEATH, **offline, "CUDA_VISIBLE_DEVICES": "0", "PYTHONPATH": str(tmp_path / "site")}
+    offline = {
+        "HF_HUB_OFFLINE": "1",
+        "HF_DATASETS_CACHE": str(tmp_path / "cache"),
+        "USE_HUB_KERNELS": "0",
+    }
+    env = {
+        **SILENT_DEATH,
+        **offline,
+        "CUDA_VISIBLE_DEVICES": "0",
+        "PYTHONPATH": str(tmp_path / "site"),
+    }
     write(tmp_path / "site/sitecustomize.py", ON_THE_DEVICE)
 
     crashed = run(["replay", "capture", *job], tmp_path, env)

@@ -40,7 +40,10 @@ def unary(name):
 
 
 def along(name, *arguments):
-    return [lambda a, b, x: getattr(a, name)(*arguments, 0), lambda a, b, x: getattr(a, name)(*arguments, -1)]
+    return [
+        lambda a, b, x: getattr(a, name)(*arguments, 0),
+        lambda a, b, x: getattr(a, name)(*arguments, -1),
+    ]
 
 
 def whole(name):
@@ -48,7 +51,15 @@ def whole(name):
 
 
 def sums(name):
-    dtypes = (None, torch.int8, torch.long, torch.bool, torch.float16, torch.bfloat16, torch.float32)
+    dtypes = (
+        None,
+        torch.int8,
+        torch.long,
+        torch.bool,
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+    )
     cases = [lambda a, b, x, dtype=dtype: getattr(a, name)(-1, dtype=dtype) for dtype in dtypes]
     return [*cases, lambda a, b, x: getattr(torch, name)(a, 0, out=long())]
 
@@ -86,15 +97,23 @@ CASES = {
     "upsample_nearest2d": [lambda a, b, x: F.interpolate(a[None, None], 5)],
     "_unique2": [lambda a, b, x: a.unique(return_inverse=True, return_counts=True)],
     "unique_dim": [lambda a, b, x: a.unique(dim=0, return_inverse=True, return_counts=True)],
-    "unique_consecutive": [lambda a, b, x: a.unique_consecutive(return_inverse=True, return_counts=True)],
+    "unique_consecutive": [
+        lambda a, b, x: a.unique_consecutive(return_inverse=True, return_counts=True)
+    ],
     "cat": [lambda a, b, x: torch.cat([a, b]), lambda a, b, x: torch.cat([a, b[:0]])],
     "stack": [lambda a, b, x: torch.stack([a, b])],
-    "where": [lambda a, b, x: torch.where(checkered(a), a, b), lambda a, b, x: torch.where(checkered(a), a, x)],
+    "where": [
+        lambda a, b, x: torch.where(checkered(a), a, b),
+        lambda a, b, x: torch.where(checkered(a), a, x),
+    ],
     "masked_fill": [
         lambda a, b, x: a.masked_fill(checkered(a), x),
         lambda a, b, x: a.masked_fill_(checkered(a), torch.tensor(x)),
     ],
-    "constant_pad_nd": [lambda a, b, x: F.pad(a, (1, -1), value=x), lambda a, b, x: aten.constant_pad_nd(a, [1, 1])],
+    "constant_pad_nd": [
+        lambda a, b, x: F.pad(a, (1, -1), value=x),
+        lambda a, b, x: aten.constant_pad_nd(a, [1, 1]),
+    ],
     "tril": unary("tril"),
     "triu": unary("triu"),
     "masked_scatter": [lambda a, b, x: a.masked_scatter(checkered(a), b)],
@@ -121,7 +140,10 @@ CASES = {
     "select_scatter": [lambda a, b, x: a.select_scatter(b[0], 0, 0)],
     "copy": [lambda a, b, x: a.copy_(b)],
     "fill": [lambda a, b, x: a.fill_(x), lambda a, b, x: a.fill_(torch.tensor(x))],
-    "full": [lambda a, b, x: torch.full((2,), x), lambda a, b, x: torch.full((2,), x, dtype=a.dtype)],
+    "full": [
+        lambda a, b, x: torch.full((2,), x),
+        lambda a, b, x: torch.full((2,), x, dtype=a.dtype),
+    ],
     "full_like": [lambda a, b, x: torch.full_like(a, x)],
     "new_full": [lambda a, b, x: a.new_full((2,), x)],
     "zero": whole("zero_"),
@@ -159,7 +181,11 @@ CASES = {
     "relu": unary("relu"),
     "floor": unary("floor"),
     "ceil": unary("ceil"),
-    "round": [*unary("round"), lambda a, b, x: a.round(decimals=-1), lambda a, b, x: a.round(decimals=0)],
+    "round": [
+        *unary("round"),
+        lambda a, b, x: a.round(decimals=-1),
+        lambda a, b, x: a.round(decimals=0),
+    ],
     "trunc": unary("trunc"),
     "max": whole("max") + along("max"),
     "min": whole("min") + along("min"),
@@ -174,20 +200,32 @@ CASES = {
     "cummin": along("cummin"),
     "argmax": whole("argmax") + along("argmax"),
     "argmin": whole("argmin") + along("argmin"),
-    "repeat_interleave": [lambda a, b, x: torch.repeat_interleave(checkered(a).flatten().long() + 1)],
-    "multinomial": [lambda a, b, x: a.multinomial(2), lambda a, b, x: torch.ones(2, 3).multinomial(9, True)],
+    "repeat_interleave": [
+        lambda a, b, x: torch.repeat_interleave(checkered(a).flatten().long() + 1)
+    ],
+    "multinomial": [
+        lambda a, b, x: a.multinomial(2),
+        lambda a, b, x: torch.ones(2, 3).multinomial(9, True),
+    ],
     "max_pool2d_with_indices": [
         lambda a, b, x: F.max_pool2d(a[None], 2, padding=1, ceil_mode=True, return_indices=True),
         lambda a, b, x: F.max_pool2d(a[None], 2, padding=1, dilation=3, return_indices=True),
     ],
-    "max_pool3d_with_indices": [lambda a, b, x: F.max_pool3d(a[None, None], 2, padding=1, return_indices=True)],
+    "max_pool3d_with_indices": [
+        lambda a, b, x: F.max_pool3d(a[None, None], 2, padding=1, return_indices=True)
+    ],
     "adaptive_max_pool2d": [lambda a, b, x: F.adaptive_max_pool2d(a[None], 3, return_indices=True)],
-    "adaptive_max_pool3d": [lambda a, b, x: F.adaptive_max_pool3d(a[None, None], 3, return_indices=True)],
+    "adaptive_max_pool3d": [
+        lambda a, b, x: F.adaptive_max_pool3d(a[None, None], 3, return_indices=True)
+    ],
     "bucketize": [
         lambda a, b, x: torch.bucketize(a, b.flatten(), right=True),
         lambda a, b, x: torch.bucketize(x, b.flatten()),
     ],
-    "searchsorted": [lambda a, b, x: torch.searchsorted(a, b), lambda a, b, x: torch.searchsorted(a.flatten(), x)],
+    "searchsorted": [
+        lambda a, b, x: torch.searchsorted(a, b),
+        lambda a, b, x: torch.searchsorted(a.flatten(), x),
+    ],
     "nonzero": whole("nonzero"),
     "sum": [*sums("sum"), *whole("sum"), lambda a, b, x: a.sum((0, 1)), lambda a, b, x: a.sum([])],
     "cumsum": [*sums("cumsum"), *along("cumsum_"), lambda a, b, x: a.flatten().cumsum(0)],
@@ -197,7 +235,10 @@ CASES = {
         lambda a, b, x: checkered(a).flatten().long().bincount(),
         lambda a, b, x: checkered(a).flatten().long().bincount(b.flatten()),
     ],
-    **{name: forms(name) for name in ("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or")},
+    **{
+        name: forms(name)
+        for name in ("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or")
+    },
     "isnan": whole("isnan"),
     "isinf": whole("isinf"),
     "any": whole("any") + along("any"),
@@ -211,7 +252,10 @@ CASES = {
         lambda a, b, x: torch.rand(2000, out=a.new_empty(0)),
         lambda a, b, x: with_default_double(lambda: torch.rand(9)),
     ],
-    "rand_like": [lambda a, b, x: torch.rand_like(a), lambda a, b, x: torch.rand_like(a, dtype=b.dtype)],
+    "rand_like": [
+        lambda a, b, x: torch.rand_like(a),
+        lambda a, b, x: torch.rand_like(a, dtype=b.dtype),
+    ],
     "uniform": [
         lambda a, b, x: a.uniform_(),
         lambda a, b, x: a.new_empty(2000).uniform_(x, x + 0.3),
@@ -221,8 +265,15 @@ CASES = {
         lambda a, b, x: torch.randint(x, (99,), dtype=a.dtype),
         lambda a, b, x: torch.randint(x, x + 3, (99,), dtype=a.dtype),
     ],
-    "randint_like": [lambda a, b, x: torch.randint_like(a, x), lambda a, b, x: torch.randint_like(a, x, x + 3)],
-    "random": [lambda a, b, x: a.random_(x), lambda a, b, x: a.random_(x, x + 3), lambda a, b, x: a.random_(x, None)],
+    "randint_like": [
+        lambda a, b, x: torch.randint_like(a, x),
+        lambda a, b, x: torch.randint_like(a, x, x + 3),
+    ],
+    "random": [
+        lambda a, b, x: a.random_(x),
+        lambda a, b, x: a.random_(x, x + 3),
+        lambda a, b, x: a.random_(x, None),
+    ],
     "randperm": [lambda a, b, x: torch.randperm(a.numel(), dtype=a.dtype)],
     "bernoulli": [lambda a, b, x: a.bernoulli_(), lambda a, b, x: a.bernoulli()],
 }

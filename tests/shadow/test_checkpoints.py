@@ -70,11 +70,21 @@ def test_architectures_that_transformers_renames_stacks_or_leaves_parts_out_of()
 
 WRAPPINGS = {
     "bare": lambda state: state,
-    "model_state_dict": lambda state: {"epoch": 3, "model_state_dict": state, "loss": torch.tensor(1.0)},
-    "any key": lambda state: {"run": {"net_g": state}, "args": argparse.Namespace(lr=1), "rng": np.random.get_state()},
+    "model_state_dict": lambda state: {
+        "epoch": 3,
+        "model_state_dict": state,
+        "loss": torch.tensor(1.0),
+    },
+    "any key": lambda state: {
+        "run": {"net_g": state},
+        "args": argparse.Namespace(lr=1),
+        "rng": np.random.get_state(),
+    },
     "tuple": lambda state: (state, 7),
     "ddp": lambda state: {"state_dict": prefixed("module._orig_mod.", state)},
-    "inner wrappers": lambda state: {name.replace(".", "._checkpoint_wrapped_module."): t for name, t in state.items()},
+    "inner wrappers": lambda state: {
+        name.replace(".", "._checkpoint_wrapped_module."): t for name, t in state.items()
+    },
     "ema first": lambda state: {"ema": shifted(state), "model": state},
     "evaluating the ema": lambda state: {"model": shifted(state), "ema": state},
     "parameters": lambda state: {name: nn.Parameter(tensor) for name, tensor in state.items()},
@@ -109,7 +119,9 @@ def test_of_older_checkpoints_the_nearest_is_taken_and_is_not_called_the_same(lo
         (tmp_path / f"checkpoint-{step}").mkdir()
         save_file(shifted(state, distance), tmp_path / f"checkpoint-{step}" / "model.safetensors")
     checkpoint = Checkpoint(tmp_path, lookup.record).for_call(lookup.call)
-    assert torch.equal(checkpoint.load_for(lookup.shadow.root.head.bias), state["head.bias"] + 0.001)
+    assert torch.equal(
+        checkpoint.load_for(lookup.shadow.root.head.bias), state["head.bias"] + 0.001
+    )
     assert checkpoint.compare(lookup.call) == CheckpointMatch(False, [])
 
 
@@ -141,7 +153,10 @@ def test_lightning(tmp_path):
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
     trainer.strategy.connect(task)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
-    assert recorded(copy.deepcopy(task.net), tmp_path / "inner").load(tmp_path / "last.ckpt") == PERFECT
+    assert (
+        recorded(copy.deepcopy(task.net), tmp_path / "inner").load(tmp_path / "last.ckpt")
+        == PERFECT
+    )
     assert recorded(task, tmp_path / "outer").load(tmp_path / "last.ckpt") == PERFECT
 
 
@@ -149,7 +164,10 @@ def test_a_checkpoint_of_one_part_goes_to_that_part(tmp_path):
     class Distilling(nn.Module):
         def __init__(self):
             super().__init__()
-            self.student, self.teacher = llama("MixtralForCausalLM"), scramble(llama("MixtralForCausalLM"))
+            self.student, self.teacher = (
+                llama("MixtralForCausalLM"),
+                scramble(llama("MixtralForCausalLM")),
+            )
             self.teacher.requires_grad_(False)
 
         def forward(self, ids):
@@ -160,7 +178,11 @@ def test_a_checkpoint_of_one_part_goes_to_that_part(tmp_path):
     for saved, other in (("student", "teacher"), ("teacher", "student")):
         getattr(model, saved).save_pretrained(tmp_path / saved)
         match, wrong = job.load(tmp_path / saved)
-        assert match.missing == wrong == [name for name, _ in model.named_parameters() if name.startswith(other)]
+        assert (
+            match.missing
+            == wrong
+            == [name for name, _ in model.named_parameters() if name.startswith(other)]
+        )
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
@@ -168,10 +190,14 @@ def test_shards_come_from_the_index(lookup, tmp_path, suffix):
     from huggingface_hub import save_torch_state_dict
 
     state = lookup.model.state_dict()
-    save_torch_state_dict(dict(state), tmp_path, max_shard_size=60, safe_serialization=suffix == "safetensors")
+    save_torch_state_dict(
+        dict(state), tmp_path, max_shard_size=60, safe_serialization=suffix == "safetensors"
+    )
     (index,) = tmp_path.glob("*.index.json")
     first, *_, last = sorted(tmp_path.glob(f"*.{suffix}"))
-    (tmp_path / f"model-00009-of-00009.{suffix}").write_bytes(first.read_bytes()[:50])  # left by an earlier save
+    (tmp_path / f"model-00009-of-00009.{suffix}").write_bytes(
+        first.read_bytes()[:50]
+    )  # left by an earlier save
     assert [lookup.load(path) for path in (tmp_path, index, first)] == [PERFECT] * 3
 
     (tmp_path / f"model-00009-of-00009.{suffix}").unlink()
@@ -186,8 +212,12 @@ def test_shards_come_from_the_index(lookup, tmp_path, suffix):
 
 
 ADAPTERS = {
-    "lora": lambda peft: peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head"]),
-    "dora": lambda peft: peft.LoraConfig(target_modules=["q_proj"], use_dora=True, trainable_token_indices=[1]),
+    "lora": lambda peft: peft.LoraConfig(
+        target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head"]
+    ),
+    "dora": lambda peft: peft.LoraConfig(
+        target_modules=["q_proj"], use_dora=True, trainable_token_indices=[1]
+    ),
     "ia3": lambda peft: peft.IA3Config(task_type="CAUSAL_LM"),
     "prompt": lambda peft: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
 }
@@ -198,7 +228,9 @@ def with_adapter(folder, kind, cls="LlamaForCausalLM", name="default"):
 
     base = scramble(llama(cls))
     base.save_pretrained(folder / "base")
-    model = peft.get_peft_model(type(base).from_pretrained(folder / "base"), ADAPTERS[kind](peft), name)
+    model = peft.get_peft_model(
+        type(base).from_pretrained(folder / "base"), ADAPTERS[kind](peft), name
+    )
     with torch.no_grad():
         for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter.normal_()
@@ -221,7 +253,12 @@ def test_a_named_adapter_on_a_converted_base_and_each_without_the_other(tmp_path
     assert job.load(tmp_path / "base") == (CheckpointMatch(None, trained), trained)
     shutil.rmtree(tmp_path / "base")
     match, wrong = job.load(tmp_path / "adapter")
-    assert match.same and match.missing == wrong and 0 < len(wrong) <= len(frozen) and set(wrong) <= set(frozen)
+    assert (
+        match.same
+        and match.missing == wrong
+        and 0 < len(wrong) <= len(frozen)
+        and set(wrong) <= set(frozen)
+    )
     assert "is a PEFT adapter" in refusal(lookup, tmp_path / "adapter")
 
 
@@ -229,7 +266,9 @@ def test_a_distributed_checkpoint(lookup, tmp_path):
     state = lookup.model.state_dict()
     moments = {f"{name}.exp_avg": tensor for name, tensor in shifted(state).items()}
     folder = tmp_path / "pytorch_model_fsdp_0"
-    dcp.save({"app": {"optim": moments, "model": state, "step": 3}}, checkpoint_id=folder, no_dist=True)
+    dcp.save(
+        {"app": {"optim": moments, "model": state, "step": 3}}, checkpoint_id=folder, no_dist=True
+    )
     (data,) = folder.glob("*.distcp")
     assert [lookup.load(path) for path in (tmp_path, folder, data)] == [PERFECT] * 3
     data.write_bytes(data.read_bytes()[:2000])
@@ -294,7 +333,11 @@ def test_what_two_ranks_save(tmp_path):
         (None, None, 1),
         ("_scale", torch.tensor(0.5), 0.5),
         ("_scale", torch.arange(1.0, 51).view(50, 1), torch.arange(1.0, 51).view(50, 1)),
-        ("_scale_inv", torch.tensor([[2.0], [3.0]]), torch.tensor([2.0] * 32 + [3.0] * 18).view(50, 1)),
+        (
+            "_scale_inv",
+            torch.tensor([[2.0], [3.0]]),
+            torch.tensor([2.0] * 32 + [3.0] * 18).view(50, 1),
+        ),
     ],
 )
 def test_float8_with_its_scales(tmp_path, save, dtype, suffix, scales, expanded):
@@ -310,16 +353,23 @@ def test_float8_with_its_scales(tmp_path, save, dtype, suffix, scales, expanded)
 
 def test_other_shapes_and_quantised_integers_are_never_loaded(lookup, tmp_path):
     state = lookup.model.state_dict()
-    save_file(state | {"embed.weight": torch.ones(49, 4), "head.weight": torch.ones(3, 4).char()}, tmp_path / "some")
+    save_file(
+        state | {"embed.weight": torch.ones(49, 4), "head.weight": torch.ones(3, 4).char()},
+        tmp_path / "some",
+    )
     lacking = ["embed.weight", "head.weight"]
     assert lookup.load(tmp_path / "some") == (CheckpointMatch(False, lacking), lacking)
     save_file({"embed.weight": torch.ones(49, 4)}, tmp_path / "none")
-    assert "embed.weight as float32[49, 4], and the model as float32[50, 4]" in refusal(lookup, tmp_path / "none")
+    assert "embed.weight as float32[49, 4], and the model as float32[50, 4]" in refusal(
+        lookup, tmp_path / "none"
+    )
 
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_code_in_a_checkpoint_is_not_run(lookup, tmp_path, writer):
-    WRITERS[writer]({"extra": Payload(tmp_path / "ran"), "model": lookup.model.state_dict()}, tmp_path / "file")
+    WRITERS[writer](
+        {"extra": Payload(tmp_path / "ran"), "model": lookup.model.state_dict()}, tmp_path / "file"
+    )
     assert lookup.load(tmp_path / "file") == PERFECT and not (tmp_path / "ran").exists()
 
 
@@ -328,8 +378,14 @@ def test_code_in_a_checkpoint_is_not_run(lookup, tmp_path, writer):
     [
         (WRITERS["zip"], "a pickled module (tests.models.Lookup)"),
         (WRITERS["pre-zip"], "a pickled module"),
-        (lambda model, path: torch.save({"epoch": 1, "ema": model, "loss": torch.ones(1)}, path), "a pickled module"),
-        (lambda model, path: torch.jit.trace(model, token_rows()).save(path), "a TorchScript archive"),
+        (
+            lambda model, path: torch.save({"epoch": 1, "ema": model, "loss": torch.ones(1)}, path),
+            "a pickled module",
+        ),
+        (
+            lambda model, path: torch.jit.trace(model, token_rows()).save(path),
+            "a TorchScript archive",
+        ),
     ],
 )
 def test_a_whole_module_needs_trust(lookup, tmp_path, save, cause):
@@ -355,8 +411,12 @@ def test_other_files_are_refused_as_what_they_are(lookup, tmp_path):
         archive.add(tmp_path / "real.pt")
     with zipfile.ZipFile(tmp_path / "a zip file", "w") as archive:
         archive.write(tmp_path / "real.pt")
-    (tmp_path / "compressed with gzip").write_bytes(gzip.compress((tmp_path / "real.pt").read_bytes()))
-    (tmp_path / "a Git LFS pointer").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    (tmp_path / "compressed with gzip").write_bytes(
+        gzip.compress((tmp_path / "real.pt").read_bytes())
+    )
+    (tmp_path / "a Git LFS pointer").write_text(
+        "version https://git-lfs.github.com/spec/v1\nsize 9\n"
+    )
     (tmp_path / "a GGUF file").write_bytes(b"GGUF\3\0\0\0")
     (tmp_path / "neither").write_text(json.dumps({"model_type": "llama"}))
     torch.save(copy.deepcopy(lookup.model).to("meta").state_dict(), tmp_path / "meta tensors")

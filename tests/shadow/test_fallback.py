@@ -48,12 +48,18 @@ def rebound(h):
 # Each takes an unknown tensor of 5 rows, and gives one of as many rows as its number says.
 OPS = {
     "lstsq": (lambda h: torch.linalg.lstsq(h.detach(), X).solution, 4),
-    "large lstsq": (lambda h: torch.linalg.lstsq(h.detach().repeat(2000, 10), X.repeat(2000, 1)).solution, 40),
+    "large lstsq": (
+        lambda h: torch.linalg.lstsq(h.detach().repeat(2000, 10), X.repeat(2000, 1)).solution,
+        40,
+    ),
     "geqrf": (lambda h: torch.geqrf(h.detach()).tau, 4),
     "histogram": (lambda h: torch.histogram(h.detach(), 7).hist, 7),
     "fake quantisation": (lambda h: torch.fake_quantize_per_tensor_affine(h, 0.1, 0, 0, 255), 5),
     "a beta draw": (lambda h: distributions.Beta(h.exp(), h.exp()).rsample(), 5),
-    "sparse weights": (lambda h: torch.sparse_coo_tensor(EDGES, h[0], (5, 5)).coalesce().values(), 3),
+    "sparse weights": (
+        lambda h: torch.sparse_coo_tensor(EDGES, h[0], (5, 5)).coalesce().values(),
+        3,
+    ),
     "to sparse and back": (lambda h: h.to_sparse().to_dense(), 5),
     "a check in Python": (lambda h: F.gaussian_nll_loss(h, h, h.exp(), reduction="none"), 5),
     "a check in C++": (lambda h: torch.cov(h, aweights=h[0].exp()), 5),
@@ -82,7 +88,9 @@ def test_an_index_behind_the_op_is_decided(report_of, name):
 
 
 def test_the_values_of_stand_ins_decide_nothing(report_of):
-    model = Custom(lambda self, x: self.table(torch.histogram(self.router(x).detach(), 40).hist.long() // 9))
+    model = Custom(
+        lambda self, x: self.table(torch.histogram(self.router(x).detach(), 40).hist.long() // 9)
+    )
     report = report_of(lambda: model(X))
     assert (report["verdict"], report["suspects"][0]["op"]) == ("inconclusive", "embedding")
 
@@ -104,10 +112,15 @@ def library():
     return ops
 
 
-@pytest.mark.parametrize(("name", "verdict"), [("doubled", "clean"), ("large_rows", "inconclusive")])
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("doubled", "clean"), ("large_rows", "inconclusive")]
+)
 def test_a_custom_op_without_a_shape_function(library, name, verdict):
     model = Custom(lambda self, index: getattr(torch.ops.replay_tests, name)(self.router(X))[index])
-    assert replay.preflight(model, [torch.tensor([4])], step=lambda model, batch: model(batch)).verdict == verdict
+    assert (
+        replay.preflight(model, [torch.tensor([4])], step=lambda model, batch: model(batch)).verdict
+        == verdict
+    )
 
 
 def test_a_draw_on_stand_ins_leaves_the_hosts_generator_alone(report_of):
@@ -162,7 +175,9 @@ def test_the_guard_is_offered_with_what_it_needs_to_see_a_compiled_model(report_
     assert "--guard (TORCHDYNAMO_DISABLE=1" in gap["remedy"]
 
 
-@pytest.mark.parametrize(("version", "wraps"), [("2.11.0+cu128", True), ("2.9.1", True), ("2.13.0a0", False)])
+@pytest.mark.parametrize(
+    ("version", "wraps"), [("2.11.0+cu128", True), ("2.9.1", True), ("2.13.0a0", False)]
+)
 @pytest.mark.parametrize("op", ["embedding", "gather", "nll_loss"])
 def test_an_older_inductor_wraps_a_negative_index(op, version, wraps):
     finding = types.SimpleNamespace(op=op, bound=50, min=-1, max=49)
@@ -197,7 +212,9 @@ fused.register_fake(lambda x: x.new_empty(2 * len(x), x.shape[1]))
 def test_the_users_own_custom_op_is_replayed(report_of, body, rows):
     model = Custom(body)
     report = report_of(lambda: [model(torch.tensor([index])) for index in (0, rows - 1, rows)])
-    assert [batch["status"] for batch in report["batches"]] == ["clean", "clean", "fails"], report["not_checked"]
+    assert [batch["status"] for batch in report["batches"]] == ["clean", "clean", "fails"], report[
+        "not_checked"
+    ]
 
 
 def test_an_op_whose_library_is_not_loaded_is_named(library, record, investigate):
@@ -234,7 +251,9 @@ def shifted(index, by):
     return index + by
 
 
-@pytest.mark.parametrize("wrap", [torch.autocast("cpu", enabled=False), torch.compile(backend="eager")])
+@pytest.mark.parametrize(
+    "wrap", [torch.autocast("cpu", enabled=False), torch.compile(backend="eager")]
+)
 def test_a_model_keeps_a_function_that_torch_has_wrapped(report_of, wrap):
     model = Custom(lambda self, index: self.table(self.shift(index)))
     model.shift = functools.partial(wrap(shifted), by=1)

@@ -41,13 +41,18 @@ def test_code_that_another_key_signed_needs_trust(record, folder, tmp_path, monk
         record(lambda: model(BAD))
     refused = report(folder)
     assert refused["verdict"] == "inconclusive" and "--trust" in refused["not_checked"][0]["remedy"]
-    assert "ids reaches 50" in refused["suspects"][0]["why"] and "embed has 50 rows" in refused["notes"][0]
+    assert (
+        "ids reaches 50" in refused["suspects"][0]["why"]
+        and "embed has 50 rows" in refused["notes"][0]
+    )
     assert not (tmp_path / "ran").exists()
     assert report(folder, trust=True)["verdict"] == "reproduced"
     assert (tmp_path / "ran").exists()
 
 
-def test_a_stock_model_needs_no_trust_unless_it_differs_from_its_config(record, investigate, tmp_path, monkeypatch):
+def test_a_stock_model_needs_no_trust_unless_it_differs_from_its_config(
+    record, investigate, tmp_path, monkeypatch
+):
     monkeypatch.setenv("REPLAY_KEY_FILE", str(tmp_path / "their-key"))
     model = llama("BertForMaskedLM", max_position_embeddings=8)
     model.resize_token_embeddings(40)

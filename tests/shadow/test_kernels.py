@@ -51,7 +51,9 @@ def test_the_loss_behind_a_kernel_is_decided(report_of, name, bad):
     make, width = MIDDLES[name]
     model = Classifier(make(), width)
     report = report_of(lambda: train(model, bad))
-    assert (report["verdict"], rows(report)) == (("reproduced", [21]) if bad else ("not-reproduced", []))
+    assert (report["verdict"], rows(report)) == (
+        ("reproduced", [21]) if bad else ("not-reproduced", [])
+    )
 
 
 def test_a_kernel_that_gets_indices_is_never_cleared(report_of):
@@ -94,7 +96,9 @@ def test_a_step_compiled_as_one_function(report_of, bad):
 
     report = report_of(job)
     torch._dynamo.reset()
-    assert (report["verdict"], rows(report)) == (("reproduced", [13]) if bad else ("not-reproduced", []))
+    assert (report["verdict"], rows(report)) == (
+        ("reproduced", [13]) if bad else ("not-reproduced", [])
+    )
     assert report["fault"]["module"] == ("embed" if bad else None)
 
 
@@ -120,13 +124,19 @@ def test_an_error_in_our_own_code_is_reported_as_ours(record, folder, monkeypatc
 
 @pytest.mark.parametrize(
     ("query", "key", "options"),
-    [((1, 3, 8), (4, 6, 8), {}), ((3, 8), (2, 4, 6, 8), {}), ((1, 4, 3, 8), (5, 2, 6, 8), {"enable_gqa": True})],
+    [
+        ((1, 3, 8), (4, 6, 8), {}),
+        ((3, 8), (2, 4, 6, 8), {}),
+        ((1, 4, 3, 8), (5, 2, 6, 8), {"enable_gqa": True}),
+    ],
 )
 @pytest.mark.parametrize("past", [0, 1])
 def test_attention_broadcasts_its_batch(report_of, query, key, options, past):
     def body(self, index):
         states = self.router.weight.sum().expand(key)
-        return F.scaled_dot_product_attention(states.new_ones(query), states, states, **options)[index]
+        return F.scaled_dot_product_attention(states.new_ones(query), states, states, **options)[
+            index
+        ]
 
     report = report_of(lambda: Custom(body)(torch.tensor([key[0] - 1 + past])))
     assert report["verdict"] == ("reproduced" if past else "not-reproduced"), report["summary"]

@@ -21,9 +21,32 @@ DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.long, torch.lo
 SHAPES = [(2, 3), (2, 3), (2, 2), (3, 37), (0, 3), (2, 0)]  # 37 reaches the vectorised loops
 SMALL = [0, 0, 1, 1, 2, 3, 7, 10, 0.1, 0.3, 0.5, 0.7, 1.5, 2.5, 1 - 2**-24]
 # Where some dtype rounds, underflows or overflows.
-EDGES = [127, 128, 255, 257, 300, 2049, 65504, 2**24 + 1, 2**31, 2**53 + 1, 2**63 - 1, 3e38, 1e300, 6e-8, 1e-40, 1e-300]
+EDGES = [
+    127,
+    128,
+    255,
+    257,
+    300,
+    2049,
+    65504,
+    2**24 + 1,
+    2**31,
+    2**53 + 1,
+    2**63 - 1,
+    3e38,
+    1e300,
+    6e-8,
+    1e-40,
+    1e-300,
+]
 NOT_FINITE = [math.nan, math.inf, -math.inf]
-REFUSALS = (RuntimeError, TypeError, IndexError, OverflowError, ValueError)  # of arguments that an op does not take
+REFUSALS = (
+    RuntimeError,
+    TypeError,
+    IndexError,
+    OverflowError,
+    ValueError,
+)  # of arguments that an op does not take
 
 
 @pytest.fixture(autouse=True)
@@ -53,8 +76,12 @@ def draw_tensor(chance, shape, dtype):
     """Values, often at the ends, and the range that the rule is told."""
     ends = sorted(draw_stored(chance, dtype) for _ in range(chance.choice([1, 2, 2, 3])))
     known = ends[0], ends[-1]
-    between = ends[0] / 3 + ends[-1] / 3 * 2 if dtype.is_floating_point else (ends[0] + ends[-1]) // 2
-    choices = chance.choice([[ends[0]], [ends[-1]], ends, [*ends, min(max(between, ends[0]), ends[-1])]])
+    between = (
+        ends[0] / 3 + ends[-1] / 3 * 2 if dtype.is_floating_point else (ends[0] + ends[-1]) // 2
+    )
+    choices = chance.choice(
+        [[ends[0]], [ends[-1]], ends, [*ends, min(max(between, ends[0]), ends[-1])]]
+    )
     if dtype.is_floating_point and chance.random() < 0.1:
         known, choices = None, choices + NOT_FINITE
     return torch.tensor(chance.choices(choices, k=math.prod(shape)), dtype=dtype).view(shape), known
@@ -71,7 +98,11 @@ class Checker(TorchDispatchMode):
 
     def range_of(self, value):
         if not isinstance(value, torch.Tensor):
-            return (+value, +value) if isinstance(value, (int, float)) and math.isfinite(value) else None
+            return (
+                (+value, +value)
+                if isinstance(value, (int, float)) and math.isfinite(value)
+                else None
+            )
         if torchapi.storage_id(value) in self.told:
             return self.told[torchapi.storage_id(value)]
         values = [+number for number in value.flatten().tolist()]
@@ -85,13 +116,17 @@ class Checker(TorchDispatchMode):
         before = {id(value): self.range_of(value) for value in tensors_in(named)}
         result = op(*args, **kwargs)
         try:
-            found = RANGES[self.name](Call(named, lambda v: before[id(v)] if id(v) in before else self.range_of(v)))
+            found = RANGES[self.name](
+                Call(named, lambda v: before[id(v)] if id(v) in before else self.range_of(v))
+            )
         except Exception as error:
             raise AssertionError(f"{op} takes {named}, and its entry does not") from error
         for number, output in enumerate(tensors_in(result)):
             known = fit(found[number] if isinstance(found, list) else found, output.dtype)
             if known is not None:
-                assert holds(known, output), f"{op} of {named}, within {[*before.values()]}: {output} is not {known}"
+                assert holds(known, output), (
+                    f"{op} of {named}, within {[*before.values()]}: {output} is not {known}"
+                )
                 self.bounded += bool(output.numel())
         return result
 
@@ -158,7 +193,10 @@ def carried(name, ranges, **named):
 def test_cuda_divides_by_a_number_through_its_reciprocal():
     for divisor in range(1, 200):
         dividend = torch.tensor([float(divisor)])
-        low, high = fit(carried("div", {"self": (divisor, divisor)}, self=dividend, other=divisor), torch.float32)
+        low, high = fit(
+            carried("div", {"self": (divisor, divisor)}, self=dividend, other=divisor),
+            torch.float32,
+        )
         assert low <= dividend * torch.tensor(float(divisor)).reciprocal() <= high
 
 

@@ -27,7 +27,17 @@ def rewritten_after_the_test(a, b):
 
 
 OPS = [
-    *(torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum, torch.lt, torch.ge, torch.eq, torch.ne),
+    *(
+        torch.add,
+        torch.sub,
+        torch.mul,
+        torch.maximum,
+        torch.minimum,
+        torch.lt,
+        torch.ge,
+        torch.eq,
+        torch.ne,
+    ),
     *(torch.logical_and, torch.logical_or, partly_written),
     lambda a, b: 3 - a,
     lambda a, b: torch.where((a >= 0) & (a < b), a, 1),
@@ -65,6 +75,8 @@ def test_ranges_are_sound(op, first, second):
     low, high = engine.range_of(result)
     draw = torch.Generator().manual_seed(0)
     for _ in range(20):
-        real = op(*(torch.randint(lo, hi + 1, (2, 3), generator=draw) for lo, hi in (first, second)))
+        real = op(
+            *(torch.randint(lo, hi + 1, (2, 3), generator=draw) for lo, hi in (first, second))
+        )
         assert low <= real.min() and real.max() <= high
     assert high - low < 1000

@@ -68,13 +68,25 @@ def late(change):
 
 def when_long(is_late):
     """A short batch shows no difference at all, so only what the layer could read gives it away."""
-    return Stack(lambda block, positions, shared: 10 * (positions.shape[1] == LONG and is_late(block, shared)))
+    return Stack(
+        lambda block, positions, shared: (
+            10 * (positions.shape[1] == LONG and is_late(block, shared))
+        )
+    )
 
 
 def in_the_loop(change, extra=lambda block, positions, shared: 0):
     def between(number, layer, positions, shared):
-        changed = change(layer, positions, shared) if (number, positions.shape[1]) == (LATE, LONG) else None
-        return changed if isinstance(changed, torch.Tensor) and changed.shape == positions.shape else positions
+        changed = (
+            change(layer, positions, shared)
+            if (number, positions.shape[1]) == (LATE, LONG)
+            else None
+        )
+        return (
+            changed
+            if isinstance(changed, torch.Tensor) and changed.shape == positions.shape
+            else positions
+        )
 
     return Stack(extra, between)
 
@@ -171,18 +183,30 @@ def add_to_array(layer, positions, shared):
 
 DIFFERENT = {
     "class": lambda: late(lambda layer: setattr(layer, "__class__", Shifted)),
-    "own forward": lambda: late(lambda layer: setattr(layer, "forward", functools.partial(shifted_forward, layer))),
+    "own forward": lambda: late(
+        lambda layer: setattr(layer, "forward", functools.partial(shifted_forward, layer))
+    ),
     "setting": lambda: late(lambda layer: setattr(layer.lookup, "shift", 10)),
-    "function": lambda: late(lambda layer: setattr(layer, "extra", lambda block, p, s: 10 * (p.shape[1] == LONG))),
+    "function": lambda: late(
+        lambda layer: setattr(layer, "extra", lambda block, p, s: 10 * (p.shape[1] == LONG))
+    ),
     "buffer": lambda: late(lambda layer: layer.lookup.offset.add_(10)),
     "shape": lambda: late(lambda layer: setattr(layer.lookup, "table", nn.Embedding(ROWS - 10, 4))),
-    "hook": lambda: late(lambda layer: layer.register_forward_pre_hook(lambda _, a: (a[0], a[1] + 10, a[2]))),
+    "hook": lambda: late(
+        lambda layer: layer.register_forward_pre_hook(lambda _, a: (a[0], a[1] + 10, a[2]))
+    ),
     "inner hook": lambda: late(
-        lambda layer: layer.lookup.register_forward_pre_hook(lambda _, a: a[0] + 10 * (a[0].shape[1] == LONG))
+        lambda layer: layer.lookup.register_forward_pre_hook(
+            lambda _, a: a[0] + 10 * (a[0].shape[1] == LONG)
+        )
     ),
     "its number": lambda: when_long(lambda block, shared: block.lookup.number == LATE),
-    "its number, by getattr": lambda: when_long(lambda block, shared: getattr(block.lookup, "num" + "ber") == LATE),
-    "its number, by vars": lambda: when_long(lambda block, shared: vars(block.lookup)["number"] == LATE),
+    "its number, by getattr": lambda: when_long(
+        lambda block, shared: getattr(block.lookup, "num" + "ber") == LATE
+    ),
+    "its number, by vars": lambda: when_long(
+        lambda block, shared: vars(block.lookup)["number"] == LATE
+    ),
     "its identity": lambda: known_by_identity(lambda block: block),
     "its id": lambda: known_by_identity(lambda block: id(block)),
     "a count in an argument": lambda: when_long(counted_in_an_argument),
@@ -191,18 +215,29 @@ DIFFERENT = {
     "a count in a class": counted_in_a_class,
     "a count in another module": lambda: when_long(counted_in_another_module),
     "a count in an iterator": lambda: counted_by(lambda: itertools.count(1), next),
-    "a count in a tensor": lambda: counted_by(lambda: torch.zeros(100), lambda counter: int(counter.add_(1)[0])),
-    "a count in an array": lambda: counted_by(lambda: np.zeros(1), lambda counter: np.add(counter, 1, counter)[0]),
+    "a count in a tensor": lambda: counted_by(
+        lambda: torch.zeros(100), lambda counter: int(counter.add_(1)[0])
+    ),
+    "a count in an array": lambda: counted_by(
+        lambda: np.zeros(1), lambda counter: np.add(counter, 1, counter)[0]
+    ),
     "torch's draws": lambda: drawn(lambda: float(torch.rand(())), torch.manual_seed),
     "Python's draws": lambda: drawn(lambda: random.random(), lambda seed: random.seed(seed)),
     "another input": lambda: in_the_loop(lambda layer, positions, shared: positions + 10),
-    "an input that is written to": lambda: in_the_loop(lambda layer, positions, shared: positions.add_(10)),
+    "an input that is written to": lambda: in_the_loop(
+        lambda layer, positions, shared: positions.add_(10)
+    ),
     "an input that NumPy writes to": lambda: in_the_loop(add_to_array),
     "an entry of an input": lambda: in_the_loop(
-        lambda layer, positions, shared: shared.update(by=10), lambda block, positions, shared: shared.get("by", 0)
+        lambda layer, positions, shared: shared.update(by=10),
+        lambda block, positions, shared: shared.get("by", 0),
     ),
-    "a setting that the loop changes": lambda: in_the_loop(lambda layer, *_: setattr(layer.lookup, "shift", 10)),
-    "a buffer that the loop writes to": lambda: in_the_loop(lambda layer, *_: layer.lookup.offset.add_(10)),
+    "a setting that the loop changes": lambda: in_the_loop(
+        lambda layer, *_: setattr(layer.lookup, "shift", 10)
+    ),
+    "a buffer that the loop writes to": lambda: in_the_loop(
+        lambda layer, *_: layer.lookup.offset.add_(10)
+    ),
     "a hook that the loop adds": lambda: in_the_loop(
         lambda layer, *_: layer.lookup.register_forward_pre_hook(lambda _, args: args[0] + 10)
     ),
@@ -211,7 +246,10 @@ DIFFERENT = {
 
 def outcomes_in_order(investigation):
     """A survey would begin with the newest batch."""
-    return [investigation.surveyor.replay(batch, batch.calls[0]) for batch in investigation.capture.batches]
+    return [
+        investigation.surveyor.replay(batch, batch.calls[0])
+        for batch in investigation.capture.batches
+    ]
 
 
 def checks_of(outcome):
@@ -230,12 +268,22 @@ def test_a_late_layer_that_differs_is_run(record, investigate, name):
 
 def test_equal_layers_run_once_and_are_all_counted(record, investigate):
     model = Stack()
-    record(lambda: [model(ids(length) * step) for length, step in ((SHORT, 1), (MIDDLE, 1), (MIDDLE, 2), (MIDDLE, 6))])
+    record(
+        lambda: [
+            model(ids(length) * step)
+            for length, step in ((SHORT, 1), (MIDDLE, 1), (MIDDLE, 2), (MIDDLE, 6))
+        ]
+    )
     first, skipping, taped, failing = outcomes_in_order(investigate())
     assert (first.repeated_layers, skipping.repeated_layers) == (0, LAYERS - 1)
-    assert checks_of(first) == checks_of(skipping) == checks_of(taped) and len(first.checked) == LAYERS + 1
+    assert (
+        checks_of(first) == checks_of(skipping) == checks_of(taped)
+        and len(first.checked) == LAYERS + 1
+    )
     assert {tally.extremes for tally in taped.checked.values()} == {(0, 8)}
-    assert [(outcome.compared, outcome.difference) for outcome in (skipping, taped)] == [("values", None)] * 2
+    assert [(outcome.compared, outcome.difference) for outcome in (skipping, taped)] == [
+        ("values", None)
+    ] * 2
     assert failing.fault.module == "layers.0.lookup.table" and len(failing.checked) == 2
 
 
@@ -254,7 +302,9 @@ def test_a_skipped_layer_keeps_its_undecided_ops(record, investigate):
     record(lambda: [model(ids(length)) for length in (SHORT, MIDDLE)])
     outcome = outcomes_in_order(investigate())[1]
     assert outcome.repeated_layers == LAYERS - 1
-    assert [op.site.module for op in outcome.undecided] == [f"layers.{n}.lookup.table" for n in range(LAYERS)]
+    assert [op.site.module for op in outcome.undecided] == [
+        f"layers.{n}.lookup.table" for n in range(LAYERS)
+    ]
 
 
 def test_a_change_between_training_and_evaluation_is_seen(record, investigate):
@@ -283,7 +333,11 @@ def test_transformers_layers_repeat(record, investigate, cls, settings):
     model = llama(cls, num_hidden_layers=5, **settings)
     record(lambda: [model(ids(length), labels=ids(length)) for length in (SHORT, MIDDLE)])
     first, second = outcomes_in_order(investigate())
-    assert second.passed and second.repeated_layers == 4 and checks_of(first).keys() == checks_of(second).keys()
+    assert (
+        second.passed
+        and second.repeated_layers == 4
+        and checks_of(first).keys() == checks_of(second).keys()
+    )
     assert second.compared and (second.difference, second.undecided) == (None, [])
 
 
@@ -293,7 +347,11 @@ class ReadsTheCache(nn.Module):
         self.inner, self.table = llama("LlamaModel", num_hidden_layers=6), nn.Embedding(LONG, 4)
 
     def forward(self, tokens):
-        cache = next(value for value in self.inner(tokens, use_cache=True).values() if hasattr(value, "layers"))
+        cache = next(
+            value
+            for value in self.inner(tokens, use_cache=True).values()
+            if hasattr(value, "layers")
+        )
         return self.table(torch.tensor(cache.get_seq_length(4)))
 
 
@@ -301,7 +359,10 @@ def test_a_skipped_layer_fills_its_slot_of_the_cache(record, investigate):
     model = ReadsTheCache()
     record(lambda: [model(ids(length)) for length in (SHORT, LONG)])
     outcome = outcomes_in_order(investigate())[1]
-    assert outcome.repeated_layers == 5 and (outcome.fault.module, outcome.fault.value) == ("table", LONG)
+    assert outcome.repeated_layers == 5 and (outcome.fault.module, outcome.fault.value) == (
+        "table",
+        LONG,
+    )
 
 
 class Attends(nn.Module):
@@ -318,7 +379,9 @@ class KeepsItsNumber(Attends):
     def forward(self, hidden, cache):
         number = self.layer_idx
         cache.update(hidden, hidden, number)
-        return hidden + self.table(torch.tensor(ROWS * (hidden.shape[-2] == LONG and number == LATE)))
+        return hidden + self.table(
+            torch.tensor(ROWS * (hidden.shape[-2] == LONG and number == LATE))
+        )
 
 
 class Cached(nn.Module):
@@ -341,8 +404,12 @@ class Cached(nn.Module):
         return hidden
 
 
-@pytest.mark.parametrize(("layer", "prefilled", "skipped"), [(Attends, True, LATE - 1), (KeepsItsNumber, False, 0)])
-def test_a_late_layer_that_differs_in_its_cache_is_run(record, investigate, layer, prefilled, skipped):
+@pytest.mark.parametrize(
+    ("layer", "prefilled", "skipped"), [(Attends, True, LATE - 1), (KeepsItsNumber, False, 0)]
+)
+def test_a_late_layer_that_differs_in_its_cache_is_run(
+    record, investigate, layer, prefilled, skipped
+):
     model = Cached(layer, prefilled)
     record(lambda: [model(ids(length)) for length in (SHORT, LONG)])
     outcome = outcomes_in_order(investigate())[1]
@@ -358,4 +425,8 @@ def test_the_report_names_a_late_layer_in_an_older_batch(record, investigate):
         model(ids(MIDDLE)), model(ids(SHORT))
 
     record(job)
-    assert picked(investigate().report()["fault"], "step module value") == (0, f"layers.{LATE}.lookup.table", ROWS)
+    assert picked(investigate().report()["fault"], "step module value") == (
+        0,
+        f"layers.{LATE}.lookup.table",
+        ROWS,
+    )

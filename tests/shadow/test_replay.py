@@ -81,8 +81,14 @@ def swallowing(self, x):
         (lambda self, x: self.table(self.router(x).long().clamp(0, 3)), "not-reproduced"),
         (lambda self, x: self.table(self.router(x).long().abs().clamp(0, 9) % 4), "not-reproduced"),
         (lambda self, x: self.table.weight[choice(self, x) - 4], "not-reproduced"),
-        (lambda self, x: self.table(torch.bucketize(self.router(x), torch.tensor([0.0, 1, 2]))), "not-reproduced"),
-        (lambda self, x: self.table(self.router(x).clamp(0, 3).long()), "inconclusive"),  # NaN survives a clamp
+        (
+            lambda self, x: self.table(torch.bucketize(self.router(x), torch.tensor([0.0, 1, 2]))),
+            "not-reproduced",
+        ),
+        (
+            lambda self, x: self.table(self.router(x).clamp(0, 3).long()),
+            "inconclusive",
+        ),  # NaN survives a clamp
         (lambda self, x: self.table.weight[:3][choice(self, x)], "inconclusive"),
         (lambda self, x: F.one_hot(torch.zeros_like(choice(self, x)) + 4, 4), "reproduced"),
         (overwritten, "not-reproduced"),
@@ -105,7 +111,12 @@ def test_verdicts(report_of, body, verdict):
 
 
 @pytest.mark.parametrize(
-    "draw", [lambda: int(torch.randint(5, ())), lambda: random.randrange(5), lambda: int(np.random.randint(5))]
+    "draw",
+    [
+        lambda: int(torch.randint(5, ())),
+        lambda: random.randrange(5),
+        lambda: int(np.random.randint(5)),
+    ],
 )
 def test_draws_on_the_host_repeat_exactly(report_of, draw):
     torch.manual_seed(1), random.seed(1), np.random.seed(1)
@@ -133,9 +144,15 @@ def test_the_tape_decides_each_batch_as_a_full_replay_does(record, investigate):
         index = torch.zeros(3, dtype=torch.long)
         index[1:] = x[:2]
         index = index[x > 0] if x[2] > 2 else index + x.tolist()[2]
-        return self.table(index).sum() + self.router.weight[torch.cat([x[:1] % 4, choice(self, X)])].sum()
+        return (
+            self.table(index).sum()
+            + self.router.weight[torch.cat([x[:1] % 4, choice(self, X)])].sum()
+        )
 
-    model, draws = Custom(body), torch.randint(0, 5, (60, 3), generator=torch.Generator().manual_seed(0))
+    model, draws = (
+        Custom(body),
+        torch.randint(0, 5, (60, 3), generator=torch.Generator().manual_seed(0)),
+    )
     failed = []
 
     def job():
@@ -147,14 +164,18 @@ def test_the_tape_decides_each_batch_as_a_full_replay_does(record, investigate):
                 failed.append(True)
 
     record(job, last=60)
-    assert [verdict.status for verdict in investigate().verdicts] == ["fails" if bad else "clean" for bad in failed]
+    assert [verdict.status for verdict in investigate().verdicts] == [
+        "fails" if bad else "clean" for bad in failed
+    ]
     assert 10 < sum(failed) < 50
 
 
 def test_a_decoding_step_replays_with_its_cache_as_shapes(report_of):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_positions=10, n_embd=8, n_layer=3, n_head=1)).eval()
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=50, n_positions=10, n_embd=8, n_layer=3, n_head=1)
+    ).eval()
     for cache in (None, "static"):
         options = {"max_new_tokens": 9, "pad_token_id": 0, "cache_implementation": cache}
         report = report_of(lambda options=options: model.generate(token_rows()[:2], **options))
@@ -164,7 +185,9 @@ def test_a_decoding_step_replays_with_its_cache_as_shapes(report_of):
 
 def test_hidden_states_are_collected_in_replay(report_of):
     inner = llama()
-    model = Custom(lambda self, x: self.inner(x, output_hidden_states=True).hidden_states[2][:, x[0, :1]])
+    model = Custom(
+        lambda self, x: self.inner(x, output_hidden_states=True).hidden_states[2][:, x[0, :1]]
+    )
     model.inner = inner
     report = report_of(lambda: [model(torch.tensor([[first, 2, 3]])) for first in (0, 1, 3)])
     assert [batch["status"] for batch in report["batches"]] == ["clean", "clean", "fails"]

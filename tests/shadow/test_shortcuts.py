@@ -52,7 +52,9 @@ def test_a_mask_that_only_meets_the_weights_leaves_nothing_undecided(record, inv
 
 
 def laid_out(sizes, order, dtype):
-    return torch.empty([sizes[dim] for dim in order], dtype=dtype).permute([order.index(d) for d in range(len(order))])
+    return torch.empty([sizes[dim] for dim in order], dtype=dtype).permute(
+        [order.index(d) for d in range(len(order))]
+    )
 
 
 def calls(draw):
@@ -76,7 +78,11 @@ def result_of(predict, op, args):
         metas = predict(op, args, {})
     except (RuntimeError, AssertionError):
         return "refused"
-    return map_leaves(lambda m: (m.shape, m.dtype, [s for s, n in zip(m.stride, m.shape) if n > 1]), metas, TensorMeta)
+    return map_leaves(
+        lambda m: (m.shape, m.dtype, [s for s, n in zip(m.stride, m.shape) if n > 1]),
+        metas,
+        TensorMeta,
+    )
 
 
 def test_shapes_by_pattern_are_those_of_the_meta_kernels():
@@ -91,7 +97,9 @@ def test_shapes_by_pattern_are_those_of_the_meta_kernels():
 
 def by_gradients(self, x):
     hidden = self.router(x)
-    return self.table(torch.tensor(4 if torch.is_grad_enabled() and (hidden + 1).requires_grad else 0))
+    return self.table(
+        torch.tensor(4 if torch.is_grad_enabled() and (hidden + 1).requires_grad else 0)
+    )
 
 
 @pytest.mark.parametrize(("enabled", "trained"), [(True, True), (True, False), (False, True)])

@@ -8,7 +8,9 @@ from tests.models import Custom, Lookup, llama, token_rows
 from tests.support import diagnose, picked, rows
 
 
-def test_the_first_non_finite_module_is_named_from_a_sharded_checkpoint(record, investigate, tmp_path):
+def test_the_first_non_finite_module_is_named_from_a_sharded_checkpoint(
+    record, investigate, tmp_path
+):
     model = llama().half().eval()
     with torch.no_grad():
         model.model.layers[1].mlp.gate_proj.weight.mul_(3e4)
@@ -17,7 +19,10 @@ def test_the_first_non_finite_module_is_named_from_a_sharded_checkpoint(record, 
     record(lambda: model.generate(token_rows()[:2], do_sample=True, max_new_tokens=2))
     report = investigate(weights=tmp_path / "weights").report()
     assert report["weights"]["finite"] and "float16" in report["cause"]["summary"]
-    assert picked(report["weights"]["checkpoint"], "same first_non_finite") == (True, "model.layers.1.mlp.down_proj")
+    assert picked(report["weights"]["checkpoint"], "same first_non_finite") == (
+        True,
+        "model.layers.1.mlp.down_proj",
+    )
 
 
 @pytest.mark.parametrize(("bias", "verdict"), [(0.0, "not-reproduced"), (1.0, "reproduced")])
@@ -33,7 +38,10 @@ def test_only_the_weights_of_the_crash_settle_routing(record, investigate, tmp_p
     save_file(model.state_dict(), tmp_path / "same.safetensors")
     report = investigate(weights=tmp_path / "same.safetensors").report()
     assert (report["verdict"], rows(report)) == (verdict, [10][: int(bias)])
-    save_file({name: value + 0.01 for name, value in model.state_dict().items()}, tmp_path / "older.safetensors")
+    save_file(
+        {name: value + 0.01 for name, value in model.state_dict().items()},
+        tmp_path / "older.safetensors",
+    )
     report = investigate(weights=tmp_path / "older.safetensors").report()
     assert (report["verdict"], report["weights"]["checkpoint"]["same"]) == ("inconclusive", False)
 
@@ -62,7 +70,11 @@ def test_a_replay_runs_on_converted_weights(record, investigate, tmp_path):
     model.save_pretrained(tmp_path / "weights")
     record(lambda: model(token_rows()[:2]))
     checkpoint = investigate(weights=tmp_path / "weights").report()["weights"]["checkpoint"]
-    assert picked(checkpoint, "same missing first_non_finite") == (True, [], "model.layers.1.mlp.experts")
+    assert picked(checkpoint, "same missing first_non_finite") == (
+        True,
+        [],
+        "model.layers.1.mlp.experts",
+    )
 
 
 @pytest.mark.slow

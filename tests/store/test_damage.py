@@ -88,7 +88,9 @@ def link_outside(path):
     path.symlink_to(path.parents[3] / "outside")
 
 
-@pytest.mark.parametrize("harm", [flip_an_id, lambda path: os.truncate(path, 900), link_outside, os.unlink])
+@pytest.mark.parametrize(
+    "harm", [flip_an_id, lambda path: os.truncate(path, 900), link_outside, os.unlink]
+)
 def test_a_damaged_record_is_named_and_costs_only_itself(clean, investigate, harm):
     harm(clean[1])
     report = investigate().report()
@@ -97,7 +99,9 @@ def test_a_damaged_record_is_named_and_costs_only_itself(clean, investigate, har
     assert [batch["status"] for batch in report["batches"]].count("clean") == 2
 
 
-def test_a_damaged_loader_batch_is_named_and_costs_only_the_dataset_index(record, folder, investigate):
+def test_a_damaged_loader_batch_is_named_and_costs_only_the_dataset_index(
+    record, folder, investigate
+):
     record(lambda: train(Lookup(), token_loader(bad=[9])))
     path = open_capture([folder]).batches[-1].fetches[0].path
     flip_an_id(path)
@@ -139,7 +143,9 @@ def test_no_name_reaches_outside_the_folder(clean, folder, investigate, tmp_path
     (model.parent / "model-").mkdir()
     for path in clean:
         record = read_record(path)
-        write_record(str(path), {**record.to_json(), "model": "/../../../../model-x"}, record.blobs())
+        write_record(
+            str(path), {**record.to_json(), "model": "/../../../../model-x"}, record.blobs()
+        )
     assert investigate().report()["verdict"] == "inconclusive"
 
 
@@ -156,7 +162,9 @@ def test_fuzzed_records_with_valid_checksums_never_give_a_traceback(record, fold
     from replay.report.page import whole_page
 
     def job(model=Lookup()):  # noqa: B008
-        for (ids,) in token_loader(bad=[9], collate_fn=lambda rows: [torch.stack([row for (row,) in rows])]):
+        for (ids,) in token_loader(
+            bad=[9], collate_fn=lambda rows: [torch.stack([row for (row,) in rows])]
+        ):
             torch.nn.functional.cross_entropy(model(ids % 50)[:, 2], ids[:, 2] // 50 * 3)
 
     record(job, last=2)
@@ -176,7 +184,10 @@ def test_fuzzed_records_with_valid_checksums_never_give_a_traceback(record, fold
 def test_unusable_directories_get_one_line_and_exit_2(clean, folder, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").write_text("")
-    for name, change in (("newer", lambda rest: rest.replace(b'"version":"3"', b'"version":"9"')), ("ruined", None)):
+    for name, change in (
+        ("newer", lambda rest: rest.replace(b'"version":"3"', b'"version":"9"')),
+        ("ruined", None),
+    ):
         for path in shutil.copytree(folder, tmp_path / name).rglob("*.safetensors"):
             rewrite_header(path, change) if change else path.write_bytes(b"junk" * 9)
     said = {
@@ -199,7 +210,12 @@ def test_a_kill_before_any_write_leaves_no_damage(folder, monkeypatch):
         # There may be no capture yet. A reader writes too, where it files the log in a copy.
         with contextlib.suppress(replay.ReplayError), mock.patch.object(os, "pwrite", pwrite):
             problems.append(
-                [problem for rank in open_capture([folder]).ranks if rank.batches for problem in rank.problems]
+                [
+                    problem
+                    for rank in open_capture([folder]).ranks
+                    if rank.batches
+                    for problem in rank.problems
+                ]
             )
         return pwrite(*args)
 

@@ -2,7 +2,12 @@ import os
 
 import pytest
 
-from replay.store.secrets import is_secret_setting, redact, secrets_in_command, secrets_in_environment
+from replay.store.secrets import (
+    is_secret_setting,
+    redact,
+    secrets_in_command,
+    secrets_in_environment,
+)
 
 BASE64 = "/k3JhbGci0/iJIUzI1NiIsInR5cCI6Ik+pXVCJ9x"
 
@@ -40,7 +45,9 @@ def test_options(tmp_path):
 
 
 def test_a_models_setting_that_is_a_path_stays(tmp_path):
-    assert not is_secret_setting("credentials", str(tmp_path)) and is_secret_setting("credentials", BASE64)
+    assert not is_secret_setting("credentials", str(tmp_path)) and is_secret_setting(
+        "credentials", BASE64
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,9 +108,24 @@ def test_evidence_that_only_looks_secret_stays(text):
 @pytest.mark.parametrize(
     ("value", "secret"),
     [
-        *((value, True) for value in ("q8Zr2LxT0v", "3f2a9c1e-77b0-4d1a", "Tr0ub4dor&3", "MADE-up-value", BASE64)),
-        *((value, False) for value in ("meta-llama/Llama-3.1-8B-Instruct", "cross_entropy", "4,8,16,32,64")),
-        *((value, False) for value in ("/tmp/q8Zr2LxT0v/out", "expandable_segments:True", "LlamaForCausalLM")),
+        *(
+            (value, True)
+            for value in (
+                "q8Zr2LxT0v",
+                "3f2a9c1e-77b0-4d1a",
+                "Tr0ub4dor&3",
+                "MADE-up-value",
+                BASE64,
+            )
+        ),
+        *(
+            (value, False)
+            for value in ("meta-llama/Llama-3.1-8B-Instruct", "cross_entropy", "4,8,16,32,64")
+        ),
+        *(
+            (value, False)
+            for value in ("/tmp/q8Zr2LxT0v/out", "expandable_segments:True", "LlamaForCausalLM")
+        ),
     ],
 )
 def test_a_variable_of_any_name_is_judged_by_its_value(monkeypatch, value, secret):

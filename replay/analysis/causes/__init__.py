@@ -44,7 +44,9 @@ def usual_why_now(study: FaultStudy) -> str:
     seen = study.seen_in_clean_batches()
     if seen and study.finding.kind == "count":
         return first_batch_that(study, "whose counts disagree") or ""
-    if seen and not study.finding.allowed.covers(*seen):  # those values met another size, here or at a like op nearby
+    if seen and not study.finding.allowed.covers(
+        *seen
+    ):  # those values met another size, here or at a like op nearby
         return first_batch_that(study, "that breaks this rule") or ""
     if seen:
         low, high = (show(end if study.finding.kind == "probability" else int(end)) for end in seen)

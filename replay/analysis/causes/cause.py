@@ -17,7 +17,9 @@ class Fix:
     text: str
     code: str | None = None
     price: str | None = None
-    edits: tuple[Edit, ...] = ()  # what the code does, and no more. Without edits, a fix is reported as untested.
+    edits: tuple[
+        Edit, ...
+    ] = ()  # what the code does, and no more. Without edits, a fix is reported as untested.
 
 
 @dataclass(frozen=True)

@@ -52,14 +52,23 @@ class Difference:
 
     @property
     def subject(self) -> str:
-        names = [f"`{feature.name if self.is_size else feature.input}`" for feature in self.features[:_MOST_NAMED]]
+        names = [
+            f"`{feature.name if self.is_size else feature.input}`"
+            for feature in self.features[:_MOST_NAMED]
+        ]
         return " and ".join(names)
 
     def edit(self, value: float) -> Edit:
         """Return the edit that takes the feature as far back as ``value``."""
         if self.is_size:
-            axes = tuple(Axis(_pattern(feature.path), feature.axis or 0) for feature in self.features)
-            return Resize(axes, most=int(value)) if self.is_too_high else Resize(axes, least=int(value))
+            axes = tuple(
+                Axis(_pattern(feature.path), feature.axis or 0) for feature in self.features
+            )
+            return (
+                Resize(axes, most=int(value))
+                if self.is_too_high
+                else Resize(axes, least=int(value))
+            )
         paths = tuple(_pattern(feature.path) for feature in self.features)
         return Clamp(paths, high=value) if self.is_too_high else Clamp(paths, low=value)
 
@@ -78,7 +87,9 @@ class Difference:
         direction = "up to" if self.is_too_high else "from"
         about = "about " if isinstance(self.limit, float) else ""
         limit = float(f"{self.limit:.3g}") if about else self.limit
-        return f"{new}. With nothing else changed, the replay passes {direction} {about}{show(limit)}."
+        return (
+            f"{new}. With nothing else changed, the replay passes {direction} {about}{show(limit)}."
+        )
 
 
 def _pattern(path: TreePath) -> TreePath:
@@ -105,7 +116,9 @@ def unconfirmed_difference(study: FaultStudy) -> str | None:
     if lead is None:
         return None
     others = counted(len(experiments.clean), "clean call")
-    return f"{lead.describe()} That is a lead from {others}; this op cannot be replayed to confirm it."
+    return (
+        f"{lead.describe()} That is a lead from {others}; this op cannot be replayed to confirm it."
+    )
 
 
 class _Experiments:
@@ -119,7 +132,9 @@ class _Experiments:
         self.now = call_features(self._call)
         earlier = [call for _, call, _ in study.passing_calls if call is not self._call]
         self.clean = [call_features(call) for call in earlier[-_MOST_CLEAN_CALLS:]]
-        self._valued = [root.path for root in study.derivation.index_roots if root.kind == "input" and root.path]
+        self._valued = [
+            root.path for root in study.derivation.index_roots if root.kind == "input" and root.path
+        ]
 
     def leads(self) -> Iterator[Difference]:
         """Yield the differences that are worth a replay, the most telling first."""
@@ -145,9 +160,13 @@ class _Experiments:
             shortest = min(features, key=self.now.__getitem__)
             longer = [feature for feature in features if self.now[feature] > self.now[shortest]]
             # Two axes of one input may well differ. And a size that never changed only happened to be equal.
-            is_telling = len(set(self._history(shortest))) > 1 or all(f.axis == shortest.axis for f in longer)
+            is_telling = len(set(self._history(shortest))) > 1 or all(
+                f.axis == shortest.axis for f in longer
+            )
             if longer and is_telling and all(feature.path != shortest.path for feature in longer):
-                yield Difference(tuple(longer), self.now[longer[0]], self.now[shortest], partner=shortest)
+                yield Difference(
+                    tuple(longer), self.now[longer[0]], self.now[shortest], partner=shortest
+                )
 
     def _new_values(self) -> Iterator[Difference]:
         usual = merged(self.clean)
@@ -166,7 +185,9 @@ class _Experiments:
             earlier = [value for value in self._history(feature) if value is not None]
             if earlier and not min(earlier) <= size <= max(earlier):
                 groups[size, max(earlier) if size > max(earlier) else min(earlier)].append(feature)
-        for (size, usual), features in sorted(groups.items(), key=lambda group: group[0][0] < group[0][1]):
+        for (size, usual), features in sorted(
+            groups.items(), key=lambda group: group[0][0] < group[0][1]
+        ):
             yield Difference(tuple(features), size, usual)
 
     def _sizes_in_the_derivation(self) -> Iterator[Difference]:
@@ -178,8 +199,12 @@ class _Experiments:
         groups: dict[tuple[float, bool], list[Feature]] = defaultdict(list)
         for feature, size in self._sizes().items():
             groups[size, feature.axis == 0].append(feature)
-        for (size, _), features in sorted(groups.items(), key=lambda group: (group[0][1], -group[0][0])):
-            if not measured or any(feature.covers(path) for feature in features for path in measured):
+        for (size, _), features in sorted(
+            groups.items(), key=lambda group: (group[0][1], -group[0][0])
+        ):
+            if not measured or any(
+                feature.covers(path) for feature in features for path in measured
+            ):
                 for smaller in (int(size) // 2, int(size) // 4):
                     if smaller:
                         yield Difference(tuple(features), size, smaller, has_precedent=False)
@@ -195,19 +220,28 @@ class _Experiments:
         outcome = self._study.surveyor.replay(self._study.fault.batch, self._call, edits=(edit,))
         site = self._study.finding.site
         if outcome.fault:  # a fault further on does not speak against the lead
-            return site.operand_in_module in outcome.checked and outcome.fault.site.op_in_module != site.op_in_module
+            return (
+                site.operand_in_module in outcome.checked
+                and outcome.fault.site.op_in_module != site.op_in_module
+            )
         return outcome.passed and site.operand_in_module in outcome.checked
 
     def confirms(self, lead: Difference) -> bool:
         edit = lead.edit(lead.usual)
         if not self._passes(edit):
             return False
-        drops_values = isinstance(edit, Resize) and lead.is_too_high and any(map(self._index_reads, lead.features))
+        drops_values = (
+            isinstance(edit, Resize)
+            and lead.is_too_high
+            and any(map(self._index_reads, lead.features))
+        )
         if not isinstance(edit, Resize) or not drops_values or lead.partner:
             return True
         last = int(lead.now) - edit.most
         starts = [*range(edit.most, last, max(edit.most, 1)), last]
-        return len(starts) <= _MOST_PIECES and all(self._passes(replace(edit, start=start)) for start in starts)
+        return len(starts) <= _MOST_PIECES and all(
+            self._passes(replace(edit, start=start)) for start in starts
+        )
 
     def limit_of(self, lead: Difference) -> float | None:
         """Return the passing value that is nearest to the failing one. None if the replays ran out."""
@@ -221,7 +255,9 @@ class _Experiments:
         stride = 1 << (abs(int(lead.now) - passing) - 1).bit_length() >> 1
         common = math.gcd(passing, int(lead.now)) if lead.is_size else 1
         strides = [common << shift for shift in range(stride.bit_length(), -1, -1)]
-        strides += [1 << shift for shift in range(common.bit_length() - 1, -1, -1) if 1 << shift < common]
+        strides += [
+            1 << shift for shift in range(common.bit_length() - 1, -1, -1) if 1 << shift < common
+        ]
         for stride in strides:
             tried = passing + direction * stride
             if (lead.now - tried) * direction > 0 and self._passes(lead.edit(tried)):

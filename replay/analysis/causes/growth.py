@@ -22,7 +22,9 @@ def is_plausible_id(study: FaultStudy) -> bool:
         return False
     if study.tokenizer and study.is_vocabulary and study.tokenizer.token(study.index) is not None:
         return True
-    is_given = trace.source.copied if trace.source else trace.role.kind in ("label", "token", "token-type")
+    is_given = (
+        trace.source.copied if trace.source else trace.role.kind in ("label", "token", "token-type")
+    )
     is_a_bucket = trace.in_loader is not None and trace.in_loader.is_bucketed
     if not is_given or is_a_bucket:
         return False
@@ -38,7 +40,10 @@ def growth_to(study: FaultStudy, size: int) -> Grow:
     """Return the edit that grows the faulty layer, and each layer that the same ids then overflow."""
     first = study.bound_layer
     layers = [] if first is None else [first]
-    is_predicted = study.trace.role.kind == "token" and list(study.model.tables().values()).count(study.bound) == 1
+    is_predicted = (
+        study.trace.role.kind == "token"
+        and list(study.model.tables().values()).count(study.bound) == 1
+    )
     if is_predicted and study.output_layer not in (None, *layers):
         layers.append(study.output_layer or "")
     while layers and len(layers) < _MOST_LAYERS:
@@ -56,7 +61,11 @@ def _grow(study: FaultStudy, layers: list[str], size: int) -> Grow:
 
 def _next_to_overflow(study: FaultStudy, growth: Grow) -> str | None:
     waiting = try_edits(study, (growth,)).next_fault
-    if waiting is None or waiting.bound != study.bound or not study.bound <= waiting.value < growth.new:
+    if (
+        waiting is None
+        or waiting.bound != study.bound
+        or not study.bound <= waiting.value < growth.new
+    ):
         return None
     if waiting.module is None:
         return study.output_layer

@@ -26,7 +26,9 @@ def object_stored_as_white(study: FaultStudy) -> Cause | None:
     """A two-class mask whose object is 255. Ignoring 255 would train on the background alone."""
     if study.trace.role.kind != "label" or study.finding.value != _WHITE or study.bound != 2:
         return None
-    masks: list[np.ndarray | None] = [sequence.values for sequence in study.trace.sequences.values()]
+    masks: list[np.ndarray | None] = [
+        sequence.values for sequence in study.trace.sequences.values()
+    ]
     masks = masks or [study.trace.operand]
     if any(mask is None or mask.size < 2 or not np.isin(mask, (0, _WHITE)).all() for mask in masks):
         return None
@@ -35,8 +37,14 @@ def object_stored_as_white(study: FaultStudy) -> Cause | None:
         "object, as in a black and white image, and not a mark for pixels to skip."
     )
     code = f"mask = mask.masked_fill(mask == {_WHITE}, 1)"
-    fix = Fix(f"Read {_WHITE} as class 1; {FIND_THE_REST}", code, edits=(Replace(study.source_paths, _WHITE, 1),))
-    return Cause("label-outside-classes", f"label {_WHITE} is outside the 2 classes", summary, [fix])
+    fix = Fix(
+        f"Read {_WHITE} as class 1; {FIND_THE_REST}",
+        code,
+        edits=(Replace(study.source_paths, _WHITE, 1),),
+    )
+    return Cause(
+        "label-outside-classes", f"label {_WHITE} is outside the 2 classes", summary, [fix]
+    )
 
 
 def _is_mark(study: FaultStudy) -> bool:
@@ -51,7 +59,11 @@ def _is_mark(study: FaultStudy) -> bool:
     if trace.role.kind == "label" and (trace.source is None or trace.source.copied):
         return True
     from_data = trace.in_loader.copied if trace.in_loader else not study.fault.batch.fetches
-    return trace.source is not None and trace.source.copied and (from_data or trace.role.kind == "token")
+    return (
+        trace.source is not None
+        and trace.source.copied
+        and (from_data or trace.role.kind == "token")
+    )
 
 
 def ignore_label(study: FaultStudy) -> Cause | None:
@@ -62,12 +74,22 @@ def ignore_label(study: FaultStudy) -> Cause | None:
     if ignored is not None and study.op == "nll_loss":
         summary = f"{study.subject} marks unlabelled items with {value}, but the loss ignores only {ignored}."
         tell = Fix(
-            "Tell the loss which label to skip", f"cross_entropy(..., ignore_index={value})", edits=(Ignore(value),)
+            "Tell the loss which label to skip",
+            f"cross_entropy(..., ignore_index={value})",
+            edits=(Ignore(value),),
         )
         code = f"labels = labels.long().masked_fill(labels == {value}, {ignored})"
-        relabel = Fix(f"Relabel those items as {ignored}", code, edits=(Replace(paths, value, ignored),))
-        return Cause("ignore-label-as-index", title, summary, [relabel, tell] if paths else [tell, relabel])
-    if value != -100 and study.trace.role.kind != "label" and study.model.setting("pad_token_id") is None:
+        relabel = Fix(
+            f"Relabel those items as {ignored}", code, edits=(Replace(paths, value, ignored),)
+        )
+        return Cause(
+            "ignore-label-as-index", title, summary, [relabel, tell] if paths else [tell, relabel]
+        )
+    if (
+        value != -100
+        and study.trace.role.kind != "label"
+        and study.model.setting("pad_token_id") is None
+    ):
         return _missing_value(study)
     summary = f"{study.subject} holds {value}, which marks items for a loss to skip. {study.op} reads it as an index."
     pad = 0
@@ -80,7 +102,13 @@ def ignore_label(study: FaultStudy) -> Cause | None:
         text = "Index with a valid stand-in at the marked places, and drop those places from the result"
         code = f"keep = index != {value}; index = index.masked_fill(~keep, 0)  # then multiply the result by keep"
     fix = Fix(text, code, edits=(Replace(paths, value, pad),))
-    return Cause("ignore-label-as-index", title, summary, [fix], first_batch_that(study, f"that holds {value}"))
+    return Cause(
+        "ignore-label-as-index",
+        title,
+        summary,
+        [fix],
+        first_batch_that(study, f"that holds {value}"),
+    )
 
 
 def _missing_value(study: FaultStudy) -> Cause:
@@ -91,11 +119,15 @@ def _missing_value(study: FaultStudy) -> Cause:
         f"{study.op_in_prose} reads it as an index."
     )
     fixes = [
-        Fix(f"If it is padding or a missing value, give it an id of its own, {study.bound}, and add a row for that"),
+        Fix(
+            f"If it is padding or a missing value, give it an id of its own, {study.bound}, and add a row for that"
+        ),
         Fix(f"Otherwise correct the data; {FIND_THE_REST}"),
     ]
     why_now = first_batch_that(study, f"that holds {value}")
-    return Cause("ignore-label-as-index", f"the mark {value} is used as an index", summary, fixes, why_now)
+    return Cause(
+        "ignore-label-as-index", f"the mark {value} is used as an index", summary, fixes, why_now
+    )
 
 
 def label_outside_classes(study: FaultStudy) -> Cause | None:
@@ -128,7 +160,9 @@ def label_outside_classes(study: FaultStudy) -> Cause | None:
         fixes = [_lower_by_one(study), *widen]
     elif numbering:
         fixes = [_TELL_THE_READINGS_APART, *widen]
-    elif not study.is_vocabulary and (study.size_needed == bound + 1 or study.trace.made_by or _are_many(study)):
+    elif not study.is_vocabulary and (
+        study.size_needed == bound + 1 or study.trace.made_by or _are_many(study)
+    ):
         fixes = [*widen, repair]
     else:
         fixes = [repair, *widen]
@@ -138,7 +172,10 @@ def label_outside_classes(study: FaultStudy) -> Cause | None:
 def _are_many(study: FaultStudy) -> bool:
     """Whether several different labels offend, which stray records seldom bring about."""
     operand = study.trace.operand
-    return operand is not None and len(np.unique(operand[study.finding.allowed.offenders(operand)])) > 1
+    return (
+        operand is not None
+        and len(np.unique(operand[study.finding.allowed.offenders(operand)])) > 1
+    )
 
 
 def _more_classes(study: FaultStudy) -> Fix:
@@ -152,7 +189,12 @@ def _more_classes(study: FaultStudy) -> Fix:
         code = f"{flag} {size}"
     elif study.is_table or (len(growth.layers) > 1 and not study.model.config):
         code = describe_growth(study, growth) or code
-    return Fix(text, code, checkpoint_price(study, "the table" if study.is_table else "the output layer"), (growth,))
+    return Fix(
+        text,
+        code,
+        checkpoint_price(study, "the table" if study.is_table else "the output layer"),
+        (growth,),
+    )
 
 
 def _class_count_argument(study: FaultStudy) -> str:

@@ -39,7 +39,12 @@ class OutputChange(NamedTuple):
     def new_size(self, size: int) -> int | None:
         """Return what an output size has become. None if there was no such size, or several results."""
         pairs = [(old, new) for old, new in zip(self.before, self.after) if len(old) == len(new)]
-        sizes = {new_size for old, new in pairs for old_size, new_size in zip(old, new) if old_size == size}
+        sizes = {
+            new_size
+            for old, new in pairs
+            for old_size, new_size in zip(old, new)
+            if old_size == size
+        }
         changed = sizes - {size} or sizes
         return changed.pop() if len(changed) == 1 else None
 
@@ -47,7 +52,9 @@ class OutputChange(NamedTuple):
     def shrinks_nothing(self) -> bool:
         if list(map(len, self.before)) != list(map(len, self.after)):
             return False
-        return all(old <= new for shapes in zip(self.before, self.after) for old, new in zip(*shapes))
+        return all(
+            old <= new for shapes in zip(self.before, self.after) for old, new in zip(*shapes)
+        )
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,11 @@ def integer_fields(batch: Batch) -> dict[str, np.ndarray]:
     except DamagedRecord:
         return {}
     fields = {leaf.name: arrays[leaf.key] for leaf in leaves(tree) if leaf.key}
-    return {name: values.astype(np.int64) for name, values in fields.items() if values.dtype.kind in "iu"}
+    return {
+        name: values.astype(np.int64)
+        for name, values in fields.items()
+        if values.dtype.kind in "iu"
+    }
 
 
 class LoopOp:
@@ -111,7 +122,9 @@ class LoopOp:
     def __init__(self, uses: list[tuple[Batch, TappedOp]]) -> None:
         self._uses = uses
         self._op = uses[-1][1]
-        self._name = f"the loop's {self._op.op}" + (f" at {self._op.source}" if self._op.source else "")
+        self._name = f"the loop's {self._op.op}" + (
+            f" at {self._op.source}" if self._op.source else ""
+        )
         self._ignored = {_DEFAULT_IGNORE} if self._op.op == _LOSS else set()
         bounds = {op.bound for _, op in uses}
         self.bound = bounds.pop() if len(bounds) == 1 else None
@@ -123,11 +136,17 @@ class LoopOp:
         new = _new_bound(self.bound, change)
         if new is None:
             is_safe = change.outputs is not None and change.outputs.shrinks_nothing
-            return self._not_judged(is_safe or None, "whose bound may have changed with the model's output")
+            return self._not_judged(
+                is_safe or None, "whose bound may have changed with the model's output"
+            )
         fields = integer_fields(batch)
         operands = [operand for operand in self._operands if operand.name in fields]
         judgements = [self._on(operand, fields[operand.name], change, new) for operand in operands]
-        if judgements and len({judgement.passed for judgement in judgements}) == 1 and not judgements[0].passed:
+        if (
+            judgements
+            and len({judgement.passed for judgement in judgements}) == 1
+            and not judgements[0].passed
+        ):
             return judgements[0]
         worst_batch, worst = max(self._uses, key=lambda use: use[1].highest)
         if worst.highest >= new and change.new_values is None:
@@ -135,7 +154,9 @@ class LoopOp:
             return self._failure(f"it got {value} in batch {worst_batch.step}", value, (), new)
         if judgements and all(judgement.passed for judgement in judgements):
             return judgements[0]
-        return self._not_judged(new >= self.bound or None, "whose operand was not found in the batch")
+        return self._not_judged(
+            new >= self.bound or None, "whose operand was not found in the batch"
+        )
 
     def _not_judged(self, passed: bool | None, why: str) -> Judgement:
         return Judgement(passed, f"{self._name}, {why}", is_judged=False)
@@ -146,7 +167,11 @@ class LoopOp:
         earlier = [(integer_fields(batch), op) for batch, op in self._uses[-_MOST_STEPS_COMPARED:]]
         for skipped in (0, 1):
             operands = [_Operand(name, skipped) for name in earlier[-1][0]]
-            found = [o for o in operands if all(self._fits(o, then.get(o.name), op) for then, op in earlier)]
+            found = [
+                o
+                for o in operands
+                if all(self._fits(o, then.get(o.name), op) for then, op in earlier)
+            ]
             if found:
                 return found
         return []
@@ -168,22 +193,36 @@ class LoopOp:
     def _on(self, operand: _Operand, recorded: np.ndarray, change: Change, new: int) -> Judgement:
         given = change.new_values(operand.name, recorded) if change.new_values else recorded
         values = recorded if given is None else given
-        offenders = operand.mask(values) & ((values < 0) | (values >= new)) & ~np.isin(values, list(self._ignored))
+        offenders = (
+            operand.mask(values)
+            & ((values < 0) | (values >= new))
+            & ~np.isin(values, list(self._ignored))
+        )
         if not offenders.any():
             return Judgement(True, f"{operand.name} fits {self._name}")
         position = tuple(int(n) for n in np.argwhere(offenders)[0])
         value = int(values[position])
         if given is None:
-            return self._not_judged(None, f"as it would refuse {value} in {operand.name}, which your batch lacks")
+            return self._not_judged(
+                None, f"as it would refuse {value} in {operand.name}, which your batch lacks"
+            )
         if self._op.op == _LOSS and value in _USUAL_MARKS and not 0 <= value < (self.bound or 0):
-            return self._not_judged(None, f"which gets {value} in {operand.name} and may be set to ignore it")
+            return self._not_judged(
+                None, f"which gets {value} in {operand.name} and may be set to ignore it"
+            )
         return self._failure(f"{cell(operand.name, position)} = {value}", value, position, new)
 
     def _failure(self, what: str, value: int, position: tuple[int, ...], new: int) -> Judgement:
         text = f"{self._name}: {what}, allowed 0..{new - 1}"
         if self._op.op != _LOSS:
-            return Judgement(None, f"{text}{', if that follows the model' if new != self.bound else ''}")
-        return Judgement(False, text, fault=BriefFinding(self._op.op, None, value, new, position, self._op.source))
+            return Judgement(
+                None, f"{text}{', if that follows the model' if new != self.bound else ''}"
+            )
+        return Judgement(
+            False,
+            text,
+            fault=BriefFinding(self._op.op, None, value, new, position, self._op.source),
+        )
 
 
 def _new_bound(old: int, change: Change) -> int | None:

@@ -44,10 +44,17 @@ class Numbering:
 
 def numbering_of(study: FaultStudy) -> Numbering | None:
     """Return None where the ids cannot start at 1: the offender is not the bound, or some id is 0."""
-    if study.size_needed != study.bound + 1 or study.trace.made_by or study.has_changing_bound or not study.bound:
+    if (
+        study.size_needed != study.bound + 1
+        or study.trace.made_by
+        or study.has_changing_bound
+        or not study.bound
+    ):
         return None
     if study.lowest_in_data is not None:
-        return Numbering(0, study.bound, is_whole_dataset=True) if study.lowest_in_data > 0 else None
+        return (
+            Numbering(0, study.bound, is_whole_dataset=True) if study.lowest_in_data > 0 else None
+        )
     draws = 0
     for verdict in study.verdicts:
         seen = verdict.extremes(study.finding.site)

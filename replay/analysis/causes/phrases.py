@@ -46,7 +46,9 @@ def describe_index(study: FaultStudy) -> str:
     if not study.can_be_replayed:
         return _describe_recorded_index(study)
     line = derivation.index_line
-    sentence = f"{quoted(line)} makes the index {study.index}" if line else f"The index is {study.index}"
+    sentence = (
+        f"{quoted(line)} makes the index {study.index}" if line else f"The index is {study.index}"
+    )
     if derivation.index_roots:
         sentence += f"{'' if line else ', made'} from {_listed(derivation.index_roots)}"
     elif source:
@@ -63,7 +65,9 @@ def _describe_recorded_index(study: FaultStudy) -> str:
     derivation = study.derivation
     source = study.trace.source
     name = f"`{derivation.index_names[0]}`" if derivation.index_names else "The index"
-    sentence = f"{name} holds {study.index}" if derivation.index_names else f"{name} is {study.index}"
+    sentence = (
+        f"{name} holds {study.index}" if derivation.index_names else f"{name} is {study.index}"
+    )
     if source and len(source.cells):
         sentence += f", made from `{source.first}`, which is {show(source.held[0].item())}"
     lines = [_code_of(line) for line in derivation.lines if line.part == "index"]
@@ -86,7 +90,11 @@ def describe_bound(study: FaultStudy) -> str:
         return f"It indexes {_owner(roots[0], indexed)}, which {size}."
     if study.is_table and study.finding.module and not roots:
         return f"It indexes `{study.finding.module}`, which {size}."
-    sentence = f"It indexes {indexed}, which {size}." if indexed else f"What {study.op_in_prose} indexes {size}."
+    sentence = (
+        f"It indexes {indexed}, which {size}."
+        if indexed
+        else f"What {study.op_in_prose} indexes {size}."
+    )
     if derivation.bound_line:
         made_from = f", from {_listed(roots)}" if roots else ""
         sentence += f" {quoted(derivation.bound_line)} gives it that size{made_from}."

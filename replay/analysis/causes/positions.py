@@ -26,15 +26,23 @@ def sequence_too_long(study: FaultStudy) -> Cause | None:
     if length.actual is None or (study.fault.record.phase == "generate" and one_past):
         return _generated_too_far(study, length, title)
     truncation = Resize(axes_of_length(study.fault.call, length.actual), most=length.limit)
-    if study.can_be_replayed and (not truncation.axes or try_edits(study, (truncation,)).proof == "failed"):
-        difference = find_difference(study)  # it counts something else, such as patches, samples or steps
-        is_length = difference is not None and difference.is_size and difference.features[0].axis != 0
-        return computed_index(study, difference, "sequence-too-long" if is_length else "index-outside-range")
-    summary = f"The batch is {length.actual} tokens long, and the model has positions for {length.limit}."
-    if length.limit < study.bound:
-        summary += (
-            f" Its table has {study.bound} rows, but the input's positions start at {study.bound - length.limit}."
+    if study.can_be_replayed and (
+        not truncation.axes or try_edits(study, (truncation,)).proof == "failed"
+    ):
+        difference = find_difference(
+            study
+        )  # it counts something else, such as patches, samples or steps
+        is_length = (
+            difference is not None and difference.is_size and difference.features[0].axis != 0
         )
+        return computed_index(
+            study, difference, "sequence-too-long" if is_length else "index-outside-range"
+        )
+    summary = (
+        f"The batch is {length.actual} tokens long, and the model has positions for {length.limit}."
+    )
+    if length.limit < study.bound:
+        summary += f" Its table has {study.bound} rows, but the input's positions start at {study.bound - length.limit}."
     code = f"tokens = tokens[:{length.limit}]"
     if flag := study.flag("target-length" if _is_the_decoders(study) else "length"):
         code = f"{flag} {length.limit}"
@@ -47,13 +55,19 @@ def sequence_too_long(study: FaultStudy) -> Cause | None:
     extend = f"Or build the model with at least {study.size_needed} positions"
     fixes = [truncate, Fix(extend, None, checkpoint_price(study, "the table"))]
     return Cause(
-        "sequence-too-long", title, summary, fixes, first_batch_that(study, f"longer than {length.limit} tokens")
+        "sequence-too-long",
+        title,
+        summary,
+        fixes,
+        first_batch_that(study, f"longer than {length.limit} tokens"),
     )
 
 
 def _is_the_decoders(study: FaultStudy) -> bool:
     """Return whether the positions are those of an encoder-decoder's targets."""
-    return bool(study.model.config.get("is_encoder_decoder")) and "decoder" in (study.finding.module or "").split(".")
+    return bool(study.model.config.get("is_encoder_decoder")) and "decoder" in (
+        study.finding.module or ""
+    ).split(".")
 
 
 def _generated_too_far(study: FaultStudy, length: Length, title: str) -> Cause:
@@ -63,16 +77,30 @@ def _generated_too_far(study: FaultStudy, length: Length, title: str) -> Cause:
     code = f"model.generate(..., max_length={limit}, min_length=0, max_new_tokens=None)"
     if flag := study.flag("new-tokens"):
         code = f"{flag} N  # {limit} less the longest prompt"
-    fix = Fix(f"Stop generating at {limit} tokens, prompt included", code, "longer outputs are cut off")
-    skipped = f" ({study.bound} rows, of which it skips {study.bound - limit})" if limit < study.bound else ""
+    fix = Fix(
+        f"Stop generating at {limit} tokens, prompt included", code, "longer outputs are cut off"
+    )
+    skipped = (
+        f" ({study.bound} rows, of which it skips {study.bound - limit})"
+        if limit < study.bound
+        else ""
+    )
     summary = f"Generation ran past the model's {limit} positions{skipped}."
-    return Cause("sequence-too-long", title, summary, [fix], f"It is the first decoding step beyond {limit} tokens.")
+    return Cause(
+        "sequence-too-long",
+        title,
+        summary,
+        [fix],
+        f"It is the first decoding step beyond {limit} tokens.",
+    )
 
 
 def _writes_to_a_cache(study: FaultStudy) -> bool:
     call = study.fault.call
     arguments = children(call.inputs) if call else []
-    has_cache = any(is_cache_argument(name, class_name(node)) for name, node in arguments if node is not None)
+    has_cache = any(
+        is_cache_argument(name, class_name(node)) for name, node in arguments if node is not None
+    )
     return has_cache and study.op in ("index_copy", "index_put", "scatter")
 
 
@@ -91,4 +119,10 @@ def _cache_too_short(study: FaultStudy) -> Cause:
     ]
     summary = f"The cache has {study.bound} places, and the prompt with its new tokens needs more."
     why_now = f"It is the first step beyond {study.bound} tokens."
-    return Cause("sequence-too-long", f"position {study.index} is past the end of the cache", summary, fixes, why_now)
+    return Cause(
+        "sequence-too-long",
+        f"position {study.index} is past the end of the cache",
+        summary,
+        fixes,
+        why_now,
+    )

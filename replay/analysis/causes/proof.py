@@ -76,7 +76,9 @@ def _worst_trial(study: FaultStudy, edits: tuple[Edit, ...]) -> Trial:
     prover = _Prover(study, edits)
     deadline = time.monotonic() + _SECONDS_A_FIX
     worst = Trial("passed")
-    for verdict in sorted(study.verdicts, key=lambda verdict: verdict.batch is not study.fault.batch):
+    for verdict in sorted(
+        study.verdicts, key=lambda verdict: verdict.batch is not study.fault.batch
+    ):
         trials = [worst, *prover.trials_of(verdict)]
         worst = min(trials, key=lambda trial: _WORST_FIRST.index(trial.proof))
         if worst.proof != "passed":
@@ -94,7 +96,9 @@ class _Prover:
         self._edits = edits
         self._value_edits = [edit for edit in edits if isinstance(edit, ValueEdit)]
         self._grows = any(isinstance(edit, Grow) and edit.layers for edit in edits)
-        self._grown_calls: set[object] = set()  # the kinds of clean call that ran with the grown model
+        self._grown_calls: set[object] = (
+            set()
+        )  # the kinds of clean call that ran with the grown model
         phase = study.fault.batch.phase
         alike = [verdict.batch for verdict in study.verdicts if verdict.batch.phase == phase]
         self._loop_ops = loop_ops_of(alike, without=study.finding.site)
@@ -110,7 +114,11 @@ class _Prover:
             holds_the_fault = fault is not None and call is fault.call
             if holds_the_fault and is_by_operand and fault and fault.finding.module is not None:
                 break
-            if (holds_the_fault and not is_by_operand) or not verdict.examined or self._may_change(call):
+            if (
+                (holds_the_fault and not is_by_operand)
+                or not verdict.examined
+                or self._may_change(call)
+            ):
                 yield self._on_call(verdict, call)
             if holds_the_fault:
                 break  # later calls got what a dead device made
@@ -134,13 +142,20 @@ class _Prover:
 
     def _on_call(self, verdict: BatchVerdict, call: CallRecord) -> Trial:
         study = self._study
-        if any(isinstance(edit, Ignore) or (isinstance(edit, ValueEdit) and not edit.paths) for edit in self._edits):
-            return Trial("passed" if study.fault.recorded else "untested")  # no call's input changes
+        if any(
+            isinstance(edit, Ignore) or (isinstance(edit, ValueEdit) and not edit.paths)
+            for edit in self._edits
+        ):
+            return Trial(
+                "passed" if study.fault.recorded else "untested"
+            )  # no call's input changes
         outcome = study.surveyor.replay(verdict.batch, call, edits=self._edits)
         if outcome.fault and not outcome.doubt:
             return self._after_fault(outcome.fault)
         site = study.finding.site
-        if not outcome.passed or any(op.site.op_in_module == site.op_in_module for op in outcome.undecided):
+        if not outcome.passed or any(
+            op.site.op_in_module == site.op_in_module for op in outcome.undecided
+        ):
             return Trial("untested")
         return Trial("failed" if self._now_wraps(verdict, outcome) else "passed")
 
@@ -149,7 +164,9 @@ class _Prover:
         if finding.site.op_in_module != study.finding.site.op_in_module:
             return Trial("second-fault", _next_fault(finding.brief, finding.describe()))
         # A bound that has not moved shows only that our edit missed what the fix's code would have changed.
-        is_missed = finding.bound == study.bound and any(isinstance(edit, Grow) for edit in self._edits)
+        is_missed = finding.bound == study.bound and any(
+            isinstance(edit, Grow) for edit in self._edits
+        )
         return Trial("untested" if is_missed else "failed")
 
     def _now_wraps(self, verdict: BatchVerdict, outcome: Outcome) -> bool:
@@ -157,7 +174,9 @@ class _Prover:
         site = self._study.finding.site
         before = verdict.extremes(site)
         after = outcome.checked.get(site.operand_in_module)
-        return before is not None and after is not None and after.extremes.lowest < 0 <= before.lowest
+        return (
+            before is not None and after is not None and after.extremes.lowest < 0 <= before.lowest
+        )
 
     # Recorded operands
 
@@ -175,7 +194,9 @@ class _Prover:
         """Judge a batch that passed the faulty line, by the lowest and highest value that the line got."""
         study = self._study
         seen = verdict.extremes(study.finding.site)
-        if seen is None or not (self._value_edits or any(isinstance(edit, Ignore) for edit in self._edits)):
+        if seen is None or not (
+            self._value_edits or any(isinstance(edit, Ignore) for edit in self._edits)
+        ):
             return Trial("passed")
         values = integer_fields(verdict.batch).get(study.trace.loader_field or "", np.array([]))
         skipped = values[values == study.finding.ignore][:1]  # the extremes leave those out
@@ -225,7 +246,9 @@ class _Prover:
 
     def _new_values(self, name: str, values: np.ndarray) -> np.ndarray:
         for edit in self._value_edits:
-            if name in self._edited_fields or (self._study.is_vocabulary and not isinstance(edit, Shift)):
+            if name in self._edited_fields or (
+                self._study.is_vocabulary and not isinstance(edit, Shift)
+            ):
                 values = edit.apply(values)
         return values
 
@@ -244,15 +267,28 @@ def _changes_inputs(edit: Edit, call: CallRecord) -> bool:
             for axis in edit.axes
             if is_within(leaf.path, axis.path)
         )
-        return any(not edit.least <= size <= edit.most for shape, dim in shapes for size in shape[dim : dim + 1])
+        return any(
+            not edit.least <= size <= edit.most
+            for shape, dim in shapes
+            for size in shape[dim : dim + 1]
+        )
     if not isinstance(edit, ValueEdit):
         return False
-    named = (given for given in call_inputs(call) if any(is_within(given.path, path) for path in edit.paths))
-    return any(not np.array_equal(edit.apply(given.values.astype(np.float64)), given.values) for given in named)
+    named = (
+        given
+        for given in call_inputs(call)
+        if any(is_within(given.path, path) for path in edit.paths)
+    )
+    return any(
+        not np.array_equal(edit.apply(given.values.astype(np.float64)), given.values)
+        for given in named
+    )
 
 
 def as_sentence(remedy: Remedy) -> str:
-    statements = re.sub(r":\n +", ": ", remedy.code or "").splitlines()  # a block of one line joins its header
+    statements = re.sub(
+        r":\n +", ": ", remedy.code or ""
+    ).splitlines()  # a block of one line joins its header
     code = f": {' and '.join(f'`{line}`' for line in statements)}" if statements else ""
     price = f" Price: {remedy.price}." if remedy.price else ""
     return f"{remedy.text}{code}.{price} {_SENTENCES[remedy.proof]}"

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import json
 
-from ...frameworks.transformers_models import ADAPTER_PACKAGE, ADAPTER_PREFIX, MODELS_PACKAGE, WHOLE_MODEL
+from ...frameworks.transformers_models import (
+    ADAPTER_PACKAGE,
+    ADAPTER_PREFIX,
+    MODELS_PACKAGE,
+    WHOLE_MODEL,
+)
 from ...shadow.edits import Grow
 from ..facts.tokens import Tokenizer
 from .cause import Fix, checkpoint_price
@@ -15,7 +20,10 @@ from .study import FaultStudy
 def resize_fix(study: FaultStudy, tokenizer: Tokenizer | None, what: str = "the table") -> Fix:
     """``tokenizer`` is one that knows the offending id."""
     size = max(study.size_needed, tokenizer.size if tokenizer else 0)
-    text, price = f"Give the model a row for each of the {size} tokens", checkpoint_price(study, what)
+    text, price = (
+        f"Give the model a row for each of the {size} tokens",
+        checkpoint_price(study, what),
+    )
     head = study.output_layer
     if study.model.setting("vocab_size") != study.bound and not study.trace.is_input_table:
         growth = growth_to(study, size)
@@ -23,7 +31,14 @@ def resize_fix(study: FaultStudy, tokenizer: Tokenizer | None, what: str = "the 
     code = f"model.resize_token_embeddings({'len(tokenizer)' if tokenizer and tokenizer.size == size else size})"
     tables = [name for name, rows in study.model.tables().items() if rows == study.bound]
     table = study.finding.module if study.op == "embedding" else next(iter(tables), None)
-    edits = (Grow(tuple(name for name in (table, head) if name is not None), study.bound, size, settings=True),)
+    edits = (
+        Grow(
+            tuple(name for name in (table, head) if name is not None),
+            study.bound,
+            size,
+            settings=True,
+        ),
+    )
     if not any(name.startswith(ADAPTER_PACKAGE) for name in study.model.classes.values()):
         return Fix(text, code + _where_to_call_it(study, head), price, edits)
     # An adapter freezes its base, so new rows would stay random, and would be missing from what is saved.
@@ -48,5 +63,7 @@ def _where_to_call_it(study: FaultStudy, head: str | None) -> str:
 
 
 def _as_the_base_names_it(module: str) -> str:
-    parts = [part for part in module.removeprefix(ADAPTER_PREFIX).split(".") if part != "base_layer"]
+    parts = [
+        part for part in module.removeprefix(ADAPTER_PREFIX).split(".") if part != "base_layer"
+    ]
     return parts[-1]

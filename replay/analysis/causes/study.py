@@ -48,7 +48,9 @@ class FaultStudy:
     surveyor: Surveyor
     trace: Trace = field(default_factory=Trace)
     derivation: Derivation = field(default_factory=Derivation)
-    lowest_in_data: float | None = None  # of the operand's values, once the whole dataset has been scanned
+    lowest_in_data: float | None = (
+        None  # of the operand's values, once the whole dataset has been scanned
+    )
     # A rule may try a fix before the report does.
     trials: dict[tuple[Edit, ...], Trial] = field(default_factory=dict, init=False)
 
@@ -73,7 +75,11 @@ class FaultStudy:
     def size_needed(self) -> int:
         """The smallest bound that every recorded batch fits."""
         faults = filter(None, (verdict.proven for verdict in self.verdicts))
-        alike = [f.finding for f in faults if (f.finding.site, f.finding.bound) == (self.finding.site, self.bound)]
+        alike = [
+            f.finding
+            for f in faults
+            if (f.finding.site, f.finding.bound) == (self.finding.site, self.bound)
+        ]
         return int(max(finding.max for finding in (self.finding, *alike))) + 1
 
     @property
@@ -84,7 +90,11 @@ class FaultStudy:
     @property
     def subject(self) -> str:
         """The operand, as the user knows it."""
-        return self.trace.source.name if self.trace.source else f"the {self.finding.operand} of {self.op_in_prose}"
+        return (
+            self.trace.source.name
+            if self.trace.source
+            else f"the {self.finding.operand} of {self.op_in_prose}"
+        )
 
     @property
     def op_in_prose(self) -> str:
@@ -97,13 +107,17 @@ class FaultStudy:
         source = self.trace.source
         if source is None or not source.tensor.key or not source.is_direct:
             return ()
-        return tuple(given.path for given in self.trace.inputs if given.values is source.tensor.values)
+        return tuple(
+            given.path for given in self.trace.inputs if given.values is source.tensor.values
+        )
 
     @property
     def is_vocabulary(self) -> bool:
         """Whether the operand holds token ids, as inputs or as a language model's labels."""
         kind = self.trace.role.kind
-        return kind == "token" or (kind == "label" and self.model.setting("vocab_size") == self.bound)
+        return kind == "token" or (
+            kind == "label" and self.model.setting("vocab_size") == self.bound
+        )
 
     @functools.cached_property
     def clean(self) -> list[BatchVerdict]:
@@ -121,10 +135,16 @@ class FaultStudy:
             for call, outcome in zip(verdict.batch.calls, verdict.outcomes)
         )
         called = failing.model, failing.target
-        return [one for one in replayed if one.outcome.passed and (one.call.model, one.call.target) == called]
+        return [
+            one
+            for one in replayed
+            if one.outcome.passed and (one.call.model, one.call.target) == called
+        ]
 
     def seen_in_clean_batches(self) -> Extremes | None:
-        seen = [extremes for verdict in self.clean if (extremes := verdict.extremes(self.finding.site))]
+        seen = [
+            extremes for verdict in self.clean if (extremes := verdict.extremes(self.finding.site))
+        ]
         return functools.reduce(Extremes.joined, seen) if seen else None
 
     @property
@@ -132,22 +152,39 @@ class FaultStudy:
         """Whether the size that the op indexes differs from batch to batch, or is an input's."""
         roots = [] if self.derivation.bound_line else self.derivation.bound_roots
         is_an_inputs = any(root.kind == "size" and root.path for root in roots)
-        return is_an_inputs or bool(bounds_at(self.verdicts, self.finding.site) - {self.finding.bound})
+        return is_an_inputs or bool(
+            bounds_at(self.verdicts, self.finding.site) - {self.finding.bound}
+        )
 
     def why_not_scannable(self) -> str | None:
         """None if each sample of a dataset can be judged alone."""
         trace = self.trace
         if trace.made_by is None and ((trace.length and trace.length.actual) or trace.placeholders):
             return None
-        is_copy = trace.source is not None and trace.source.copied and (not trace.in_loader or trace.in_loader.copied)
-        if not is_copy or self.finding.derived or trace.length or trace.made_by or trace.rounded_to or trace.maker:
+        is_copy = (
+            trace.source is not None
+            and trace.source.copied
+            and (not trace.in_loader or trace.in_loader.copied)
+        )
+        if (
+            not is_copy
+            or self.finding.derived
+            or trace.length
+            or trace.made_by
+            or trace.rounded_to
+            or trace.maker
+        ):
             return f"this fault's {self.op} does not take its values from the samples, so no scan can find it"
         if bounds_at(self.verdicts, self.finding.site) - {self.finding.bound}:
             return f"the size that {self.op} indexes changes from batch to batch, so a sample cannot be judged alone"
         return None
 
     def paths_holding(self, value: int) -> tuple[TreePath, ...]:
-        return tuple(given.path for given in self.trace.inputs if given.is_integer and (given.values == value).any())
+        return tuple(
+            given.path
+            for given in self.trace.inputs
+            if given.is_integer and (given.values == value).any()
+        )
 
     @functools.cached_property
     def sources(self) -> SourcesRecord:
@@ -159,7 +196,9 @@ class FaultStudy:
             return Derivation()
         lines = self.sources.lines
         wanted = Derive({(line.file, line.number): line.text for line in lines}, output_size)
-        outcome = self.surveyor.replay(self.fault.batch, self.fault.call, edits=edits, derive=wanted)
+        outcome = self.surveyor.replay(
+            self.fault.batch, self.fault.call, edits=edits, derive=wanted
+        )
         if outcome.stop and outcome.stop.traceback:
             raise InternalError(outcome.stop.traceback)
         return outcome.derivation or Derivation()
@@ -194,7 +233,9 @@ class FaultStudy:
     def output_derivation(self) -> Derivation:
         """How the model's scores got the bound as their size, if they have it."""
         if self.can_be_replayed and not self.is_table:
-            return self.derivation  # the call ends at this fault, so another replay would show the same
+            return (
+                self.derivation
+            )  # the call ends at this fault, so another replay would show the same
         table = self.derivation.layer if self.is_table else None
         edits = () if table is None else (Grow((table,), self.bound, self.size_needed),)
         # With the table grown, the call returns its scores, or fails in a loss that has them.
@@ -213,13 +254,19 @@ def _recorded_derivation(sources: SourcesRecord, fault: Fault) -> Derivation:
     """Return the lines that the job noted as the operand broke its rule."""
     finding = fault.finding
     for noted in sources.faults:
-        if (noted.op, noted.source, noted.extremes) == (finding.op, finding.source, finding.extremes):
+        if (noted.op, noted.source, noted.extremes) == (
+            finding.op,
+            finding.source,
+            finding.extremes,
+        ):
             names = [noted.index.rpartition(".")[2]] if noted.index else []
             return Derivation(noted.lines, index_names=names, indexed=noted.indexed)
     return Derivation()
 
 
-def study_fault(surveyor: Surveyor, fault: Fault, verdicts: list[BatchVerdict], trace: bool = True) -> FaultStudy:
+def study_fault(
+    surveyor: Surveyor, fault: Fault, verdicts: list[BatchVerdict], trace: bool = True
+) -> FaultStudy:
     rank = surveyor.capture.rank(fault.batch.rank)
     weights = weight_health(rank, fault.batch)
     tokenizer = tokenizer_for(rank, fault.finding.value)

@@ -21,20 +21,34 @@ def non_finite(study: FaultStudy) -> Cause | None:
         fix = Fix(f"Repair or drop the samples with non-finite {source.name}; {FIND_THE_REST}")
         summary = f"{source.first} is {show(study.finding.value)} in the data itself."
         return Cause("non-finite-values", title, summary, [fix])
-    spoiled = next((given.name for given in study.trace.inputs if not np.isfinite(given.values).all()), None)
+    spoiled = next(
+        (given.name for given in study.trace.inputs if not np.isfinite(given.values).all()), None
+    )
     if spoiled:
         fix = Fix(f"Repair or drop the samples with non-finite {spoiled}")
-        return Cause("non-finite-values", title, f"The model's input {spoiled} already holds non-finite values.", [fix])
+        return Cause(
+            "non-finite-values",
+            title,
+            f"The model's input {spoiled} already holds non-finite values.",
+            [fix],
+        )
     state = (
-        "The weights are finite, so the forward pass made it." if study.weights.finite else "The forward pass made it."
+        "The weights are finite, so the forward pass made it."
+        if study.weights.finite
+        else "The forward pass made it."
     )
-    locate = Fix("Name the first module whose output is not finite", "replay diagnose DIR --weights CHECKPOINT")
+    locate = Fix(
+        "Name the first module whose output is not finite",
+        "replay diagnose DIR --weights CHECKPOINT",
+    )
     autocast = study.fault.call.autocast if study.fault.call else None
     if autocast != "float16" and all(row.dtype != "float16" for row in study.model.parameters):
         return Cause("non-finite-values", title, state, [locate])
     code = "torch.autocast('cuda', torch.bfloat16)" if autocast else "model.to(torch.bfloat16)"
     wider = Fix(
-        "Compute in bfloat16, which has float32's range", code, "it has less precision, and needs Ampere or newer"
+        "Compute in bfloat16, which has float32's range",
+        code,
+        "it has less precision, and needs Ampere or newer",
     )
     summary = f"{state} It runs in float16, which overflows above 65504: the likeliest cause."
     return Cause("non-finite-values", title, summary, [wider, locate])
@@ -58,8 +72,16 @@ def _spoiled_weights(study: FaultStudy, title: str) -> Cause:
         ),
     ]
     first = study.weights.non_finite[0]
-    summary = f"The weights were already non-finite{when}, {first} among them. This batch is innocent."
-    return Cause("non-finite-values", title, summary, fixes, f"The update after {culprit} spoiled the weights.")
+    summary = (
+        f"The weights were already non-finite{when}, {first} among them. This batch is innocent."
+    )
+    return Cause(
+        "non-finite-values",
+        title,
+        summary,
+        fixes,
+        f"The update after {culprit} spoiled the weights.",
+    )
 
 
 def probability(study: FaultStudy) -> Cause | None:
@@ -69,7 +91,9 @@ def probability(study: FaultStudy) -> Cause | None:
     span = f"{show(finding.min)}..{show(finding.max)}"
     if study.op == "binary_cross_entropy" and -1e-3 < finding.min <= finding.max < 1.001:
         summary = f"The {finding.operand} must lie in 0..1, and leaves it by no more than a rounding error: {span}."
-        fixes = [Fix("Cut the rounding error off", f"{finding.operand} = {finding.operand}.clip(0, 1)")]
+        fixes = [
+            Fix("Cut the rounding error off", f"{finding.operand} = {finding.operand}.clip(0, 1)")
+        ]
     elif study.op == "binary_cross_entropy" and finding.operand == "input":
         summary = f"Binary cross entropy takes probabilities, and got values in {span}: these look like raw logits."
         fixes = [
@@ -87,16 +111,27 @@ def probability(study: FaultStudy) -> Cause | None:
     elif study.op == "binary_cross_entropy":
         summary = f"The targets must lie in 0..1, and {study.subject} holds {span}."
         fixes = [
-            Fix("Encode the targets as 0 and 1 (a 0..255 mask needs / 255), or use cross_entropy for more classes")
+            Fix(
+                "Encode the targets as 0 and 1 (a 0..255 mask needs / 255), or use cross_entropy for more classes"
+            )
         ]
     elif finding.derived:
         summary = "A row of probabilities sums to 0, so there is nothing to draw."
-        fixes = [Fix("Leave at least one choice unmasked: loosen top-k, top-p or the list of banned tokens")]
+        fixes = [
+            Fix(
+                "Leave at least one choice unmasked: loosen top-k, top-p or the list of banned tokens"
+            )
+        ]
     else:
         summary = f"{study.op} got {finding.operand} in {span}."
         code = "probabilities = logits.softmax(-1)" if study.op == "multinomial" else None
         fixes = [Fix("Pass probabilities, not logits or scores", code)]
-    return Cause("probability-outside-range", f"{study.op} got {show(finding.value)} as a probability", summary, fixes)
+    return Cause(
+        "probability-outside-range",
+        f"{study.op} got {show(finding.value)} as a probability",
+        summary,
+        fixes,
+    )
 
 
 def count_mismatch(study: FaultStudy) -> Cause | None:
@@ -107,13 +142,16 @@ def count_mismatch(study: FaultStudy) -> Cause | None:
     if study.op == "masked_scatter":
         summary = f"The mask has {finding.value} places to fill, and there are {study.bound} values for them."
         if share := study.trace.placeholders:
-            summary += (
-                f" A sample has features for {share.allowed} placeholders (id {share.marker} in {study.subject})."
-            )
-        fix = Fix(f"Give each sample as many placeholders as it has features: look for a stray marker; {FIND_THE_REST}")
+            summary += f" A sample has features for {share.allowed} placeholders (id {share.marker} in {study.subject})."
+        fix = Fix(
+            f"Give each sample as many placeholders as it has features: look for a stray marker; {FIND_THE_REST}"
+        )
         if share and (maker := study.trace.maker):
             summary += f" The prompts are right: {maker.name} generated the extra ones."
-            fix = Fix("Keep generation from sampling it", f"model.generate(..., suppress_tokens=[{share.marker}])")
+            fix = Fix(
+                "Keep generation from sampling it",
+                f"model.generate(..., suppress_tokens=[{share.marker}])",
+            )
     else:
         repair = repair_for(study.op)
         fix = Fix(repair.text, repair.code)

@@ -17,7 +17,9 @@ from ...store.format import STOPPED_WARNING
 from ...store.rank import Rank
 from ...store.records import RaisedError
 
-_PEER_DIED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|communicator was aborted")
+_PEER_DIED = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|communicator was aborted"
+)
 _NO_MEMORY = re.compile("out of memory|allocate memory")
 _STOPPED_BY_SIGNAL = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 _LONGEST_LINE = 300
@@ -29,8 +31,12 @@ class Ending:
 
     kind: Ended = "unknown"
     detail: str | None = None
-    struck: list[int] = field(default_factory=list)  # ranks that met the failure themselves, where that is known
-    waiting: list[int] = field(default_factory=list)  # ranks that timed out in a collective, or lost a peer
+    struck: list[int] = field(
+        default_factory=list
+    )  # ranks that met the failure themselves, where that is known
+    waiting: list[int] = field(
+        default_factory=list
+    )  # ranks that timed out in a collective, or lost a peer
     unaccounted: list[int] = field(default_factory=list)  # ranks that neither waited nor finished
     is_a_hang: bool = False  # ranks waited for each other, and none is known to have failed first
     needs_replay: bool = True  # False where the ranks' own records leave no room for an assert
@@ -48,7 +54,9 @@ class Ending:
         """A rank that only lost its peer cannot say what that one died of."""
         if self.is_a_hang:
             return not self.unaccounted
-        return self.kind in ("exception", "out-of-memory") and bool(self.detail and not _PEER_DIED.search(self.detail))
+        return self.kind in ("exception", "out-of-memory") and bool(
+            self.detail and not _PEER_DIED.search(self.detail)
+        )
 
 
 class _Death(NamedTuple):
@@ -61,7 +69,9 @@ def lost_a_peer(exception: RaisedError | None) -> bool:
     """Return whether a rank was still waiting for the others when it died."""
     if exception is None:
         return False
-    return _PEER_DIED.search(exception.message) is not None or is_collective_timeout(exception.message)
+    return _PEER_DIED.search(exception.message) is not None or is_collective_timeout(
+        exception.message
+    )
 
 
 def has_finished(rank: Rank) -> bool:
@@ -97,9 +107,13 @@ def _account_for_ranks(ending: Ending, capture: Capture, log: Explanation) -> No
     finished = {rank.number for rank in capture.ranks if has_finished(rank)}
     ending.waiting = sorted(waiting)
     ending.unaccounted = sorted(set(range(capture.world_size)) - waiting - finished)
-    was_left_behind = ending.kind == "exception" and bool(waiting and finished) and not ending.struck
+    was_left_behind = (
+        ending.kind == "exception" and bool(waiting and finished) and not ending.struck
+    )
     ending.is_a_hang = ending.kind == "timeout" or was_left_behind
-    raised_for_memory = any(rank.exception and _lacked_memory(rank.exception) for rank in capture.ranks)
+    raised_for_memory = any(
+        rank.exception and _lacked_memory(rank.exception) for rank in capture.ranks
+    )
     if ending.kind == "out-of-memory" and raised_for_memory:
         ending.needs_replay = False
     if ending.kind == "timeout" and not ending.unaccounted:
@@ -112,7 +126,10 @@ def _failure_of(error: RaisedError) -> Failure | None:
 
 
 def _lacked_memory(error: RaisedError) -> bool:
-    return error.type in ("OutOfMemoryError", "MemoryError") or _NO_MEMORY.search(error.message) is not None
+    return (
+        error.type in ("OutOfMemoryError", "MemoryError")
+        or _NO_MEMORY.search(error.message) is not None
+    )
 
 
 def _raised_by(kind: Ended, errors: dict[int, RaisedError]) -> _Death:
@@ -127,7 +144,9 @@ def _logged(kind: Ended, log: Explanation) -> _Death:
 def _classify(capture: Capture, log: Explanation, text: str) -> _Death:
     """The most telling failure comes first, since one further down is often its echo."""
     raised = {rank.number: rank.exception for rank in capture.ranks if rank.exception}
-    statuses = [job.status for job in capture.jobs if job.status is not None and not capture.restarted]
+    statuses = [
+        job.status for job in capture.jobs if job.status is not None and not capture.restarted
+    ]
     quiet_exit = bool(statuses) and not raised and not log.is_device_assert
     if not any(statuses) and (all(map(has_finished, capture.ranks)) or quiet_exit):
         return _Death("success")
@@ -136,7 +155,9 @@ def _classify(capture: Capture, log: Explanation, text: str) -> _Death:
         the_only_rank = [0] if capture.world_size == 1 else []
         logged = log.ranks if log.is_device_assert else None
         return _Death("assert", None, tuple(asserted or logged or the_only_rank))
-    if errors := {rank: error for rank, error in raised.items() if _failure_of(error) == "illegal-access"}:
+    if errors := {
+        rank: error for rank, error in raised.items() if _failure_of(error) == "illegal-access"
+    }:
         return _raised_by("illegal-access", errors)
     if log.failure == "illegal-access":
         return _logged("illegal-access", log)
@@ -145,11 +166,16 @@ def _classify(capture: Capture, log: Explanation, text: str) -> _Death:
     if log.failure == "out-of-memory":
         return _logged("out-of-memory", log)
     if any(job.oom_kills for job in capture.jobs):
-        return _Death("out-of-memory", "the kernel killed a process in the job's control group for lack of memory")
+        return _Death(
+            "out-of-memory",
+            "the kernel killed a process in the job's control group for lack of memory",
+        )
     if log.failure == "time-limit":
         return _Death("signal", f"the scheduler's time limit: {log.failure_line}")
     own = {rank: error for rank, error in raised.items() if not lost_a_peer(error)}
-    if errors := {rank: error for rank, error in own.items() if error.type not in _STOPPED_BY_SIGNAL}:
+    if errors := {
+        rank: error for rank, error in own.items() if error.type not in _STOPPED_BY_SIGNAL
+    }:
         return _raised_by("exception", errors)
     if timeout := _timeout(raised, log, text):
         return timeout
@@ -166,7 +192,9 @@ def _classify(capture: Capture, log: Explanation, text: str) -> _Death:
 
 def _timeout(raised: dict[int, RaisedError], log: Explanation, text: str) -> _Death | None:
     """No rank counts as struck: the one that gave up first is seldom the one at fault."""
-    if errors := {rank: error for rank, error in raised.items() if is_collective_timeout(error.message)}:
+    if errors := {
+        rank: error for rank, error in raised.items() if is_collective_timeout(error.message)
+    }:
         return _raised_by("timeout", errors)._replace(struck=())
     if log.failure != "timeout":  # some other failure came before it
         return None
@@ -184,8 +212,14 @@ def _signal_name(number: int | str) -> str:
 
 def _signals(capture: Capture, statuses: list[int], text: str) -> list[str]:
     """The signals that may have ended the job, the best evidenced first."""
-    names = [name for job in capture.jobs for name in job.received if name not in ("SIGUSR1", "SIGUSR2")]
+    names = [
+        name for job in capture.jobs for name in job.received if name not in ("SIGUSR1", "SIGUSR2")
+    ]
     names += [_signal_name(-status) for status in statuses if status < 0]
     names += map(_signal_name, signals_reported(text))
-    names += ["SIGINT" for rank in capture.ranks if rank.exception and rank.exception.type == "KeyboardInterrupt"]
+    names += [
+        "SIGINT"
+        for rank in capture.ranks
+        if rank.exception and rank.exception.type == "KeyboardInterrupt"
+    ]
     return names + [_signal_name(number) for number in map(signal_behind, statuses) if number]

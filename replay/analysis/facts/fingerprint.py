@@ -22,7 +22,11 @@ class Fingerprint:
         stored = record.stored_config if record else None
         self.config: Json = stored.values if stored else {}
         self.classes = record.classes if record else {}
-        self.parameters = [row for row in record.tensors if row.role == "parameter" and row.names] if record else []
+        self.parameters = (
+            [row for row in record.tensors if row.role == "parameter" and row.names]
+            if record
+            else []
+        )
         self._shapes = {name: row.shape for row in self.parameters for name in row.names}
 
     def class_name(self, module: str) -> str | None:
@@ -43,7 +47,9 @@ class Fingerprint:
     def setting(self, key: str) -> int | None:
         """A whole number of the config, or of its text model's."""
         text_config = self.config.get("text_config")
-        value = self.config.get(key, text_config.get(key) if isinstance(text_config, dict) else None)
+        value = self.config.get(
+            key, text_config.get(key) if isinstance(text_config, dict) else None
+        )
         return value if isinstance(value, int) else None
 
     @property
@@ -58,5 +64,9 @@ class Fingerprint:
     def head_of(self, size: int) -> str | None:
         """The last layer that was registered, if it scores ``size`` choices. A replay knows better."""
         tables = self.tables()
-        layers = [name for name in self.classes if len(self.weight_shape(name) or ()) > 1 and name not in tables]
+        layers = [
+            name
+            for name in self.classes
+            if len(self.weight_shape(name) or ()) > 1 and name not in tables
+        ]
         return layers[-1] if layers and (self.weight_shape(layers[-1]) or [0])[0] == size else None

@@ -44,7 +44,9 @@ def call_inputs(call: CallRecord | None) -> list[Input]:
         arrays = call.arrays()
     except DamagedRecord:
         return []
-    tensors = [Input(leaf.path, leaf.key, arrays[leaf.key]) for leaf in leaves(call.inputs) if leaf.key]
+    tensors = [
+        Input(leaf.path, leaf.key, arrays[leaf.key]) for leaf in leaves(call.inputs) if leaf.key
+    ]
     return tensors + list(lists_in(call.inputs))
 
 

@@ -32,7 +32,9 @@ class Tokenizer:
             packed = self._record.blobs()["vocabulary"].data
             return {
                 int(n): str(text)
-                for n, text in json.loads(zlib.decompressobj().decompress(packed, _MAX_VOCABULARY_BYTES))
+                for n, text in json.loads(
+                    zlib.decompressobj().decompress(packed, _MAX_VOCABULARY_BYTES)
+                )
             }
         except (DamagedRecord, KeyError, ValueError, TypeError, zlib.error, RecursionError):
             return {}
@@ -75,5 +77,9 @@ def tokenizer_for(rank: Rank, index: object = None) -> Tokenizer | None:
             found.append(Tokenizer(rank.tokenizer(name)))
         except DamagedRecord:
             return None
-    knowing = [tokenizer for tokenizer in found if tokenizer.token(index) is not None] if len(found) > 1 else found
+    knowing = (
+        [tokenizer for tokenizer in found if tokenizer.token(index) is not None]
+        if len(found) > 1
+        else found
+    )
     return knowing[0] if len(knowing) == 1 else None

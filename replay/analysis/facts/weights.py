@@ -25,8 +25,13 @@ def _sampled_non_finite(call: CallRecord) -> list[str]:
 
 def weight_health(rank: Rank, until: Batch) -> WeightsReport:
     steps = [batch for batch in rank.batches if batch.step <= until.step and batch.calls]
-    bad = {batch.step: [name for call in batch.calls for name in _sampled_non_finite(call)] for batch in steps}
-    scanned = next((fault.bad_weights for fault in until.faults if fault.bad_weights is not None), None)
+    bad = {
+        batch.step: [name for call in batch.calls for name in _sampled_non_finite(call)]
+        for batch in steps
+    }
+    scanned = next(
+        (fault.bad_weights for fault in until.faults if fault.bad_weights is not None), None
+    )
     since = min((step for step, names in bad.items() if names), default=None)
     names = scanned or bad.get(until.step) or []
     finite = None

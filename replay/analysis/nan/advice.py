@@ -14,15 +14,30 @@ _AT_ZERO = "Keep what {op} gets away from 0"
 _FIXES_BY_OP = {
     "div": Fix("Keep the divisor away from 0", "x / divisor.clamp_min(1e-6)"),
     "reciprocal": Fix(_AT_ZERO.format(op="reciprocal"), "x.clamp_min(1e-6).reciprocal()"),
-    "sqrt": Fix("Keep what sqrt gets above 0, where its slope is infinite", "x.clamp_min(1e-12).sqrt()"),
+    "sqrt": Fix(
+        "Keep what sqrt gets above 0, where its slope is infinite", "x.clamp_min(1e-12).sqrt()"
+    ),
     "rsqrt": Fix(_AT_ZERO.format(op="rsqrt"), "(x + 1e-6).rsqrt()"),
     "pow": Fix("Keep the base above 0", "x.clamp_min(1e-12) ** exponent"),
-    **{op: Fix(f"Keep what {op} gets above 0", f"x.clamp_min(1e-12).{op}()") for op in ("log", "log2", "log10")},
-    **{op: Fix(f"Keep what {op} gets inside -1..1", f"x.clamp(-1 + 1e-6, 1 - 1e-6).{op}()") for op in ("acos", "asin")},
-    "std": Fix("Add a little to the variance, since std has no slope at 0", "(x.var(dim) + 1e-12).sqrt()"),
+    **{
+        op: Fix(f"Keep what {op} gets above 0", f"x.clamp_min(1e-12).{op}()")
+        for op in ("log", "log2", "log10")
+    },
+    **{
+        op: Fix(f"Keep what {op} gets inside -1..1", f"x.clamp(-1 + 1e-6, 1 - 1e-6).{op}()")
+        for op in ("acos", "asin")
+    },
+    "std": Fix(
+        "Add a little to the variance, since std has no slope at 0", "(x.var(dim) + 1e-12).sqrt()"
+    ),
     "exp": Fix("Bound what exp gets, or work with logarithms", "x.clamp(max=80).exp()"),
-    "softmax": Fix("Leave at least one position of each row unmasked, or mask with torch.finfo(dtype).min, not -inf"),
-    "ctc_loss": Fix("Zero the loss of a target that is longer than its input", "ctc_loss(..., zero_infinity=True)"),
+    "softmax": Fix(
+        "Leave at least one position of each row unmasked, or mask with torch.finfo(dtype).min, not -inf"
+    ),
+    "ctc_loss": Fix(
+        "Zero the loss of a target that is longer than its input",
+        "ctc_loss(..., zero_infinity=True)",
+    ),
 }
 _SKIP_THE_STEP = Fix(
     "Or skip an update whose gradients are not finite",
@@ -34,7 +49,9 @@ _CHECK_THE_CONSTANTS = Fix(
     "A std or mean of too few values, and 0 / 0, give NaN"
 )
 _BFLOAT16 = Fix(
-    "Compute in bfloat16: float16 overflows above 65504", None, "it has less precision, and needs Ampere or newer"
+    "Compute in bfloat16: float16 overflows above 65504",
+    None,
+    "it has less precision, and needs Ampere or newer",
 )
 
 
@@ -51,7 +68,9 @@ def report_origin(origin: Origin) -> NanOrigin:
         samples=[Sample(**vars(sample)) for sample in origin.samples],
         lasted=origin.lasted,
         summary=f"{_how(origin)} {_fate(origin)}".strip(),
-        fixes=[as_sentence(Remedy(fix.text, fix.code, fix.price, "untested")) for fix in _fixes(origin)],
+        fixes=[
+            as_sentence(Remedy(fix.text, fix.code, fix.price, "untested")) for fix in _fixes(origin)
+        ],
     )
 
 
@@ -61,7 +80,10 @@ def cause_from(origin: Origin, study: FaultStudy) -> Cause | None:
         return None
     value = show(study.finding.value)
     if study.finding.extremes.are_finite:
-        title, lead = f"{study.op} got index {value}, which follows from a NaN", "The index was computed from a NaN."
+        title, lead = (
+            f"{study.op} got index {value}, which follows from a NaN",
+            "The index was computed from a NaN.",
+        )
     else:
         title, lead = f"{study.op} got {value}", f"It was not {study.op} that made the {value}."
     if origin.divergence:
@@ -104,7 +126,9 @@ def _how(origin: Origin) -> str:
         return _came_in(origin)
     # A forward pass may mask a NaN, which then shows only in the gradients.
     verb = "first showed" if birth.stage == "backward" and not birth.op else "was born"
-    where = ", ".join(filter(None, [f"It {verb} in the {birth.stage} pass of {batch}", _place(origin)]))
+    where = ", ".join(
+        filter(None, [f"It {verb} in the {birth.stage} pass of {batch}", _place(origin)])
+    )
     text = f"{where}, at {birth.op}." if birth.op else f"{where}."
     if birth.likely_op:
         text += f" The likeliest op there is {birth.likely_op}."
@@ -127,9 +151,7 @@ def _diverged(origin: Origin, divergence: Divergence) -> str:
 
 def _came_in(origin: Origin) -> str:
     birth = origin.birth
-    text = (
-        f"It came into the graph of batch {origin.step} in a tensor that has no gradient, such as a target or a reward"
-    )
+    text = f"It came into the graph of batch {origin.step} in a tensor that has no gradient, such as a target or a reward"
     where = "" if birth.seen_in is None else f" in {birth.seen_in or 'the model itself'}"
     if birth.used_by or where:
         text += f", and was first used{f' by {birth.used_by}' if birth.used_by else ''}{where}"
@@ -141,7 +163,11 @@ def _in_update(origin: Origin) -> str:
         return f"The weights were spoiled by batch {origin.by}. The capture does not show in which earlier one."
     if not origin.watched:
         return f"It was born in batch {origin.step} or in its update. The capture narrows it no further."
-    batches = f"batch {origin.step}" if origin.since is None else f"batches {origin.since} to {origin.step}"
+    batches = (
+        f"batch {origin.step}"
+        if origin.since is None
+        else f"batches {origin.since} to {origin.step}"
+    )
     return (
         f"It reached the weights in the update after batch {origin.step}. The loss of {batches} and the gradients "
         "that were sampled were finite, so it came from the optimizer, or from a gradient outside the sample."
@@ -163,12 +189,20 @@ def _fixes(origin: Origin) -> list[Fix]:
     birth = origin.birth
     if _is_data(origin):
         field = origin.data.field if origin.data else birth.input
-        return [Fix(f"Repair or drop the samples with non-finite {field}, or fill those cells before they are used")]
+        return [
+            Fix(
+                f"Repair or drop the samples with non-finite {field}, or fill those cells before they are used"
+            )
+        ]
     if birth.stage == "loaded":
-        return [Fix("Load a checkpoint with finite weights, and initialise any parameter that it lacks")]
+        return [
+            Fix("Load a checkpoint with finite weights, and initialise any parameter that it lacks")
+        ]
     if origin.divergence:
         clip = "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
-        outliers = Fix(f"If the rate is sound, look for extreme values in batch {origin.divergence.since}")
+        outliers = Fix(
+            f"If the rate is sound, look for extreme values in batch {origin.divergence.since}"
+        )
         return [
             Fix("Lower the learning rate, or warm it up"),
             Fix("Clip the gradients before each update", clip),
@@ -177,11 +211,30 @@ def _fixes(origin: Origin) -> list[Fix]:
     calls = origin.batch.calls if origin.batch else []
     if birth.stage == "update" and origin.watched:
         if any(sample.dtype == "float16" for call in calls for sample in call.weights):
-            return [Fix("Keep trained weights in float32 or bfloat16: in float16, Adam's eps of 1e-8 is 0")]
-        return [Fix("Check the optimizer's learning rate and eps at that batch, and any code that writes to weights")]
-    dtypes = {dtype for call in calls for dtype in (call.autocast, *(sample.dtype for sample in call.weights))}
-    first = _CHECK_THE_CONSTANTS if birth.came_in else _FIXES_BY_OP.get(birth.op or birth.likely_op or "")
-    fixes = [first or _look_closer(origin), *([_BFLOAT16] if "float16" in dtypes and not first else [])]
+            return [
+                Fix(
+                    "Keep trained weights in float32 or bfloat16: in float16, Adam's eps of 1e-8 is 0"
+                )
+            ]
+        return [
+            Fix(
+                "Check the optimizer's learning rate and eps at that batch, and any code that writes to weights"
+            )
+        ]
+    dtypes = {
+        dtype
+        for call in calls
+        for dtype in (call.autocast, *(sample.dtype for sample in call.weights))
+    }
+    first = (
+        _CHECK_THE_CONSTANTS
+        if birth.came_in
+        else _FIXES_BY_OP.get(birth.op or birth.likely_op or "")
+    )
+    fixes = [
+        first or _look_closer(origin),
+        *([_BFLOAT16] if "float16" in dtypes and not first else []),
+    ]
     return [*fixes, _SKIP_THE_STEP] if origin.lasted == "weights" else fixes
 
 
@@ -190,4 +243,7 @@ def _look_closer(origin: Origin) -> Fix:
     text = f"Look for a division by 0, a log or sqrt of 0, or an overflow on {what} {_place(origin)}".strip()
     if origin.rank is None or origin.batch is None:
         return Fix(text)
-    return Fix(f"{text}. This returns the batch", f"replay.load(DIR).batch(rank={origin.rank}, step={origin.step})")
+    return Fix(
+        f"{text}. This returns the batch",
+        f"replay.load(DIR).batch(rank={origin.rank}, step={origin.step})",
+    )

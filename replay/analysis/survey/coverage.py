@@ -33,12 +33,16 @@ _BLIND_SPOTS = {
     ),
 }
 _OLD_TORCH = Gap(
-    "unseen", "the job's torch is too old to record ops outside the model", "capture with torch 2.4 or newer"
+    "unseen",
+    "the job's torch is too old to record ops outside the model",
+    "capture with torch 2.4 or newer",
 )
 
 
 def missing_ranks(capture: Capture) -> list[int]:
-    return sorted(set(range(capture.world_size)) - {rank.number for rank in capture.ranks if rank.batches})
+    return sorted(
+        set(range(capture.world_size)) - {rank.number for rank in capture.ranks if rank.batches}
+    )
 
 
 def other_damage(capture: Capture) -> list[str]:
@@ -73,7 +77,11 @@ def find_gaps(capture: Capture, ending: Ending, verdicts: list[BatchVerdict]) ->
             what = f"{fault.finding.site.describe()} fails in replay, but {doubt.what}"
             gaps.append(Gap(doubt.kind, what, doubt.remedy))
     gaps += [gap for verdict in verdicts for gap in verdict.gaps]
-    gaps += [*_in_capture(capture, ending), *_in_verdicts(ending, verdicts), *unvouched(capture, verdicts)]
+    gaps += [
+        *_in_capture(capture, ending),
+        *_in_verdicts(ending, verdicts),
+        *unvouched(capture, verdicts),
+    ]
     return _with_a_guard_that_sees(each_once(gaps), capture)
 
 
@@ -84,7 +92,9 @@ def _with_a_guard_that_sees(gaps: list[Gap], capture: Capture) -> list[Gap]:
     needs = []
     if not all(info.tap for info in infos):
         needs.append("torch 2.4 or newer")
-    if any(call.compiled for call in calls) or any("compiled-model" in info.blind_spots for info in infos):
+    if any(call.compiled for call in calls) or any(
+        "compiled-model" in info.blind_spots for info in infos
+    ):
         needs.append("TORCHDYNAMO_DISABLE=1")
     if any(call.graphed for call in calls):
         needs.append("no CUDA graphs")
@@ -107,7 +117,10 @@ def _standing_for(group: list[Gap]) -> Gap:
     layers = {tuple(_LAYER.findall(gap.what)) for gap in group}
     if len(layers) == 1:
         return group[0]
-    return replace(group[0], what=f"{group[0].what} (and likewise in {counted(len(layers) - 1, 'other layer')})")
+    return replace(
+        group[0],
+        what=f"{group[0].what} (and likewise in {counted(len(layers) - 1, 'other layer')})",
+    )
 
 
 def _in_capture(capture: Capture, ending: Ending) -> Iterator[Gap]:
@@ -132,8 +145,15 @@ def _in_verdicts(ending: Ending, verdicts: list[BatchVerdict]) -> Iterator[Gap]:
         what = f"{counted(skipped, 'older batch', 'older batches')} went unchecked for lack of time"
         yield Gap("time", what, "raise --timeout")
     log = ending.log
-    if log and log.is_device_assert and log.kernel and not any(verdict.fault for verdict in verdicts):
-        theirs = [verdict for verdict in verdicts if verdict.batch.rank in ending.asserted] or verdicts
+    if (
+        log
+        and log.is_device_assert
+        and log.kernel
+        and not any(verdict.fault for verdict in verdicts)
+    ):
+        theirs = [
+            verdict for verdict in verdicts if verdict.batch.rank in ending.asserted
+        ] or verdicts
         was_checked = {op for verdict in theirs for op, _ in verdict.counts()} & set(log.ops)
         stopped = any(outcome.stop for verdict in theirs for outcome in verdict.outcomes)
         if not was_checked and not stopped:  # a replay that stopped has a gap of its own

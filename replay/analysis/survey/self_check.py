@@ -28,7 +28,9 @@ def doubt_refuted_faults(capture: Capture, verdicts: list[BatchVerdict]) -> None
         if fault.recorded:
             continue
         if difference := differences.get(fault.finding.site.operand_in_module):
-            fault.doubt = Gap("differs", f"the replay differs from the job: {difference.what}", USE_GUARD)
+            fault.doubt = Gap(
+                "differs", f"the replay differs from the job: {difference.what}", USE_GUARD
+            )
         elif was_survived(fault, capture.rank(fault.batch.rank)):
             fault.doubt = _SURVIVED
 
@@ -53,7 +55,9 @@ def self_check(verdicts: list[BatchVerdict]) -> SelfCheck:
 
 def _can_leave_evidence(rank: Rank) -> bool:
     calls = [call for batch in rank.batches for call in batch.calls]
-    is_compiled = "compiled-model" in rank.info.blind_spots or all(call.compiled or call.graphed for call in calls)
+    is_compiled = "compiled-model" in rank.info.blind_spots or all(
+        call.compiled or call.graphed for call in calls
+    )
     return rank.info.audits and not rank.info.guard and not is_compiled
 
 
@@ -61,14 +65,28 @@ def unvouched(capture: Capture, verdicts: list[BatchVerdict]) -> Iterator[Gap]:
     """Gaps for ranks whose replays nothing vouches for."""
     if any(verdict.proven for verdict in verdicts):
         return
-    compared = {verdict.batch.rank for verdict in verdicts if any(outcome.compared for outcome in verdict.outcomes)}
-    replayed = {verdict.batch.rank for verdict in verdicts if any(not outcome.stop for outcome in verdict.outcomes)}
+    compared = {
+        verdict.batch.rank
+        for verdict in verdicts
+        if any(outcome.compared for outcome in verdict.outcomes)
+    }
+    replayed = {
+        verdict.batch.rank
+        for verdict in verdicts
+        if any(not outcome.stop for outcome in verdict.outcomes)
+    }
     for rank in filter(_can_leave_evidence, capture.ranks):
         audits = [audit for batch in rank.batches for audit in batch.audits.values()]
         if any(audit.awaited and audit.returned and not audit.has_values for audit in audits):
-            yield Gap("differs", "the job died in a model's first call, so no call vouches for its replay", USE_GUARD)
+            yield Gap(
+                "differs",
+                "the job died in a model's first call, so no call vouches for its replay",
+                USE_GUARD,
+            )
         elif rank.number in replayed - compared:
-            yield Gap("differs", "no recorded call finished, so none vouches for the replay", USE_GUARD)
+            yield Gap(
+                "differs", "no recorded call finished, so none vouches for the replay", USE_GUARD
+            )
 
 
 def describe_self_check(capture: Capture, check: SelfCheck) -> str | None:

@@ -27,7 +27,9 @@ _NO_CALLS = Gap(
     "call the model itself and not its methods or, if it is compiled, capture the job with TORCHDYNAMO_DISABLE=1",
 )
 _NO_MODEL = Gap(
-    "unreplayable", "the job made new models too often for each one to be described", "capture the job with --guard"
+    "unreplayable",
+    "the job made new models too often for each one to be described",
+    "capture the job with --guard",
 )
 
 
@@ -74,14 +76,20 @@ class Surveyor:
             derive=derive,
             gpu=rank.info.gpu,
             audit=None if edits else batch.audits.get(call.index),
-            job_error=f"{rank.exception.type}: {rank.exception.message}" if rank.exception else None,
+            job_error=f"{rank.exception.type}: {rank.exception.message}"
+            if rank.exception
+            else None,
         )
         return self.client.replay(request)
 
     def survey(self, first: list[int]) -> list[BatchVerdict]:
         """Newest batches first, since a job dies soon after its fault. ``first`` are ranks to begin with."""
         verdicts = {batch: BatchVerdict(batch) for batch in self.capture.batches}
-        ages = {batch: len(rank.batches) - n for rank in self.capture.ranks for n, batch in enumerate(rank.batches)}
+        ages = {
+            batch: len(rank.batches) - n
+            for rank in self.capture.ranks
+            for n, batch in enumerate(rank.batches)
+        }
         deadline, starting, found = float("inf"), set(first), None
         for done, batch in enumerate(
             sorted(verdicts, key=lambda b: (not b.faults, ages[b], b.rank not in starting)), 1
@@ -104,7 +112,9 @@ class Surveyor:
     def _examine(self, verdict: BatchVerdict) -> None:
         batch, rank = verdict.batch, self._ranks[verdict.batch.rank]
         verdict.examined = True
-        if not batch.records and not (rank.exception and "CUDA" not in rank.exception.message and rank.info.tap):
+        if not batch.records and not (
+            rank.exception and "CUDA" not in rank.exception.message and rank.info.tap
+        ):
             verdict.gaps.append(_NO_CALLS)
         recorded = next((record for record in batch.faults if _is_whole(record, verdict)), None)
         calls = [call for call in batch.calls if not recorded or call.index < recorded.after_calls]
@@ -115,7 +125,9 @@ class Surveyor:
             if verdict.proven:
                 break
         if recorded:
-            verdict.recorded_fault = Fault(recorded.finding, batch, calls[-1] if calls else None, recorded)
+            verdict.recorded_fault = Fault(
+                recorded.finding, batch, calls[-1] if calls else None, recorded
+            )
             if not _replay_came_first(verdict.proven, recorded, rank):
                 verdict.fault = verdict.recorded_fault
 
@@ -123,17 +135,27 @@ class Surveyor:
         """Add what a replay showed to ``verdict``, less what the recorder has already settled."""
         rank = self._ranks[verdict.batch.rank]
         compiled = call.compiled or "compiled-model" in rank.info.blind_spots
-        tapped = rank.info.tap and not compiled and not call.graphed  # the recorder saw every op of this call as it ran
+        tapped = (
+            rank.info.tap and not compiled and not call.graphed
+        )  # the recorder saw every op of this call as it ran
         guarded = tapped and rank.info.guard
         if outcome.fault and outcome.fault.on_host and _raised_on_the_host(rank):
             return  # the job stopped here too, with an ordinary error
         if outcome.difference and not guarded:
             verdict.gaps.append(
-                Gap("differs", f"the replay differs from the job: {outcome.difference.what}", USE_GUARD)
+                Gap(
+                    "differs",
+                    f"the replay differs from the job: {outcome.difference.what}",
+                    USE_GUARD,
+                )
             )
         for name in outcome.unchecked_kernels:
             what = f"{name} could not run here, and it gets indices that its kernel may assert on"
-            verdict.gaps.append(Gap("unseen", what, "rerun with CUDA_LAUNCH_BLOCKING=1, which blames the right line"))
+            verdict.gaps.append(
+                Gap(
+                    "unseen", what, "rerun with CUDA_LAUNCH_BLOCKING=1, which blames the right line"
+                )
+            )
         if outcome.fault:
             doubt = outcome.doubt or (_compiled_doubt(outcome.fault, rank) if compiled else None)
             if not (doubt and guarded):
@@ -143,7 +165,9 @@ class Surveyor:
                 verdict.undecided.append((call, op))
                 verdict.gaps.append(_undecided_gap(op))
         stop = outcome.stop
-        if stop and (stop.gap.kind == "damaged" or not (guarded or _job_raised_the_same(stop, rank))):
+        if stop and (
+            stop.gap.kind == "damaged" or not (guarded or _job_raised_the_same(stop, rank))
+        ):
             verdict.gaps.append(stop.gap)
 
 
@@ -163,7 +187,9 @@ def _is_whole(record: FaultRecord, verdict: BatchVerdict) -> bool:
 def _replay_came_first(fault: Fault | None, recorded: FaultRecord, rank: Rank) -> bool:
     if fault is None:
         return False
-    return fault.finding.is_same_fault(recorded.finding) or not rank.info.guard  # the guard stops at the first fault
+    return (
+        fault.finding.is_same_fault(recorded.finding) or not rank.info.guard
+    )  # the guard stops at the first fault
 
 
 def _compiled_doubt(finding: Finding, rank: Rank) -> Gap | None:
@@ -175,7 +201,11 @@ def _compiled_doubt(finding: Finding, rank: Rank) -> Gap | None:
 
 def _raised_on_the_host(rank: Rank) -> bool:
     error = rank.exception
-    return error is not None and error.type in ("IndexError", "RuntimeError") and "CUDA" not in error.message
+    return (
+        error is not None
+        and error.type in ("IndexError", "RuntimeError")
+        and "CUDA" not in error.message
+    )
 
 
 def _job_raised_the_same(stop: Stop, rank: Rank) -> bool:

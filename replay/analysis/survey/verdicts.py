@@ -21,7 +21,9 @@ class Fault:
     finding: Finding
     batch: Batch
     call: CallRecord | None = None  # the call in which, or after which, it happened
-    recorded: FaultRecord | None = None  # where the operand was recorded ahead of the op. Otherwise replay found it.
+    recorded: FaultRecord | None = (
+        None  # where the operand was recorded ahead of the op. Otherwise replay found it.
+    )
     doubt: Gap | None = None  # why it is no proof
     weights: Path | None = None  # the checkpoint that the replay needed to find it
 
@@ -41,10 +43,14 @@ class BatchVerdict:
     batch: Batch
     examined: bool = False
     fault: Fault | None = None
-    recorded_fault: Fault | None = None  # it is ``fault`` too, unless a replay proves an earlier one
+    recorded_fault: Fault | None = (
+        None  # it is ``fault`` too, unless a replay proves an earlier one
+    )
     gaps: list[Gap] = field(default_factory=list)
     undecided: list[tuple[CallRecord, Undecided]] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)  # one for each call that was replayed, in order
+    outcomes: list[Outcome] = field(
+        default_factory=list
+    )  # one for each call that was replayed, in order
 
     @property
     def proven(self) -> Fault | None:
@@ -70,7 +76,9 @@ class BatchVerdict:
 
     def checks_at(self, site: Site) -> list[tuple[Extremes, int | None]]:
         """The values and the bound of each check of ``site``, replayed or tapped."""
-        tallies = filter(None, (outcome.checked.get(site.operand_in_module) for outcome in self.outcomes))
+        tallies = filter(
+            None, (outcome.checked.get(site.operand_in_module) for outcome in self.outcomes)
+        )
         replayed = [(tally.extremes, tally.bound) for tally in tallies]
         return replayed + [(tapped.extremes, tapped.bound) for tapped in self.batch.tapped_at(site)]
 

@@ -55,7 +55,9 @@ class _Agreement(NamedTuple):
     written_over: bool = False
 
 
-def _compare(operand: np.ndarray, taken: np.ndarray, wanted: np.ndarray, ignore: int | None) -> _Agreement | None:
+def _compare(
+    operand: np.ndarray, taken: np.ndarray, wanted: np.ndarray, ignore: int | None
+) -> _Agreement | None:
     """None if the operand is not made from ``taken``."""
     same = (operand == taken) | ((operand != operand) & (taken != taken))
     masked = np.isin(operand, (*_IGNORED, ignore or _IGNORED[0])) & ~wanted
@@ -74,13 +76,18 @@ def _compare(operand: np.ndarray, taken: np.ndarray, wanted: np.ndarray, ignore:
 
 
 def align(
-    operand: np.ndarray, wanted: np.ndarray, sources: dict[Any, np.ndarray], ignore: int | None = None
+    operand: np.ndarray,
+    wanted: np.ndarray,
+    sources: dict[Any, np.ndarray],
+    ignore: int | None = None,
 ) -> list[Match]:
     """The best-evidenced places of the ``wanted`` elements among ``sources``."""
     operand, wanted = operand.reshape(-1), wanted.reshape(-1)
     matches = []
     for key, source in sources.items():
-        if not source.size or (operand.dtype.kind == "f" and source.dtype.kind != "f" and operand.size != source.size):
+        if not source.size or (
+            operand.dtype.kind == "f" and source.dtype.kind != "f" and operand.size != source.size
+        ):
             continue
         flat = source.reshape(-1)
         flat = flat if flat.dtype.kind == "f" else flat.astype(np.int64)
@@ -96,7 +103,9 @@ def align(
                         compared.written_over,
                     )
                 )
-        matches += _inside(operand, wanted, key, flat) or _by_value(operand, wanted, key, flat, ignore)
+        matches += _inside(operand, wanted, key, flat) or _by_value(
+            operand, wanted, key, flat, ignore
+        )
     best = min((match.strength for match in matches), default=0)
     return [match for match in matches if match.strength == best]
 
@@ -118,15 +127,23 @@ def keeps_order(before: np.ndarray, after: np.ndarray, rivals: int = 1) -> bool:
     return len(counts) > 2 and log_arrangements >= math.log(_FEWEST_ARRANGEMENTS * rivals)
 
 
-def align_by_order(operand: np.ndarray, wanted: np.ndarray, sources: dict[Any, np.ndarray]) -> list[Match]:
+def align_by_order(
+    operand: np.ndarray, wanted: np.ndarray, sources: dict[Any, np.ndarray]
+) -> list[Match]:
     """The sources, or their columns, of which the operand is a scaled, rounded or bucketed copy."""
     candidates = []
     for key, source in sources.items():
         ids = np.arange(source.size).reshape(source.shape)
         if source.size == operand.size:
             candidates.append((key, source.reshape(-1), ids.reshape(-1)))
-        elif source.ndim > 1 and source.shape[-1] <= _MOST_COLUMNS and source.size == operand.size * source.shape[-1]:
-            candidates += [(key, source.reshape(-1), ids[..., n].reshape(-1)) for n in range(source.shape[-1])]
+        elif (
+            source.ndim > 1
+            and source.shape[-1] <= _MOST_COLUMNS
+            and source.size == operand.size * source.shape[-1]
+        ):
+            candidates += [
+                (key, source.reshape(-1), ids[..., n].reshape(-1)) for n in range(source.shape[-1])
+            ]
     return [
         Match(key, ids[wanted.reshape(-1)], SLICE)
         for key, flat, ids in candidates
@@ -148,9 +165,15 @@ def _inside(operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray)
     return []
 
 
-def _by_value(operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray, ignore: int | None) -> list[Match]:
+def _by_value(
+    operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray, ignore: int | None
+) -> list[Match]:
     """For a filtered or shuffled operand: the source has all of its values, and just as many offenders."""
     cells = np.flatnonzero(np.isin(flat, operand[wanted]))
-    if len(cells) != wanted.sum() or wanted.all() or not np.isin(operand[operand != ignore], flat).all():
+    if (
+        len(cells) != wanted.sum()
+        or wanted.all()
+        or not np.isin(operand[operand != ignore], flat).all()
+    ):
         return []
     return [Match(key, cells, BY_VALUE)]

@@ -44,7 +44,9 @@ class SampleFinder:
         self.inputs = inputs
         self.loaded = loaded
         self.leaves: dict[LeafKey, np.ndarray] = {
-            (number, path): values for number, batch in enumerate(loaded) for path, values in batch.arrays.items()
+            (number, path): values
+            for number, batch in enumerate(loaded)
+            for path, values in batch.arrays.items()
         }
 
     def batch_size(self) -> int | None:
@@ -57,7 +59,9 @@ class SampleFinder:
     def source_of(self, match: Match) -> Source:
         return Source(Input(match.key[1], None, self.leaves[match.key]), match.cells, match.offset)
 
-    def find_in_loader(self, values: np.ndarray, wanted: np.ndarray, ignore: int | None = None) -> list[Match]:
+    def find_in_loader(
+        self, values: np.ndarray, wanted: np.ndarray, ignore: int | None = None
+    ) -> list[Match]:
         return align(values, wanted, self.leaves, ignore)
 
     def find_input_in_loader(self, source: Source) -> list[Match]:
@@ -68,7 +72,9 @@ class SampleFinder:
         for key, field in self.leaves.items():
             if field.shape == values.shape and np.array_equal(field != values, mask):
                 unchanged = [
-                    before for before, after in self._in_all_batches(source, key) if np.array_equal(before, after)
+                    before
+                    for before, after in self._in_all_batches(source, key)
+                    if np.array_equal(before, after)
                 ]
                 if any(before.min() != before.max() for before in unchanged):
                     return [Match(key, source.cells, ALTERED, written_over=True)]
@@ -80,7 +86,9 @@ class SampleFinder:
         for (number, path), values in self.leaves.items():
             axes = [axis for axis, length in enumerate(values.shape) if length == size]
             layout = self.loaded[number].layout(path) if axes else None
-            if axes and (layout is None or [layout.axis] != axes or self.loaded[number].size != size):
+            if axes and (
+                layout is None or [layout.axis] != axes or self.loaded[number].size != size
+            ):
                 return None
             same = (given for given in self.inputs if axes and np.array_equal(given.values, values))
             found = found or next(((given, axes[0]) for given in same), None)
@@ -106,7 +114,12 @@ class SampleFinder:
         matches = self.find_input_in_loader(source)
         if self.was_made_by_loop(matches):
             return None
-        return self.by_matches(matches) or self._by_mapping(source) or self._by_token(source) or self._by_place(source)
+        return (
+            self.by_matches(matches)
+            or self._by_mapping(source)
+            or self._by_token(source)
+            or self._by_place(source)
+        )
 
     def by_matches(self, matches: list[Match], operand_size: int = 0) -> Attribution | None:
         """Rival places must name the same samples. Tensors that each belong to one sample add up."""
@@ -119,16 +132,24 @@ class SampleFinder:
             if layout is None:
                 continue
             owners = np.unique(layout.owner_of(values.shape, match.cells))
-            is_part = layout.axis is None or (match.strength == ALTERED and values.size < operand_size)
-            claims.setdefault(None if is_part else number, set()).update((batch, int(owner)) for owner in owners)
+            is_part = layout.axis is None or (
+                match.strength == ALTERED and values.size < operand_size
+            )
+            claims.setdefault(None if is_part else number, set()).update(
+                (batch, int(owner)) for owner in owners
+            )
             in_loader = in_loader or self.source_of(match)
             all_owners = layout.owner_of(values.shape, np.arange(values.size))
             for owner in owners:
                 mine = np.flatnonzero(all_owners == owner)
-                sequences.setdefault(int(owner), Sequence(values.reshape(-1)[mine], np.isin(mine, match.cells)))
+                sequences.setdefault(
+                    int(owner), Sequence(values.reshape(-1)[mine], np.isin(mine, match.cells))
+                )
         if len({frozenset(claim) for claim in claims.values()}) != 1:
             return None
-        samples = [self.loaded[batch].identify(sample) for batch, sample in sorted(claims.popitem()[1])]
+        samples = [
+            self.loaded[batch].identify(sample) for batch, sample in sorted(claims.popitem()[1])
+        ]
         return Attribution(samples, sequences, in_loader)
 
     def _by_mapping(self, source: Source) -> Attribution | None:
@@ -160,7 +181,9 @@ class SampleFinder:
         distinct = np.unique(seen, axis=0)
         is_function = len(distinct) == len(np.unique(distinct[:, 0]))
         is_informative = len(np.unique(distinct[:, 1])) > 2
-        return is_function and is_informative and len(seen) - len(distinct) >= _REPEATS_FOR_A_MAPPING
+        return (
+            is_function and is_informative and len(seen) - len(distinct) >= _REPEATS_FOR_A_MAPPING
+        )
 
     def _by_token(self, source: Source) -> Attribution | None:
         """For a loader that yields text: the samples that spell out the offending added token."""
@@ -179,19 +202,27 @@ class SampleFinder:
         values, size = source.tensor.values, self.batch_size()
         if not values.ndim or len(values) != size:
             return None
-        conventional = len(source.tensor.path) == 1 and any(i.name.endswith(BATCH_FIRST_ARGUMENTS) for i in self.inputs)
+        conventional = len(source.tensor.path) == 1 and any(
+            i.name.endswith(BATCH_FIRST_ARGUMENTS) for i in self.inputs
+        )
         one_each = values.ndim == 1 and len(self.inputs) > 1
         has_numbers = any(batch.shapes for batch in self.loaded)
         if has_numbers:  # then a value that no sample holds is the loop's own
-            integers = [leaf for leaf in self.leaves.values() if leaf.dtype.kind in "iu" and leaf.ndim > 1]
+            integers = [
+                leaf for leaf in self.leaves.values() if leaf.dtype.kind in "iu" and leaf.ndim > 1
+            ]
             one_each = False
-            conventional &= not (integers and source.copied) or any(np.isin(source.held, v).any() for v in integers)
+            conventional &= not (integers and source.copied) or any(
+                np.isin(source.held, v).any() for v in integers
+            )
         if not (conventional or one_each):
             return None
         rows = source.mask.reshape(size, -1)
         found = self.by_rows(rows_with_any(rows), by_convention=True)
         if found and values.ndim == 2 and not self.loaded:
-            sequences = {int(row): Sequence(values[row], rows[row]) for row in np.flatnonzero(rows.any(1))}
+            sequences = {
+                int(row): Sequence(values[row], rows[row]) for row in np.flatnonzero(rows.any(1))
+            }
             return replace(found, sequences=sequences)
         return found
 
@@ -208,9 +239,13 @@ class SampleFinder:
             return None
         if self.is_generation and len(rows) % len(owners) == 0:
             owners = np.repeat(owners, len(rows) // len(owners))  # each prompt's beams lie together
-        if len(rows) != len(owners) or not (by_convention or self._first_axis_is_the_batch(len(rows))):
+        if len(rows) != len(owners) or not (
+            by_convention or self._first_axis_is_the_batch(len(rows))
+        ):
             return None
-        return Attribution([self.loaded[0].identify(int(sample)) for sample in np.unique(owners[rows])])
+        return Attribution(
+            [self.loaded[0].identify(int(sample)) for sample in np.unique(owners[rows])]
+        )
 
     def the_only_sample(self) -> Attribution | None:
         """For a fault that is known to follow from the batch."""
@@ -240,7 +275,9 @@ class SampleFinder:
 class Attributor(SampleFinder):
     """A finder for a fault in a capture, where other batches and further replays are evidence too."""
 
-    def __init__(self, surveyor: Surveyor, fault: Fault, tokenizer: Tokenizer | None, weights_are_bad: bool) -> None:
+    def __init__(
+        self, surveyor: Surveyor, fault: Fault, tokenizer: Tokenizer | None, weights_are_bad: bool
+    ) -> None:
         loaded = []
         for fetch in fault.batch.fetches:
             with contextlib.suppress(DamagedRecord):  # it costs the dataset index, and nothing else
@@ -254,7 +291,9 @@ class Attributor(SampleFinder):
         self.may_be_another_batch = fault.batch.assumed_fetch
 
     @classmethod
-    def for_call(cls, surveyor: Surveyor, batch: Batch, call: CallRecord, op: Undecided, value: int) -> Attributor:
+    def for_call(
+        cls, surveyor: Surveyor, batch: Batch, call: CallRecord, op: Undecided, value: int
+    ) -> Attributor:
         """For a value that an undecided op may get."""
         bound = op.bound or 0
         finding = Finding(
@@ -283,7 +322,9 @@ class Attributor(SampleFinder):
             return False
         fetched = {digest for fetch in batch.fetches for digest in fetch.file.digests.values()}
         earlier = [other for other in batch.calls if other.index < call.index]
-        repeated = any((other.model, other.target) == (call.model, call.target) for other in earlier)
+        repeated = any(
+            (other.model, other.target) == (call.model, call.target) for other in earlier
+        )
         return repeated and not fetched & set(call.file.digests.values())
 
     def _in_all_batches(self, source: Source, key: LeafKey) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -295,8 +336,15 @@ class Attributor(SampleFinder):
                 fetch = batch.fetches[key[0]]
                 before = LoadedBatch(fetch, fetch.arrays()).arrays.get(key[1])
                 index = self.fault.call.index if self.fault.call else 0
-                inputs = (given for call in batch.calls if call.index == index for given in call_inputs(call))
-                after = next((given.values for given in inputs if given.path == source.tensor.path), None)
+                inputs = (
+                    given
+                    for call in batch.calls
+                    if call.index == index
+                    for given in call_inputs(call)
+                )
+                after = next(
+                    (given.values for given in inputs if given.path == source.tensor.path), None
+                )
                 if before is not None and after is not None and before.shape == after.shape:
                     pairs.append((before, after))
         return pairs
@@ -305,7 +353,14 @@ class Attributor(SampleFinder):
         fault = self.fault
         if fault.call is None:
             return []
-        axes = tuple(Axis(leaf.path, 0) for leaf in leaves(fault.call.inputs) if leaf.shape[:1] == (count,))
-        outcome = self.surveyor.replay(fault.batch, fault.call, edits=(Resize(axes, most=count - 1),))
+        axes = tuple(
+            Axis(leaf.path, 0) for leaf in leaves(fault.call.inputs) if leaf.shape[:1] == (count,)
+        )
+        outcome = self.surveyor.replay(
+            fault.batch, fault.call, edits=(Resize(axes, most=count - 1),)
+        )
         site = fault.finding.site.op_in_module
-        return [*(op.shape for op in outcome.undecided if op.site.op_in_module == site), *outcome.output_shapes]
+        return [
+            *(op.shape for op in outcome.undecided if op.site.op_in_module == site),
+            *outcome.output_shapes,
+        ]

@@ -15,7 +15,9 @@ from .role import names_positions
 from .trace import Attribution, Length, Source, Trace, rows_with_any
 
 
-def blame(finder: SampleFinder, lineage: Lineage, bisect_length: Callable[[], Length | None]) -> Attribution | None:
+def blame(
+    finder: SampleFinder, lineage: Lineage, bisect_length: Callable[[], Length | None]
+) -> Attribution | None:
     """The samples behind an operand that follows from the finder's inputs alone.
 
     ``bisect_length`` replays shorter inputs to find the longest that passes. Counting the operand's
@@ -46,9 +48,13 @@ def sources_of(finder: SampleFinder, lineage: Lineage, wanted: np.ndarray) -> li
     return [_source_of(finder, lineage, origin, wanted) for origin in lineage.origins]
 
 
-def _source_of(finder: SampleFinder, lineage: Lineage, origin: Origin, wanted: np.ndarray) -> Source:
+def _source_of(
+    finder: SampleFinder, lineage: Lineage, origin: Origin, wanted: np.ndarray
+) -> Source:
     given = next(given for given in finder.inputs if given.key == origin.key)
-    source = Source(given, origin.cells, copied=origin.how == "copied", is_whole_rows=origin.how == "rows")
+    source = Source(
+        given, origin.cells, copied=origin.how == "copied", is_whole_rows=origin.how == "rows"
+    )
     offenders = lineage.operand[wanted]
     if not source.copied or np.isin(source.held[0], offenders) or not np.isfinite(source.held[0]):
         return source
@@ -77,7 +83,9 @@ def samples_of(finder: SampleFinder, sources: list[Source]) -> Attribution | Non
     return replace(parts[0], samples=sorted(samples, key=lambda sample: sample.batch_row or 0))
 
 
-def rows_are_samples(lineage: Lineage | None, sources: list[Source], found: Attribution | None) -> bool:
+def rows_are_samples(
+    lineage: Lineage | None, sources: list[Source], found: Attribution | None
+) -> bool:
     """False where whole rows of an input were blamed, and those turn out not to lie within one sample each."""
     if lineage is None or not lineage.origins or lineage.origins[0].how != "rows":
         return True

@@ -41,7 +41,11 @@ def _is_padding_around(values: np.ndarray, corner: tuple[slice, ...]) -> bool:
 
 def _unpadded(values: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
     """The parts of ``values`` that have ``shape``, and only padding around them."""
-    if not math.prod(shape) or len(shape) != values.ndim or any(a > b for a, b in zip(shape, values.shape)):
+    if (
+        not math.prod(shape)
+        or len(shape) != values.ndim
+        or any(a > b for a, b in zip(shape, values.shape))
+    ):
         return []
     corners = (tuple(slice(n) for n in shape), tuple(slice(-n, None) for n in shape))
     return [values[corner] for corner in corners if _is_padding_around(values, corner)]
@@ -50,8 +54,12 @@ def _unpadded(values: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
 class SampleIndex:
     def __init__(self, fetch: FetchRecord) -> None:
         self._size = fetch.size
-        self._fields: dict[str, dict[int, SampleField]] = defaultdict(dict)  # by name, then by sample
-        self._by_checksum: dict[tuple[str, tuple[int, ...]], dict[int, set[int]]] = defaultdict(dict)
+        self._fields: dict[str, dict[int, SampleField]] = defaultdict(
+            dict
+        )  # by name, then by sample
+        self._by_checksum: dict[tuple[str, tuple[int, ...]], dict[int, set[int]]] = defaultdict(
+            dict
+        )
         self._by_probe: dict[int, set[int]] = defaultdict(set)
         for sample, fields in enumerate(fetch.samples or ()):
             for field in fields:
@@ -61,7 +69,9 @@ class SampleIndex:
                 if field.probe is not None:
                     self._by_probe[field.probe].add(sample)
                 if field.checksum is not None:
-                    self._by_checksum[field.kind, tuple(field.shape)].setdefault(field.checksum, set()).add(sample)
+                    self._by_checksum[field.kind, tuple(field.shape)].setdefault(
+                        field.checksum, set()
+                    ).add(sample)
 
     def holders_of_probe(self, probe: np.ndarray) -> set[int]:
         """The samples that have a large field with these values at the probed places."""
@@ -114,7 +124,9 @@ class SampleIndex:
 
     def has_counts(self, counts: list[int]) -> bool:
         """Whether some field has just so many items in each sample."""
-        lengths = ([field.shape[:1] for field in by_sample.values()] for by_sample in self._fields.values())
+        lengths = (
+            [field.shape[:1] for field in by_sample.values()] for by_sample in self._fields.values()
+        )
         return [[count] for count in counts] in lengths
 
     def splits(self, shape: tuple[int, ...]) -> list[Split]:

@@ -29,5 +29,10 @@ def trace_count(finder: SampleFinder, trace: Trace) -> Trace:
             if not others_are_fair:
                 return replace(trace, source=source)
             placeholders = Placeholders(int(markers[0]), int(share * slots.sum() / finding.value))
-            return replace(trace, source=source, placeholders=placeholders, attribution=finder.by_source(source))
+            return replace(
+                trace,
+                source=source,
+                placeholders=placeholders,
+                attribution=finder.by_source(source),
+            )
     return replace(trace, attribution=finder.by_rows(greedy)) if others_are_fair else trace

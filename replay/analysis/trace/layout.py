@@ -44,7 +44,11 @@ def identify(fetch: FetchRecord, sample: int) -> SampleRef:
     index = reference.dataset_index
     if index is None or not fetch.follows_rows:
         return reference
-    origin = fetch.origins[sample] if fetch.origins and len(fetch.origins) == fetch.size else Origin(index)
+    origin = (
+        fetch.origins[sample]
+        if fetch.origins and len(fetch.origins) == fetch.size
+        else Origin(index)
+    )
     return replace(
         reference,
         source_index=origin.source_index,
@@ -57,12 +61,16 @@ def identify(fetch: FetchRecord, sample: int) -> SampleRef:
 
 
 class LoadedBatch:
-    def __init__(self, fetch: FetchRecord, arrays: dict[str, np.ndarray], tokenizer: Tokenizer | None = None) -> None:
+    def __init__(
+        self, fetch: FetchRecord, arrays: dict[str, np.ndarray], tokenizer: Tokenizer | None = None
+    ) -> None:
         self.fetch, self.size, self._tokenizer = fetch, fetch.size or 0, tokenizer
         found = list(leaves(fetch.batch))
         self.shapes = {leaf.path: leaf.shape for leaf in found}
         self.arrays = {leaf.path: arrays[leaf.key] for leaf in found if leaf.key}
-        if fetch.collation == "custom" and not found:  # the collator hands on the samples' own lists
+        if (
+            fetch.collation == "custom" and not found
+        ):  # the collator hands on the samples' own lists
             self.arrays = {given.path: given.values for given in lists_in(fetch.batch)}
             self.shapes = {path: values.shape for path, values in self.arrays.items()}
         self._probes = {leaf.path: arrays[leaf.probe] for leaf in found if leaf.probe}
@@ -75,7 +83,11 @@ class LoadedBatch:
         if self.fetch.collation == "none":
             return Layout(None, np.zeros(1, int))
         if self.fetch.collation == "stacked":
-            return Layout(0, np.arange(self.size)) if self.size and self.shapes[path][:1] == (self.size,) else None
+            return (
+                Layout(0, np.arange(self.size))
+                if self.size and self.shapes[path][:1] == (self.size,)
+                else None
+            )
         found = self._by_checksums.get(path) or self._by_text(path)
         return (
             found
@@ -87,9 +99,9 @@ class LoadedBatch:
 
     def row_owners(self) -> np.ndarray | None:
         """The sample behind each row of what a model makes of this batch."""
-        is_plain_list = not any(leaves(self.fetch.batch)) and [key for key, _ in children(self.fetch.batch)] == list(
-            range(self.size)
-        )
+        is_plain_list = not any(leaves(self.fetch.batch)) and [
+            key for key, _ in children(self.fetch.batch)
+        ] == list(range(self.size))
         if self.size and (self.fetch.collation == "stacked" or is_plain_list):
             return np.arange(self.size)
         layouts = list(filter(None, map(self.layout, self.shapes)))
@@ -107,7 +119,11 @@ class LoadedBatch:
         at = max((n for n, key in enumerate(path) if key == layout.owners[0]), default=None)
         if at is None:
             return [path]
-        return [other for other in self.arrays if (other[:at], other[at + 1 :]) == (path[:at], path[at + 1 :])]
+        return [
+            other
+            for other in self.arrays
+            if (other[:at], other[at + 1 :]) == (path[:at], path[at + 1 :])
+        ]
 
     def owners_by_probes(self, operand: np.ndarray) -> np.ndarray | None:
         """The sample behind each row of ``operand``, if that agrees with the probes of a field that was not kept."""
@@ -132,7 +148,9 @@ class LoadedBatch:
         values = self.arrays.get(path)
         if values is not None and values.ndim > 1 and values.size:
             probes = values.reshape(len(values), -1)[:, probed_columns(values[0].size)]
-        holders = [self._samples.holders_of_probe(row) for row in ([] if probes is None else probes)]
+        holders = [
+            self._samples.holders_of_probe(row) for row in ([] if probes is None else probes)
+        ]
         if not holders or any(len(samples) != 1 for samples in holders):
             return None
         return Layout(0, np.array([min(samples) for samples in holders]))
@@ -147,8 +165,14 @@ class LoadedBatch:
     def _stacked(self, path: TreePath) -> Layout | None:
         """A slice a sample, along whichever axis the checksums show."""
         values = self.arrays[path]
-        axes = [axis for axis, length in enumerate(values.shape) if 0 < length <= _MOST_ROWS_A_SAMPLE * self.size]
-        found = [layout for axis in axes if values.size and (layout := self._stacked_along(values, axis))]
+        axes = [
+            axis
+            for axis, length in enumerate(values.shape)
+            if 0 < length <= _MOST_ROWS_A_SAMPLE * self.size
+        ]
+        found = [
+            layout for axis in axes if values.size and (layout := self._stacked_along(values, axis))
+        ]
         return max(found, key=lambda layout: np.asarray(layout.lengths).sum(), default=None)
 
     def _stacked_along(self, values: np.ndarray, axis: int) -> Layout | None:
@@ -162,7 +186,9 @@ class LoadedBatch:
         matches = self._with_truncated_rows(matches, slices[0].size)
         if not all(holders.samples for holders in matches):
             return None
-        in_order = len(slices) % count == 0 and all(n % count in found.samples for n, found in enumerate(matches))
+        in_order = len(slices) % count == 0 and all(
+            n % count in found.samples for n, found in enumerate(matches)
+        )
         says_nothing = count > 1 and all(len(holders.samples) == count for holders in matches)
         if in_order and not says_nothing:
             owners = [n % count for n in range(len(slices))]
@@ -178,39 +204,66 @@ class LoadedBatch:
         """A row that was cut has no checksum. It is the one sample that is left over, if that one is too long."""
         unmatched = [n for n, holders in enumerate(matches) if not holders.samples]
         left_over = set(range(self.size)).difference(*(holders.samples for holders in matches))
-        if len(unmatched) != 1 or len(left_over) != 1 or self._samples.longest_field(min(left_over)) <= width:
+        if (
+            len(unmatched) != 1
+            or len(left_over) != 1
+            or self._samples.longest_field(min(left_over)) <= width
+        ):
             return matches
         return [holders if holders.samples else Holders(left_over, width) for holders in matches]
 
     def _by_text(self, path: TreePath) -> Layout | None:
         values = self.arrays.get(path)
-        if self._tokenizer is None or values is None or values.ndim != 2 or values.dtype.kind not in "iu":
+        if (
+            self._tokenizer is None
+            or values is None
+            or values.ndim != 2
+            or values.dtype.kind not in "iu"
+        ):
             return None
-        owners = owners_by_opening(values, self.fetch, self._tokenizer) if len(values) == self.size else None
+        owners = (
+            owners_by_opening(values, self.fetch, self._tokenizer)
+            if len(values) == self.size
+            else None
+        )
         return None if owners is None else Layout(0, owners)
 
     def _like_sibling(self, path: TreePath) -> Layout | None:
         """Labels and masks are made from the ids, so they lie as the ids do."""
         shape = self.shapes[path]
-        stacked = {other: found for other, found in self._by_checksums.items() if found.axis is not None}
-        stacked = stacked or {other: found for other in self.arrays if (found := self._by_text(other))}
+        stacked = {
+            other: found for other, found in self._by_checksums.items() if found.axis is not None
+        }
+        stacked = stacked or {
+            other: found for other in self.arrays if (found := self._by_text(other))
+        }
         twins = [found for other, found in stacked.items() if self.shapes[other] == shape]
         if twins:
-            return twins[0] if len({(found.axis, tuple(found.owners)) for found in twins}) == 1 else None
+            return (
+                twins[0]
+                if len({(found.axis, tuple(found.owners)) for found in twins}) == 1
+                else None
+            )
         orders = {tuple(found.owners) for found in stacked.values()}
         if len(orders) != 1 or self._concatenated(path):
             return None
         owners = np.array(orders.pop())
         axes = [axis for axis, length in enumerate(shape) if length == len(owners)]
         if len(axes) > 1:
-            alike = {found.axis for other, found in stacked.items() if len(self.shapes[other]) == len(shape)}
+            alike = {
+                found.axis
+                for other, found in stacked.items()
+                if len(self.shapes[other]) == len(shape)
+            }
             axes = [axis for axis in axes if alike == {axis}]
         return Layout(axes[0], owners) if len(axes) == 1 else None
 
     def _concatenated(self, path: TreePath) -> Layout | None:
         """Samples laid end to end, as in packed sequences and merged graphs."""
         splits = self._samples.splits(self.shapes[path])
-        proven = [split for split in splits if path in self.arrays and self._joins_in_order(path, split)]
+        proven = [
+            split for split in splits if path in self.arrays and self._joins_in_order(path, split)
+        ]
         if not proven and not self._anything_joins_in_order:
             return None
         options = {(split.axis, split.sizes) for split in proven or splits}
@@ -222,8 +275,12 @@ class LoadedBatch:
     def _numbered(self, path: TreePath) -> Layout | None:
         """Items laid end to end, with their sample's number in a column or a field, as detectors keep boxes."""
         rows = self.shapes[path][:1]
-        alike = (values for values in self.arrays.values() if values.shape[:1] == rows and values.size)
-        for numbers in (values.reshape(len(values), -1)[:, 0] for values in alike if values.ndim in (1, 2)):
+        alike = (
+            values for values in self.arrays.values() if values.shape[:1] == rows and values.size
+        )
+        for numbers in (
+            values.reshape(len(values), -1)[:, 0] for values in alike if values.ndim in (1, 2)
+        ):
             if np.isin(numbers, np.arange(self.size)).all():
                 counts = np.bincount(numbers.astype(np.int64), minlength=self.size).tolist()
                 if len(set(counts)) > 1 and self._samples.has_counts(counts):
@@ -232,7 +289,11 @@ class LoadedBatch:
 
     @functools.cached_property
     def _anything_joins_in_order(self) -> bool:
-        splits = ((path, split) for path in self.arrays for split in self._samples.splits(self.shapes[path]))
+        splits = (
+            (path, split)
+            for path in self.arrays
+            for split in self._samples.splits(self.shapes[path])
+        )
         return any(self._joins_in_order(path, split) for path, split in splits)
 
     def _joins_in_order(self, path: TreePath, split: Split) -> bool:
@@ -241,7 +302,11 @@ class LoadedBatch:
     def _by_shape(self, path: TreePath) -> Layout | None:
         """For what the collator itself made, such as ids from text."""
         shape, count = self.shapes[path], self.size
-        if count and self.fetch.collate.startswith(ORDER_KEEPING_COLLATORS) and shape[:1] == (count,):
+        if (
+            count
+            and self.fetch.collate.startswith(ORDER_KEEPING_COLLATORS)
+            and shape[:1] == (count,)
+        ):
             return Layout(0, np.arange(count))
         axes = [axis for axis, length in enumerate(shape) if length == count]
         if not count or not self.fetch.samples or len(axes) != 1:

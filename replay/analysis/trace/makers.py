@@ -14,7 +14,9 @@ from ..survey.verdicts import BatchVerdict, Fault
 from .trace import Maker
 
 
-def generated_part(rank: Rank, fault: Fault, values: np.ndarray, loaded: list[np.ndarray]) -> Maker | None:
+def generated_part(
+    rank: Rank, fault: Fault, values: np.ndarray, loaded: list[np.ndarray]
+) -> Maker | None:
     """Return the model that generated the end of each row of ``values``, which start with its prompts."""
     generating = [call for call in _earlier_calls(rank, fault) if call.phase == "generate"]
     if not generating or values.ndim != 2:
@@ -26,7 +28,11 @@ def generated_part(rank: Rank, fault: Fault, values: np.ndarray, loaded: list[np
 
 
 def _start_with(values: np.ndarray, prompts: np.ndarray) -> bool:
-    if prompts.ndim != 2 or prompts.dtype.kind not in "iu" or not 1 < prompts.shape[1] < values.shape[1]:
+    if (
+        prompts.ndim != 2
+        or prompts.dtype.kind not in "iu"
+        or not 1 < prompts.shape[1] < values.shape[1]
+    ):
         return False
     known = set(map(tuple, prompts.tolist()))
     return all(tuple(row) in known for row in values[:, : prompts.shape[1]].tolist())
@@ -34,13 +40,19 @@ def _start_with(values: np.ndarray, prompts: np.ndarray) -> bool:
 
 def sampler_of(rank: Rank, fault: Fault) -> Maker | None:
     """Return the model from whose scores the job has just drawn ids, if it could draw the offender."""
-    recent = [batch for batch in rank.batches if fault.batch.step - 1 <= batch.step <= fault.batch.step]
-    widths = [op.width for batch in recent for op in batch.tapped if op.op == "multinomial" and op.width]
+    recent = [
+        batch for batch in rank.batches if fault.batch.step - 1 <= batch.step <= fault.batch.step
+    ]
+    widths = [
+        op.width for batch in recent for op in batch.tapped if op.op == "multinomial" and op.width
+    ]
     choices = [width for width in widths if width > fault.finding.max]
     return Maker(None, choices=choices[-1]) if choices else None
 
 
-def encoder_of(rank: Rank, fault: Fault, verdict: BatchVerdict, shape: tuple[int, ...]) -> Maker | None:
+def encoder_of(
+    rank: Rank, fault: Fault, verdict: BatchVerdict, shape: tuple[int, ...]
+) -> Maker | None:
     """Return another model that ran on the loader's batch, and returned something of this shape."""
     failing = fault.call
     fetched = {digest for fetch in fault.batch.fetches for digest in fetch.file.digests.values()}
@@ -49,7 +61,11 @@ def encoder_of(rank: Rank, fault: Fault, verdict: BatchVerdict, shape: tuple[int
             return None
         is_other = (call.model, call.target) != (failing.model, failing.target)
         got_the_batch = bool(fetched & set(call.file.digests.values()))
-        if is_other and got_the_batch and any(_gives(output, shape) for output in outcome.output_shapes):
+        if (
+            is_other
+            and got_the_batch
+            and any(_gives(output, shape) for output in outcome.output_shapes)
+        ):
             return Maker(_class_of(rank, call))
     return None
 
@@ -65,7 +81,12 @@ def _gives(output: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 def _earlier_calls(rank: Rank, fault: Fault) -> list[CallRecord]:
     """Return the calls before the fault on the same batch. Without a loader, a step may end between them."""
     oldest = fault.batch.step if fault.batch.fetches else fault.batch.step - 1
-    calls = (call for batch in rank.batches if oldest <= batch.step <= fault.batch.step for call in batch.calls)
+    calls = (
+        call
+        for batch in rank.batches
+        if oldest <= batch.step <= fault.batch.step
+        for call in batch.calls
+    )
     return [call for call in calls if call.seq < fault.record.seq]
 
 

@@ -26,7 +26,9 @@ _ARGUMENTS: dict[RoleKind, tuple[str, ...]] = {
 _WORDS: dict[RoleKind, re.Pattern[str]] = {
     "token-type": re.compile(r"\btoken types?\b|^segment (ids|labels?)$"),
     "label": re.compile(r"\b(labels?|class|classes)\b|^(targets?|y|cls)$"),
-    "other": re.compile(r"\b(user|item|categor(y|ies|ical)|feature|field|time|timestep|speaker|node|bucket)s?\b"),
+    "other": re.compile(
+        r"\b(user|item|categor(y|ies|ical)|feature|field|time|timestep|speaker|node|bucket)s?\b"
+    ),
     "token": re.compile(r"\b(token|word|text|char)s?\b"),
 }
 _POSITION_WORDS = re.compile(r"\b(pos|positions?)\b")
@@ -53,7 +55,9 @@ def _words(name: str) -> str:
 def names_positions(source: Source) -> Role | None:
     """For values that the model was given: whether their name says that they number positions."""
     name = source.tensor.last_name
-    if name in conventions.POSITION_ARGUMENTS or conventions.CACHE_ARGUMENTS.intersection(source.tensor.path):
+    if name in conventions.POSITION_ARGUMENTS or conventions.CACHE_ARGUMENTS.intersection(
+        source.tensor.path
+    ):
         return Role("position", "argument")
     return Role("position", "seems") if _POSITION_WORDS.search(_words(name)) else None
 
@@ -76,7 +80,11 @@ def _by_structure(clues: Clues) -> Role | None:
     if finding.module in clues.input_tables or model.setting("vocab_size") == finding.bound:
         return Role("token")
     is_direct = clues.source is not None and clues.source.is_direct
-    if is_direct and clues.tokenizer and clues.tokenizer.base_size <= (finding.bound or 0) < clues.tokenizer.size:
+    if (
+        is_direct
+        and clues.tokenizer
+        and clues.tokenizer.base_size <= (finding.bound or 0) < clues.tokenizer.size
+    ):
         return Role("token")
     return None
 
@@ -88,7 +96,9 @@ def _by_name(clues: Clues) -> Role | None:
     looks_up = clues.finding.op == "embedding"
     for name in (*clues.names, clues.source.tensor.last_name):
         roles = [Role(kind, "argument") for kind, names in _ARGUMENTS.items() if name in names]
-        roles += [Role(kind, "seems") for kind, words in _WORDS.items() if words.search(_words(name))]
+        roles += [
+            Role(kind, "seems") for kind, words in _WORDS.items() if words.search(_words(name))
+        ]
         if fitting := [role for role in roles if looks_up or role.kind in ("label", "other")]:
             return fitting[0]
     return None

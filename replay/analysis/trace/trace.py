@@ -39,7 +39,10 @@ class Source:
 
     @property
     def first(self) -> str:
-        return cell(self.name, tuple(int(n) for n in np.unravel_index(self.cells[0], self.tensor.values.shape)))
+        return cell(
+            self.name,
+            tuple(int(n) for n in np.unravel_index(self.cells[0], self.tensor.values.shape)),
+        )
 
     @property
     def held(self) -> np.ndarray:
@@ -70,7 +73,9 @@ class Attribution:
 
     samples: list[SampleRef]
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by batch row
-    in_loader: Source | None = None  # the cells as the loader gave them; its offset leads to the call's input
+    in_loader: Source | None = (
+        None  # the cells as the loader gave them; its offset leads to the call's input
+    )
 
 
 @dataclass(frozen=True)
@@ -127,7 +132,9 @@ class Trace:
     made_by: Literal["generation", "loop", "model"] | None = None
     maker: Maker | None = None  # without ``made_by``, it computed the value from the sample
     repeated_write: InputWrite | None = None  # the model has changed these very rows before
-    sample_axis: tuple[Input, int] | None = None  # the index counts along this axis, which holds the samples
+    sample_axis: tuple[Input, int] | None = (
+        None  # the index counts along this axis, which holds the samples
+    )
     is_input_table: bool = False  # the table is one that `get_input_embeddings()` returns
     rounded_to: str | None = None  # a half-precision dtype that changed the value on its way
 

@@ -25,14 +25,20 @@ from .trace import Attribution, Role, Source, Trace, rows_with_any
 
 class Tracer:
     def __init__(
-        self, attributor: Attributor, model: Fingerprint, verdicts: list[BatchVerdict], derivation: Derivation
+        self,
+        attributor: Attributor,
+        model: Fingerprint,
+        verdicts: list[BatchVerdict],
+        derivation: Derivation,
     ) -> None:
         self.derivation = derivation
         self.rank = attributor.surveyor.capture.rank(attributor.fault.batch.rank)
         self.attributor, self.model, self.verdicts = attributor, model, verdicts
         self.fault, self.finding = attributor.fault, attributor.finding
         self.verdict = next(verdict for verdict in verdicts if verdict.batch is self.fault.batch)
-        self.recorded: dict[str, np.ndarray] = {}  # the operand, its offending rows and its twin, as far as they fit
+        self.recorded: dict[
+            str, np.ndarray
+        ] = {}  # the operand, its offending rows and its twin, as far as they fit
         self.lineage: Lineage | None = None
         self.input_tables: frozenset[str] = frozenset()
 
@@ -41,12 +47,16 @@ class Tracer:
         if fault.recorded:
             self.recorded = fault.recorded.arrays()
         elif fault.call:
-            outcome = attributor.surveyor.replay(fault.batch, fault.call, trace=True, weights=fault.weights)
+            outcome = attributor.surveyor.replay(
+                fault.batch, fault.call, trace=True, weights=fault.weights
+            )
             self.lineage, self.input_tables = outcome.lineage, outcome.input_tables
         operand = self.lineage.operand if self.lineage else self.recorded.get("operand")
         trace = Trace(attributor.inputs, operand, role=self._role(None))
         trace = replace(trace, is_input_table=self.finding.module in self.input_tables)
-        if fault.recorded and fault.recorded.where == "loader":  # it happened while the next batch was being made
+        if (
+            fault.recorded and fault.recorded.where == "loader"
+        ):  # it happened while the next batch was being made
             return trace
         if self.finding.kind == "count" and self.finding.operand == "mask":
             return self._unless_generated(trace_count(attributor, trace))
@@ -61,7 +71,9 @@ class Tracer:
             return trace
         matches: list[Match] = []
         if self.lineage and not self.fault.weights:  # a replay with weights keeps no tape to follow
-            sources = sources_of(attributor, self.lineage, wanted) or self._among_arrays(operand, wanted)
+            sources = sources_of(attributor, self.lineage, wanted) or self._among_arrays(
+                operand, wanted
+            )
         elif operand.dtype.kind == "f" and attributor.weights_are_bad:
             sources = []
         else:
@@ -83,7 +95,9 @@ class Tracer:
         if attributor.was_made_by_loop(in_loader):
             return replace(trace, made_by="loop")
         if matches:
-            found = attributor.by_matches(matches + self._same_fault_in_other_samples(matches[0]), operand.size)
+            found = attributor.by_matches(
+                matches + self._same_fault_in_other_samples(matches[0]), operand.size
+            )
             return replace(trace, attribution=found)
         if not in_loader and (made := self._from_another_model(trace, source)):
             return made
@@ -94,7 +108,9 @@ class Tracer:
         source, share = trace.source, trace.placeholders
         if source is None or share is None:
             return trace
-        maker = generated_part(self.rank, self.fault, source.tensor.values, list(self.attributor.leaves.values()))
+        maker = generated_part(
+            self.rank, self.fault, source.tensor.values, list(self.attributor.leaves.values())
+        )
         if maker is None or (source.mask[:, : maker.prompt_length].sum(1) > share.allowed).any():
             return trace
         return replace(trace, made_by="model", maker=maker, attribution=None)
@@ -106,7 +122,11 @@ class Tracer:
         if maker:
             is_in_a_prompt = source.mask[:, : maker.prompt_length].any()
             return None if is_in_a_prompt else replace(trace, made_by="model", maker=maker)
-        if not attributor.loaded and self.finding.value >= 0 and (maker := sampler_of(self.rank, self.fault)):
+        if (
+            not attributor.loaded
+            and self.finding.value >= 0
+            and (maker := sampler_of(self.rank, self.fault))
+        ):
             return replace(trace, made_by="model", maker=maker)
         if maker := encoder_of(self.rank, self.fault, self.verdict, values.shape):
             rows = attributor.by_rows(rows_with_any(source.mask), by_convention=True)
@@ -115,14 +135,34 @@ class Tracer:
 
     def _repeated_write(self) -> InputWrite | None:
         """The model's write into its input, if undoing it once brings the input into the range of clean calls."""
-        clean = [call for verdict in self.verdicts if verdict.status == "clean" for call in verdict.batch.calls]
+        clean = [
+            call
+            for verdict in self.verdicts
+            if verdict.status == "clean"
+            for call in verdict.batch.calls
+        ]
         for write in self.derivation.writes:
-            given = next((given.values for given in self.attributor.inputs if given.path == write.path), None)
-            if given is None or given.shape != write.after.shape or np.array_equal(given, write.after):
+            given = next(
+                (given.values for given in self.attributor.inputs if given.path == write.path), None
+            )
+            if (
+                given is None
+                or given.shape != write.after.shape
+                or np.array_equal(given, write.after)
+            ):
                 continue
-            usual = [i.values for call in clean for i in call_inputs(call) if i.path == write.path and i.values.size]
+            usual = [
+                i.values
+                for call in clean
+                for i in call_inputs(call)
+                if i.path == write.path and i.values.size
+            ]
             undone = 2 * given.astype(np.int64) - write.after
-            if usual and undone.min() >= min(0, *map(np.min, usual)) and undone.max() <= max(map(np.max, usual)):
+            if (
+                usual
+                and undone.min() >= min(0, *map(np.min, usual))
+                and undone.max() <= max(map(np.max, usual))
+            ):
                 changed = given != write.after
                 if given[changed].min() > 0 and changed.sum() > 2:
                     return write
@@ -130,19 +170,33 @@ class Tracer:
 
     def _among_arrays(self, operand: np.ndarray, wanted: np.ndarray) -> list[Source]:
         """For NumPy arrays and lists, which become tensors without any op that a tape could follow."""
-        paths = [root.path for root in self.derivation.index_roots if root.kind == "input" and root.path]
+        paths = [
+            root.path for root in self.derivation.index_roots if root.kind == "input" and root.path
+        ]
         taped = self.lineage.depends_on if self.lineage else ()
         inputs = [given for given in self.attributor.inputs if given.key not in taped]
         named = [given for given in inputs if any(is_within(given.path, path) for path in paths)]
         if found := self._among_inputs(operand, wanted, named):
             return found
-        if self.derivation.index_line is None or len(paths) == 1:  # as where the model pads the lists itself
-            holding = (Source(given, np.flatnonzero(np.isin(given.values, operand[wanted]))) for given in named)
+        if (
+            self.derivation.index_line is None or len(paths) == 1
+        ):  # as where the model pads the lists itself
+            holding = (
+                Source(given, np.flatnonzero(np.isin(given.values, operand[wanted])))
+                for given in named
+            )
             return [source for source in holding if len(source.cells)]
         return []
 
-    def _among_inputs(self, operand: np.ndarray, wanted: np.ndarray, inputs: list[Input]) -> list[Source]:
-        matches = align(operand, wanted, {n: given.values for n, given in enumerate(inputs)}, self.finding.ignore)
+    def _among_inputs(
+        self, operand: np.ndarray, wanted: np.ndarray, inputs: list[Input]
+    ) -> list[Source]:
+        matches = align(
+            operand,
+            wanted,
+            {n: given.values for n, given in enumerate(inputs)},
+            self.finding.ignore,
+        )
         return [Source(inputs[match.key], match.cells, match.offset) for match in matches[:1]]
 
     def _with_samples_of(self, trace: Trace, sources: list[Source]) -> Trace:
@@ -152,7 +206,9 @@ class Tracer:
         in_loader = attribution.in_loader if attribution else None
         if in_loader and in_loader.is_bucketed and trace.role.evidence == "seems":
             trace = replace(trace, role=Role())  # buckets of a measurement only look like tokens
-        return replace(trace, attribution=attribution, rounded_to=self._rounded_to(sources[0], attribution))
+        return replace(
+            trace, attribution=attribution, rounded_to=self._rounded_to(sources[0], attribution)
+        )
 
     def _rounded_to(self, source: Source, attribution: Attribution | None) -> str | None:
         """The dtype that made an offender of a float that was in range."""
@@ -182,7 +238,9 @@ class Tracer:
             attribution = attributor.the_only_sample() or longest_sample(attributor, self.verdicts)
         source = source if source and source.copied else None
         if self._bound_follows_the_batch() and self.fault.recorded:
-            return replace(trace, source=source, attribution=attribution)  # the table is short, not the input long
+            return replace(
+                trace, source=source, attribution=attribution
+            )  # the table is short, not the input long
         return replace(trace, source=source, role=role, length=length, attribution=attribution)
 
     def _bound_follows_the_batch(self) -> bool:
@@ -191,15 +249,25 @@ class Tracer:
     def _without_source(self, trace: Trace, operand: np.ndarray, wanted: np.ndarray) -> Trace:
         attributor, finding = self.attributor, self.finding
         found = None
-        if not attributor.loaded and takes_class_labels(finding.op) and operand.shape == (attributor.batch_size(),):
+        if (
+            not attributor.loaded
+            and takes_class_labels(finding.op)
+            and operand.shape == (attributor.batch_size(),)
+        ):
             found = attributor.by_rows(wanted, by_convention=True)
         elif rows := self._by_probes(operand, wanted):
             return replace(trace, attribution=rows, role=self._role(None, from_loader=True))
         elif (
-            self.fault.recorded and operand.dtype.kind != "f" and (scaled := attributor.by_arithmetic(operand, wanted))
+            self.fault.recorded
+            and operand.dtype.kind != "f"
+            and (scaled := attributor.by_arithmetic(operand, wanted))
         ):
             return replace(trace, source=scaled.in_loader, attribution=scaled)
-        elif (self.fault.recorded or self.fault.weights) and wanted.ndim and self._depends_on_weights(operand):
+        elif (
+            (self.fault.recorded or self.fault.weights)
+            and wanted.ndim
+            and self._depends_on_weights(operand)
+        ):
             found = self._by_twin(wanted) or attributor.by_rows(rows_with_any(wanted))
         return replace(trace, attribution=found)
 
@@ -209,7 +277,9 @@ class Tracer:
             owners = loaded.owners_by_probes(operand)
             if owners is not None:
                 rows = wanted.reshape(len(owners), -1).any(1)
-                return Attribution([loaded.identify(int(sample)) for sample in np.unique(owners[rows])])
+                return Attribution(
+                    [loaded.identify(int(sample)) for sample in np.unique(owners[rows])]
+                )
         return None
 
     def _by_twin(self, wanted: np.ndarray) -> Attribution | None:
@@ -218,10 +288,16 @@ class Tracer:
         if twin is None or self.attributor.weights_are_bad:
             return None
         matches = self.attributor.find_in_loader(twin, wanted)
-        return self.attributor.by_matches(matches) if matches and matches[0].strength <= SLICE else None
+        return (
+            self.attributor.by_matches(matches)
+            if matches and matches[0].strength <= SLICE
+            else None
+        )
 
     def _depends_on_weights(self, operand: np.ndarray) -> bool:
-        undecided = (op.site.op_in_module for outcome in self.verdict.outcomes for op in outcome.undecided)
+        undecided = (
+            op.site.op_in_module for outcome in self.verdict.outcomes for op in outcome.undecided
+        )
         return operand.dtype.kind == "f" or self.finding.site.op_in_module in undecided
 
     def _was_generated(self, source: Source) -> bool:
@@ -229,7 +305,10 @@ class Tracer:
         call = self.fault.call
         if call is None or call.phase != "generate" or call.index == 0 or source.tensor.key is None:
             return False
-        return not any(np.isin(source.held, given.values).any() for given in call_inputs(self.fault.batch.calls[0]))
+        return not any(
+            np.isin(source.held, given.values).any()
+            for given in call_inputs(self.fault.batch.calls[0])
+        )
 
     def _same_fault_in_other_samples(self, match: Match) -> list[Match]:
         """A loop over samples stops at the first bad one. The others count too, if the bound is the same for all."""
@@ -238,20 +317,40 @@ class Tracer:
         if bounds_at(self.verdicts, self.finding.site) != {self.finding.bound} or match.offset:
             return []
         others = [other for other in loaded.same_field_of_each_sample(path) if other != path]
-        offenders = {other: np.flatnonzero(self.finding.allowed.offenders(loaded.arrays[other])) for other in others}
-        return [Match((number, other), cells, EXACT) for other, cells in offenders.items() if len(cells)]
+        offenders = {
+            other: np.flatnonzero(self.finding.allowed.offenders(loaded.arrays[other]))
+            for other in others
+        }
+        return [
+            Match((number, other), cells, EXACT) for other, cells in offenders.items() if len(cells)
+        ]
 
     def _role(self, source: Source | None, from_loader: bool = False) -> Role:
         attributor = self.attributor
-        firsts = [given.values for given in attributor.inputs[:1]] or list(attributor.leaves.values())[:1]
-        is_first_input = source is not None and any(np.array_equal(source.tensor.values, first) for first in firsts)
+        firsts = [given.values for given in attributor.inputs[:1]] or list(
+            attributor.leaves.values()
+        )[:1]
+        is_first_input = source is not None and any(
+            np.array_equal(source.tensor.values, first) for first in firsts
+        )
         if source is not None and source.tensor.key is None:
-            from_loader = not any(np.array_equal(source.tensor.values, given.values) for given in attributor.inputs)
+            from_loader = not any(
+                np.array_equal(source.tensor.values, given.values) for given in attributor.inputs
+            )
         # Where the op comes before the model's call, as in mixup, another batch shows what the model gives.
-        outcomes = self.verdict.outcomes or next((other.outcomes for other in self.verdicts if other.outcomes), [])
+        outcomes = self.verdict.outcomes or next(
+            (other.outcomes for other in self.verdicts if other.outcomes), []
+        )
         outputs = [shape for outcome in outcomes[-1:] for shape in outcome.output_shapes]
-        scores = any(self.finding.bound in (shape[1], shape[-1]) for shape in outputs if len(shape) > 1)
-        picks_a_score = from_loader and scores and self.finding.module is None and self.finding.op != "embedding"
+        scores = any(
+            self.finding.bound in (shape[1], shape[-1]) for shape in outputs if len(shape) > 1
+        )
+        picks_a_score = (
+            from_loader
+            and scores
+            and self.finding.module is None
+            and self.finding.op != "embedding"
+        )
         clues = Clues(
             finding=self.finding,
             source=source,
@@ -268,6 +367,10 @@ class Tracer:
     def _has_a_loss(self) -> bool:
         """Whether the job trains, or scores its outputs against classes."""
         calls = [call for batch in self.rank.batches for call in batch.calls]
-        if not calls or any(call.training is not False and call.grad is not False for call in calls):
+        if not calls or any(
+            call.training is not False and call.grad is not False for call in calls
+        ):
             return True
-        return any(takes_class_labels(op) for verdict in self.verdicts for op, _ in verdict.counts())
+        return any(
+            takes_class_labels(op) for verdict in self.verdicts for op, _ in verdict.counts()
+        )

@@ -19,7 +19,14 @@ from ..facts.ending import Ending
 from .fields import find_odd_inputs, find_odd_ranks
 from .ranks import find_out_of_step
 from .rows import MOST_PEERS, Others, Row, other_batches, rows_of
-from .sizes import AFTER_ANY_DEATH, AFTER_OUT_OF_MEMORY, LongRows, Oversize, find_oversize, find_stray_value
+from .sizes import (
+    AFTER_ANY_DEATH,
+    AFTER_OUT_OF_MEMORY,
+    LongRows,
+    Oversize,
+    find_oversize,
+    find_stray_value,
+)
 
 _FEWEST_TO_CLEAR = 3  # batches that must resemble the last one before the data counts as innocent
 
@@ -49,17 +56,25 @@ def compare_batches(capture: Capture, ending: Ending) -> Comparison:
     candidates = {rank.batches[-1] for rank in struck}
     last_rows = [row for row in rows if row.batch in candidates]
     if is_out_of_memory:
-        last_rows += [row for rank in struck for batch in _not_yet_run(rank) for row in rows_of(batch)]
-    pairs = list(_with_others(last_rows, rows, {rank.batches[-1] for rank in ranks}, is_out_of_memory))
+        last_rows += [
+            row for rank in struck for batch in _not_yet_run(rank) for row in rows_of(batch)
+        ]
+    pairs = list(
+        _with_others(last_rows, rows, {rank.batches[-1] for rank in ranks}, is_out_of_memory)
+    )
 
     threshold = AFTER_OUT_OF_MEMORY if is_out_of_memory else AFTER_ANY_DEATH
     tries = len({row.batch for row in last_rows})
-    oversized = _largest_first([find_oversize(row, others, threshold, tries) for row, others in pairs])
+    oversized = _largest_first(
+        [find_oversize(row, others, threshold, tries) for row, others in pairs]
+    )
     stepped = {(batch.rank, batch.step) for batch in candidates}
     oversized.sort(key=lambda oversize: (oversize.lead.rank, oversize.lead.step) not in stepped)
     leads = [*_across_ranks(ranks, rows, ending), *(oversize.lead for oversize in oversized)]
     if ending.kind not in ("signal", "unknown"):  # which come at any batch
-        leads += filter(None, (find_odd_inputs(row, others, not is_out_of_memory) for row, others in pairs))
+        leads += filter(
+            None, (find_odd_inputs(row, others, not is_out_of_memory) for row, others in pairs)
+        )
     if ending.kind in ("illegal-access", "assert"):
         leads += filter(None, (find_stray_value(row, others, tries) for row, others in pairs))
 
@@ -83,7 +98,10 @@ def _not_yet_run(rank: Rank) -> list[Batch]:
     last = rank.batches[-1]
     latest = max((fetch.number for batch in rank.batches for fetch in batch.fetches), default=-1)
     waiting = [fetch for fetch in rank.unused if fetch.number > latest]
-    return [Batch(rank.number, last.step + ahead, fetches=[fetch]) for ahead, fetch in enumerate(waiting, 1)]
+    return [
+        Batch(rank.number, last.step + ahead, fetches=[fetch])
+        for ahead, fetch in enumerate(waiting, 1)
+    ]
 
 
 def _with_others(
@@ -100,7 +118,11 @@ def _with_others(
         if not others.rows and (across_phases or row.phase is None):
             others = older[row.source]
         if not others.rows:
-            alike = (peer for peer in rows if peer.source == row.source and row.phase in (None, peer.phase))
+            alike = (
+                peer
+                for peer in rows
+                if peer.source == row.source and row.phase in (None, peer.phase)
+            )
             others = Others([peer for peer in alike if peer is not row][:MOST_PEERS])
         yield row, others
 
@@ -119,7 +141,9 @@ def _across_ranks(ranks: list[Rank], rows: list[Row], ending: Ending) -> Iterato
     # A signal may be how a hang was ended.
     if ending.is_a_hang or ending.kind == "signal":
         stopped_at = min(rank.batches[-1].step for rank in ranks)
-        yield from find_odd_ranks(rows, stopped_at, look_back=ending.is_a_hang and not ending.unaccounted)
+        yield from find_odd_ranks(
+            rows, stopped_at, look_back=ending.is_a_hang and not ending.unaccounted
+        )
     if ending.is_a_hang:
         yield from find_out_of_step(ranks, ending)
 

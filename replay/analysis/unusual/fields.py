@@ -15,7 +15,9 @@ _NAMES_SHOWN = 3
 
 
 def _inputs(row: Row) -> frozenset[Feature]:
-    return frozenset(feature for feature in row.features if feature.measure == "present" and row.has(feature))
+    return frozenset(
+        feature for feature in row.features if feature.measure == "present" and row.has(feature)
+    )
 
 
 def find_odd_inputs(row: Row, others: Others, lack_matters: bool) -> Unusual | None:
@@ -23,7 +25,11 @@ def find_odd_inputs(row: Row, others: Others, lack_matters: bool) -> Unusual | N
     if len(others.rows) < _FEWEST_OTHERS:
         return None
     own = _inputs(row)
-    lacking = {feature for feature in _inputs(others.rows[0]) - own if all(other.has(feature) for other in others.rows)}
+    lacking = {
+        feature
+        for feature in _inputs(others.rows[0]) - own
+        if all(other.has(feature) for other in others.rows)
+    }
     extra = {feature for feature in own if others.spread(feature) is None}
     among = f"the {other_batches(len(others.rows))}"
     return _difference(row, lacking if lack_matters else set(), extra, others.rows, among)
@@ -48,11 +54,16 @@ def find_odd_ranks(rows: list[Row], stopped_at: int, look_back: bool) -> list[Un
     usual = max(map(_inputs, peers), key=lambda inputs: (counts[inputs], len(inputs)))
     alike = [row for row in peers if _inputs(row) == usual]
     among = f"rank {number_ranges([row.batch.rank for row in alike])} at the same step"
-    leads = (_difference(row, {*usual - _inputs(row)}, {*_inputs(row) - usual}, alike, among) for row in peers)
+    leads = (
+        _difference(row, {*usual - _inputs(row)}, {*_inputs(row) - usual}, alike, among)
+        for row in peers
+    )
     return list(filter(None, leads))
 
 
-def _difference(row: Row, lacking: set[Feature], extra: set[Feature], others: list[Row], among: str) -> Unusual | None:
+def _difference(
+    row: Row, lacking: set[Feature], extra: set[Feature], others: list[Row], among: str
+) -> Unusual | None:
     if not (lacking or extra):
         return None
     names = sorted(feature.input for feature in lacking or extra)[:_NAMES_SHOWN]
@@ -63,7 +74,9 @@ def _difference(row: Row, lacking: set[Feature], extra: set[Feature], others: li
 def _fields_of_samples(fetch: FetchRecord | None) -> list[set[str]]:
     if fetch is None:
         return []
-    return [{field.name for field in fields if 0 not in field.shape} for fields in fetch.samples or ()]
+    return [
+        {field.name for field in fields if 0 not in field.shape} for fields in fetch.samples or ()
+    ]
 
 
 def _odd_samples(fetch: FetchRecord | None, others: list[Row], is_lacking: bool) -> list[int]:
@@ -76,4 +89,6 @@ def _odd_samples(fetch: FetchRecord | None, others: list[Row], is_lacking: bool)
     own = _fields_of_samples(fetch)
     if is_lacking:
         return [number for number, names in enumerate(own) if set.intersection(*theirs) - names]
-    return [number for number, names in enumerate(own) if all(theirs) and names - set.union(*theirs)]
+    return [
+        number for number, names in enumerate(own) if all(theirs) and names - set.union(*theirs)
+    ]

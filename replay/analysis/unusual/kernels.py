@@ -40,7 +40,9 @@ _INPUTS, _OUTPUTS = "the model's inputs", "the model's outputs"
 _Extent = tuple[int, int]  # which argument, and how many of its leading axes are taken together
 
 
-def find_kernel_suspects(verdicts: list[BatchVerdict], ending: Ending, leads: list[Unusual]) -> list[Suspect]:
+def find_kernel_suspects(
+    verdicts: list[BatchVerdict], ending: Ending, leads: list[Unusual]
+) -> list[Suspect]:
     """Return the risky arguments of each rank's last batch. ``leads`` name the samples that made a batch large."""
     last = {verdict.batch.rank: verdict for verdict in verdicts if verdict.batch.calls}
     passed: dict[object, list[KernelCall]] = {}
@@ -53,13 +55,23 @@ def find_kernel_suspects(verdicts: list[BatchVerdict], ending: Ending, leads: li
         if ending.struck and rank not in ending.struck:
             continue
         batch = verdict.batch
-        large = [sample for lead in leads if (lead.rank, lead.step) == (rank, batch.step) for sample in lead.samples]
+        large = [
+            sample
+            for lead in leads
+            if (lead.rank, lead.step) == (rank, batch.step)
+            for sample in lead.samples
+        ]
         for call in _calls(verdict):
             earlier = passed.get(_site(call), [])
-            risks = {"offsets": _overrun(call, earlier, batch), "size": _too_large(call, earlier, large)}
+            risks = {
+                "offsets": _overrun(call, earlier, batch),
+                "size": _too_large(call, earlier, large),
+            }
             for risk, found in risks.items():
                 if found is not None:
-                    suspects.setdefault(risk, _placed(found, call, batch))  # later kernels get the same tensors
+                    suspects.setdefault(
+                        risk, _placed(found, call, batch)
+                    )  # later kernels get the same tensors
     return list(suspects.values())
 
 
@@ -68,7 +80,9 @@ def _site(call: KernelCall) -> object:
 
 
 def _placed(suspect: Suspect, call: KernelCall, batch: Batch) -> Suspect:
-    suspect = replace(suspect, rank=batch.rank, step=batch.step, global_step=batch.global_step, phase=batch.phase)
+    suspect = replace(
+        suspect, rank=batch.rank, step=batch.step, global_step=batch.global_step, phase=batch.phase
+    )
     if call.kernel in (_INPUTS, _OUTPUTS):
         why = f"among {call.kernel}, {suspect.why}. No kernel was seen to get it"
         return replace(suspect, source=call.source, why=why)
@@ -115,11 +129,17 @@ def _elements(argument: KernelArgument) -> int:
     return math.prod(argument.shape)
 
 
-def _too_large(call: KernelCall, earlier: list[KernelCall], samples: list[Sample]) -> Suspect | None:
+def _too_large(
+    call: KernelCall, earlier: list[KernelCall], samples: list[Sample]
+) -> Suspect | None:
     largest = max(call.arguments, key=_elements, default=None)
     if largest is None or _elements(largest) < _INT32_ELEMENTS:
         return None
-    if any(_elements(argument) >= _elements(largest) for other in earlier for argument in other.arguments):
+    if any(
+        _elements(argument) >= _elements(largest)
+        for other in earlier
+        for argument in other.arguments
+    ):
         return None
     why = f"{_described(largest)} has {_elements(largest):,} elements, and a 32-bit address overflows at 2**31"
     return Suspect(why=why, value=_elements(largest), bound=_INT32_ELEMENTS, samples=samples)
@@ -153,9 +173,13 @@ def _overrun(call: KernelCall, earlier: list[KernelCall], batch: Batch) -> Suspe
 def _divided(call: KernelCall, number: int, earlier: list[KernelCall]) -> _Extent | None:
     """Return the length that argument ``number`` divides, if it holds offsets at all."""
     extents = _extents(call, but=number)
-    before = [(other.arguments[number].offsets_end, _extents(other, but=number)) for other in earlier]
+    before = [
+        (other.arguments[number].offsets_end, _extents(other, but=number)) for other in earlier
+    ]
     for extent in extents:
-        if before and all(end is not None and end == lengths.get(extent) for end, lengths in before):
+        if before and all(
+            end is not None and end == lengths.get(extent) for end, lengths in before
+        ):
             return extent
     name = call.arguments[number].name
     others = [other for other, _ in extents if call.arguments[other].name != name]
@@ -176,11 +200,15 @@ def _misstated(batch: Batch, end: int) -> list[Sample]:
     if len(batch.fetches) != 1 or batch.assumed_fetch:
         return []
     fetch = batch.fetches[0]
-    own_sizes = [{size for field in fields for size in field.shape[:1]} for fields in fetch.samples or ()]
+    own_sizes = [
+        {size for field in fields for size in field.shape[:1]} for fields in fetch.samples or ()
+    ]
     for offsets in _possible_offsets(batch.calls[0]).values():
         if _end_of(offsets) == end and len(offsets) == len(own_sizes) + 1:
             stated = np.diff(offsets).tolist()
-            wrong = [number for number, sizes in enumerate(own_sizes) if stated[number] not in sizes]
+            wrong = [
+                number for number, sizes in enumerate(own_sizes) if stated[number] not in sizes
+            ]
             if 2 * len(wrong) <= len(own_sizes):
                 return [Sample(**vars(identify(fetch, number))) for number in wrong]
     return []

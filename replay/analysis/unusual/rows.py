@@ -16,7 +16,9 @@ from ...text import counted
 from ..features import Feature, Features, call_features, fetch_features
 from ..trace.layout import identify
 
-MOST_PEERS = 64  # with which one rank is compared. In a job of thousands, the rest would add only time.
+MOST_PEERS = (
+    64  # with which one rank is compared. In a job of thousands, the rest would add only time.
+)
 # How much sizes are taken to vary, as a logarithm, before any is seen. It weighs as one batch,
 # and keeps a few equal sizes from making every other size stand out.
 _ASSUMED_DEVIATION = 0.25

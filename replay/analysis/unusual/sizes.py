@@ -73,7 +73,9 @@ def find_oversize(row: Row, others: Others, threshold: Threshold, tries: int) ->
     if not grown:
         return None
     # A mask grows with its ids, and the ids are what the user knows the samples by.
-    feature, spread = max(grown, key=lambda pair: (pair[1].growth(row.features[pair[0]]), "mask" not in pair[0].input))
+    feature, spread = max(
+        grown, key=lambda pair: (pair[1].growth(row.features[pair[0]]), "mask" not in pair[0].input)
+    )
     size = int(row.features[feature])
     among = other_batches(spread.seen) if others.rows else "the batch's other samples"
     parts = [
@@ -82,22 +84,36 @@ def find_oversize(row: Row, others: Others, threshold: Threshold, tries: int) ->
         if axis.path == feature.path
     ]
     samples, long_rows = _large_samples(row, feature, spread, others)
-    return Oversize(spread.growth(size), unusual(row.batch, f"{', and '.join(parts)} in {among}", samples), long_rows)
+    return Oversize(
+        spread.growth(size),
+        unusual(row.batch, f"{', and '.join(parts)} in {among}", samples),
+        long_rows,
+    )
 
 
-def _grown_sizes(row: Row, others: Others, threshold: Threshold, tries: int) -> Iterator[tuple[Feature, Spread]]:
+def _grown_sizes(
+    row: Row, others: Others, threshold: Threshold, tries: int
+) -> Iterator[tuple[Feature, Spread]]:
     for feature, size in row.features.items():
         if feature.measure != "size":
             continue
         if others.rows:
             spread = others.spread(feature)
-            if spread and threshold.is_met(size, spread, tries) and not _is_traded_off(row, feature, others):
+            if (
+                spread
+                and threshold.is_met(size, spread, tries)
+                and not _is_traded_off(row, feature, others)
+            ):
                 yield feature, spread
             continue
         # In a job's first batch, the samples can only be compared with each other.
         for sizes in _sample_sizes(row.fetch).values():
             *rest, longest = sorted(sizes.values())
-            if rest and longest == size and AFTER_ANY_DEATH.is_met(size, Spread.of([*rest]), tries * len(sizes)):
+            if (
+                rest
+                and longest == size
+                and AFTER_ANY_DEATH.is_met(size, Spread.of([*rest]), tries * len(sizes))
+            ):
                 yield feature, Spread.of([*rest])
                 break
 
@@ -106,8 +122,12 @@ def _is_traded_off(row: Row, feature: Feature, others: Others) -> bool:
     """Return whether the batch only has more samples because they are short, as under a token budget."""
     if row.fetch is None or row.features[feature] != row.fetch.size:
         return False
-    axes = [other for other in row.features if other.measure == "size" and other.path == feature.path]
-    elements = [math.prod(each.features.get(axis, 1) for axis in axes) for each in (row, *others.rows)]
+    axes = [
+        other for other in row.features if other.measure == "size" and other.path == feature.path
+    ]
+    elements = [
+        math.prod(each.features.get(axis, 1) for axis in axes) for each in (row, *others.rows)
+    ]
     return elements[0] <= AFTER_OUT_OF_MEMORY.growth * max(elements[1:])
 
 
@@ -124,7 +144,9 @@ def _sample_sizes(fetch: FetchRecord | None) -> dict[_Field, dict[int, int]]:
     return sizes
 
 
-def _large_samples(row: Row, feature: Feature, spread: Spread, others: Others) -> tuple[list[Sample], LongRows | None]:
+def _large_samples(
+    row: Row, feature: Feature, spread: Spread, others: Others
+) -> tuple[list[Sample], LongRows | None]:
     """Return the samples that gave the batch its size, and how a scan finds their like."""
     size = int(row.features[feature])
     if row.fetch is None:
@@ -143,7 +165,9 @@ def _large_samples(row: Row, feature: Feature, spread: Spread, others: Others) -
         if field.axes > 1:
             return samples, None
         if field.kind == "int":
-            samples = [replace(sample, length=sizes[number]) for number, sample in zip(numbers, samples)]
+            samples = [
+                replace(sample, length=sizes[number]) for number, sample in zip(numbers, samples)
+            ]
         return samples, LongRows(name, feature.input, limit, tokens=field.kind == "int")
     if row.fetch.size == 1:
         return row.samples([0]), by_input if row.fetch.collation != "none" else None
@@ -160,11 +184,16 @@ def _grown_field(
     found = []
     for field, sizes in _sample_sizes(row.fetch).items():
         *rest, longest = sorted(sizes.values())
-        usual = max([max(before[field].values()) for before in earlier if field in before] or rest, default=0)
+        usual = max(
+            [max(before[field].values()) for before in earlier if field in before] or rest,
+            default=0,
+        )
         growth = longest / max(usual, 1)
         sets_the_size = longest == size and growth > 1
         # A collator may add tokens, join samples or tokenise them, so the two need not grow alike.
-        if sets_the_size or growth > max(AFTER_OUT_OF_MEMORY.growth, math.sqrt(spread.growth(size))):
+        if sets_the_size or growth > max(
+            AFTER_OUT_OF_MEMORY.growth, math.sqrt(spread.growth(size))
+        ):
             likeness = (sets_the_size, field.name == feature.input, field.kind != "text", growth)
             found.append((likeness, (field, sizes, (usual + longest) // 2)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
@@ -206,7 +235,12 @@ def find_stray_value(row: Row, others: Others, tries: int) -> Unusual | None:
         if feature.measure == "highest" and AFTER_ANY_DEATH.is_met(value, spread, tries):
             what = f"{feature.input} reaches {value:,}, against at most {spread.largest:,}"
             numbers = _holding(row, feature, -math.inf, (spread.largest + value) / 2)
-        elif feature.measure == "lowest" and value < 0 and spread.seen > 2 and min(others.values(feature)) >= 0:
+        elif (
+            feature.measure == "lowest"
+            and value < 0
+            and spread.seen > 2
+            and min(others.values(feature)) >= 0
+        ):
             what = f"{feature.input} holds {value:,}, against nothing below 0"
             numbers = _holding(row, feature, 0, math.inf)
         else:

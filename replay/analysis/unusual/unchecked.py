@@ -30,7 +30,9 @@ from ..trace.trace import Role, Source, Trace
 class IllegalAccessSurveyor(Surveyor):
     """A surveyor for which a warning in the batches that the job died in is a fault."""
 
-    def __init__(self, capture: Capture, client: ShadowClient, timeout: float, ending: Ending) -> None:
+    def __init__(
+        self, capture: Capture, client: ShadowClient, timeout: float, ending: Ending
+    ) -> None:
         super().__init__(capture, client, timeout)
         self._fatal: set[Batch] = set()
         for rank in capture.ranks:
@@ -38,7 +40,9 @@ class IllegalAccessSurveyor(Surveyor):
                 continue
             for batch in _in_flight(rank):
                 self._fatal.add(batch)
-                batch.faults += [r for r in rank.warnings if r.step == batch.step and r not in batch.faults]
+                batch.faults += [
+                    r for r in rank.warnings if r.step == batch.step and r not in batch.faults
+                ]
 
     def replay(self, batch: Batch, call: CallRecord, **options: Any) -> Outcome:
         outcome = super().replay(batch, call, **options)
@@ -64,7 +68,9 @@ def traced_by_value(surveyor: Surveyor, study: FaultStudy) -> FaultStudy:
     """Return ``study`` with the cells and samples of its fault, whose operand was not kept."""
     finding = study.finding
     attributor = Attributor(surveyor, study.fault, study.tokenizer, weights_are_bad=False)
-    matches = [Match(key, cells, EXACT) for key, cells in _cells_in(attributor.leaves, finding).items()]
+    matches = [
+        Match(key, cells, EXACT) for key, cells in _cells_in(attributor.leaves, finding).items()
+    ]
     given = _cells_in({given: given.values for given in attributor.inputs}, finding)
     sources = [Source(tensor, cells) for tensor, cells in given.items()]
     sources += map(attributor.source_of, matches)
@@ -75,7 +81,9 @@ def traced_by_value(surveyor: Surveyor, study: FaultStudy) -> FaultStudy:
     attribution = attributor.by_matches(matches) if matches else attributor.by_source(source)
     trace = replace(trace, source=source, attribution=attribution)
     if finding.allowed.offenders(source.tensor.values).sum() != finding.count:
-        return replace(study, trace=trace)  # its padding is out of range too, and only the op knows it for padding
+        return replace(
+            study, trace=trace
+        )  # its padding is out of range too, and only the op knows it for padding
     fault = replace(study.fault, finding=replace(finding, derived=False))
     return replace(study, fault=fault, trace=replace(trace, operand=source.tensor.values))
 

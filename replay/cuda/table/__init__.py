@@ -35,7 +35,9 @@ def passes_when_compiled(finding: Finding, torch_version: str | None = None) -> 
     if rule is None:
         return False
     release = tuple(map(int, re.findall(r"\d+", torch_version or "")[:2]))
-    wrapped_then = bool(release and rule.compiled_wraps_before and release < rule.compiled_wraps_before)
+    wrapped_then = bool(
+        release and rule.compiled_wraps_before and release < rule.compiled_wraps_before
+    )
     if rule.compiled == "same" and not wrapped_then:
         return False
     if rule.compiled == "unchecked":
@@ -49,4 +51,6 @@ def example_of(finding: Finding) -> Example | None:
     rule = RULES.get(finding.op)
     if rule is None:
         return None
-    return next((example for example in rule.examples if example.operand in (None, finding.operand)), None)
+    return next(
+        (example for example in rule.examples if example.operand in (None, finding.operand)), None
+    )

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 def _masked_scatter(self: Tensor, mask: Tensor, source: Tensor, **_: object) -> Limits:
     available = source.numel()
     sizes = zip([1] * mask.dim() + list(self.shape), [1] * self.dim() + list(mask.shape))
-    copies = math.prod(ours for ours, masks in sizes if masks == 1)  # that broadcasting makes of the mask
+    copies = math.prod(
+        ours for ours, masks in sizes if masks == 1
+    )  # that broadcasting makes of the mask
 
     def selected(mask: Tensor) -> Tensor:
         distinct = without_repeats(mask)
@@ -28,7 +30,14 @@ def _masked_scatter(self: Tensor, mask: Tensor, source: Tensor, **_: object) -> 
 def _repeat_interleave(repeats: Tensor, output_size: int | None = None, **_: object) -> Limits:
     if output_size is not None:  # without it, the host reads the repeats and raises by itself
         yield Limit("count", "repeats", repeats, 0, LARGEST_INTEGER)
-        yield Limit("count", "sum of repeats", repeats, output_size, output_size, derive=lambda counts: counts.sum())
+        yield Limit(
+            "count",
+            "sum of repeats",
+            repeats,
+            output_size,
+            output_size,
+            derive=lambda counts: counts.sum(),
+        )
 
 
 def _steps(offsets: Tensor) -> Tensor:
@@ -51,16 +60,28 @@ def _segment_reduce(
     if data.dim() == 1 and reduce != "mean":
         return  # CUB reduces a vector, and has no assert
     if offsets is not None and offsets.dim() and offsets.shape[-1] > 1:
-        yield Limit("count", "segment lengths", offsets, 0, LARGEST_INTEGER, derive=_steps, derive_span=_span_of_steps)
+        yield Limit(
+            "count",
+            "segment lengths",
+            offsets,
+            0,
+            LARGEST_INTEGER,
+            derive=_steps,
+            derive_span=_span_of_steps,
+        )
     elif lengths is not None and unsafe:
         yield Limit("count", "lengths", lengths, 0, LARGEST_INTEGER)
 
 
-def _compressed_sparse(compressed_idx: Tensor, plain_idx: Tensor, dim: int, nnz: int, **_: object) -> Limits:
+def _compressed_sparse(
+    compressed_idx: Tensor, plain_idx: Tensor, dim: int, nnz: int, **_: object
+) -> Limits:
     pointers = compressed_idx
 
     def steps_within_rows(indices: Tensor) -> Tensor:
-        starts = indices.new_zeros(*indices.shape[:-1], nnz + 1).scatter_(-1, pointers.long().clamp(0, nnz), 1)
+        starts = indices.new_zeros(*indices.shape[:-1], nnz + 1).scatter_(
+            -1, pointers.long().clamp(0, nnz), 1
+        )
         return indices.diff().masked_fill(starts[..., 1:nnz].bool(), 1)
 
     yield Limit("count", "first pointer", pointers, 0, 0, derive=lambda p: p[..., 0])
@@ -70,11 +91,21 @@ def _compressed_sparse(compressed_idx: Tensor, plain_idx: Tensor, dim: int, nnz:
     yield from index_into(dim, "indices", plain_idx)
     if nnz > 1:
         name = "steps between a row's indices"
-        yield Limit("count", name, plain_idx, 1, LARGEST_INTEGER, derive=steps_within_rows, holds_tensors=True)
+        yield Limit(
+            "count",
+            name,
+            plain_idx,
+            1,
+            LARGEST_INTEGER,
+            derive=steps_within_rows,
+            holds_tensors=True,
+        )
 
 
 def _assert_async(self: Tensor, assert_msg: str = "", **_: object) -> Limits:
-    yield Limit("condition", assert_msg or "condition", self, 1, 1, derive=lambda condition: condition != 0)
+    yield Limit(
+        "condition", assert_msg or "condition", self, 1, 1, derive=lambda condition: condition != 0
+    )
 
 
 _FALLING = "torch.tensor([0, 3, 1, 4], device=device)"
@@ -85,7 +116,9 @@ RULES = (
         {"masked_scatter masked_scatter_": _masked_scatter},
         source="cuda/IndexKernel.cu",
         valid="The mask selects no more elements than the source has",
-        examples=(Example(f"{ones('value')}.masked_scatter({ones('value')}.bool(), {ones('bound')})"),),
+        examples=(
+            Example(f"{ones('value')}.masked_scatter({ones('value')}.bool(), {ones('bound')})"),
+        ),
         compiled="unchecked",
     ),
     Rule(
@@ -93,7 +126,9 @@ RULES = (
         {"repeat_interleave": _repeat_interleave},
         source="cuda/Repeat.cu",
         valid="With `output_size`: no negative repeat, and a matching sum",
-        examples=(Example("torch.repeat_interleave(torch.tensor([1, 2], device=device), output_size=4)"),),
+        examples=(
+            Example("torch.repeat_interleave(torch.tensor([1, 2], device=device), output_size=4)"),
+        ),
         compiled="unchecked",
     ),
     Rule(
@@ -102,7 +137,10 @@ RULES = (
         source="cuda/SegmentReduce.cu",
         valid="With `offsets` or `unsafe`: no negative length. Of a vector's reductions, only the mean checks.",
         examples=(Example(f"torch.segment_reduce({ones('4, 2')}, 'sum', offsets={_FALLING})"),),
-        repair=Repair("Build the offsets as a running sum of the sizes", "offsets = F.pad(sizes.cumsum(0), (1, 0))"),
+        repair=Repair(
+            "Build the offsets as a running sum of the sizes",
+            "offsets = F.pad(sizes.cumsum(0), (1, 0))",
+        ),
     ),
     Rule(
         "sparse_compressed_tensor",
@@ -110,7 +148,9 @@ RULES = (
         source="sparse/ValidateCompressedIndicesCommon.h",
         valid="With `check_invariants`: pointers rise from 0 to nnz; a row's indices are in range, sorted and distinct",
         examples=(
-            Example("torch.sparse_csr_tensor([0, 1], [1], [1.0], (1, 1), device=device, check_invariants=True)"),
+            Example(
+                "torch.sparse_csr_tensor([0, 1], [1], [1.0], (1, 1), device=device, check_invariants=True)"
+            ),
         ),
     ),
     Rule(

@@ -49,7 +49,9 @@ class Repair:
 @dataclass(frozen=True, eq=False)
 class Rule:
     op: str  # what the user called
-    kernels: Mapping[str, Conditions]  # by the aten ops that it arrives as, each `name` or `name.overload`
+    kernels: Mapping[
+        str, Conditions
+    ]  # by the aten ops that it arrives as, each `name` or `name.overload`
     source: str  # the files that hold its asserts, under aten/src/ATen/native
     valid: str  # what passes, in the words of docs/rules.md
     examples: tuple[Example, ...] = ()  # the first that fits is exported
@@ -62,7 +64,9 @@ class Rule:
     repair: Repair | None = None
 
 
-def index_into(size: int, name: str, index: Tensor, wraps: bool = False, ignore: int | None = None) -> Limits:
+def index_into(
+    size: int, name: str, index: Tensor, wraps: bool = False, ignore: int | None = None
+) -> Limits:
     if not index.is_floating_point():  # which is an ordinary error on the host
         yield Limit("index", name, index, -size if wraps else 0, size - 1, size, ignore)
 

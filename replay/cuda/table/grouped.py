@@ -48,16 +48,26 @@ def _offsets(backend: Backend, left: Tensor, right: Tensor, offsets: Tensor | No
         return
     length, element_sizes = _split(left, right)
     yield Limit(
-        "count", "group sizes", offsets, 0, LARGEST_INTEGER, derive=_group_sizes, derive_span=_span_of_group_sizes
+        "count",
+        "group sizes",
+        offsets,
+        0,
+        LARGEST_INTEGER,
+        derive=_group_sizes,
+        derive_span=_span_of_group_sizes,
     )
     if element_sizes and offsets.numel() > 1:  # the last group may end anywhere
         multiple = _ALIGNMENT_BYTES // min(element_sizes)
         name = f"group sizes modulo {multiple}"
-        yield Limit("count", name, offsets, 0, 0, derive=lambda ends: _group_sizes(ends[:-1]) % multiple)
+        yield Limit(
+            "count", name, offsets, 0, 0, derive=lambda ends: _group_sizes(ends[:-1]) % multiple
+        )
     yield Limit("count", "offsets", offsets, 0, length)
 
 
-def _grouped_mm(backend: Backend, self: Tensor, mat2: Tensor, offs: Tensor | None = None, **_: object) -> Limits:
+def _grouped_mm(
+    backend: Backend, self: Tensor, mat2: Tensor, offs: Tensor | None = None, **_: object
+) -> Limits:
     if str(self.dtype) == str(mat2.dtype) == "torch.bfloat16":
         yield from _offsets(backend, self, mat2, offs)
 
@@ -73,8 +83,14 @@ def _scaled_grouped_mm(
     scales = scale_a if isinstance(scale_a, Sequence) else [scale_a]
     if [str(scale.dtype) for scale in scales] == ["torch.float32"]:
         yield from _offsets(backend, self, mat2, offs)
-    elif offs is not None and (self.dim(), mat2.dim()) == (2, 3) and backend.could_run_on(self, _BLACKWELL):
-        yield Limit("count", "offsets", offs, 0, self.shape[0])  # scales for blocks go to MSLK, which checks less
+    elif (
+        offs is not None
+        and (self.dim(), mat2.dim()) == (2, 3)
+        and backend.could_run_on(self, _BLACKWELL)
+    ):
+        yield Limit(
+            "count", "offsets", offs, 0, self.shape[0]
+        )  # scales for blocks go to MSLK, which checks less
 
 
 _FALLING = "torch.tensor([32, 16], dtype=torch.int32, device=device)"
@@ -95,7 +111,9 @@ RULES = (
         {"_grouped_mm": _grouped_mm},
         source="cuda/GroupMMCommon.cuh",
         valid=f"For bfloat16 on compute capability 9 or 10: {_VALID}",
-        examples=(Example(f"torch._grouped_mm({_ROWS}.bfloat16(), {_EXPERTS}.bfloat16(), {_FALLING})"),),
+        examples=(
+            Example(f"torch._grouped_mm({_ROWS}.bfloat16(), {_EXPERTS}.bfloat16(), {_FALLING})"),
+        ),
         repair=_REPAIR,
     ),
     Rule(

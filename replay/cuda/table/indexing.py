@@ -34,7 +34,9 @@ def _index_select(self: Tensor, dim: int, index: Tensor, **_: object) -> Limits:
     return _along(self, dim, "index", index, wraps=is_sparse_dim)
 
 
-def _index_put_if_deterministic(backend: Backend, self: Tensor, dim: int, index: Tensor, **_: object) -> Limits:
+def _index_put_if_deterministic(
+    backend: Backend, self: Tensor, dim: int, index: Tensor, **_: object
+) -> Limits:
     return _along(self, dim, "index", index, wraps=backend.is_deterministic())
 
 
@@ -89,7 +91,9 @@ def _each_subscript(table: Tensor, indices: list[Tensor | None]) -> Limits:
             dim += index.dim()
             continue
         if index is not None and dim < table.dim():
-            yield from index_into(table.shape[dim], "index" if is_alone else f"dim{dim}_index", index, wraps=True)
+            yield from index_into(
+                table.shape[dim], "index" if is_alone else f"dim{dim}_index", index, wraps=True
+            )
         dim += 1
 
 
@@ -144,9 +148,13 @@ RULES = (
         valid="0..n-1, and offsets that never fall or pass the last index",
         examples=(
             Example(f"F.embedding_bag(operand.reshape(1, -1), {_TABLE})", "indices"),
-            Example(f"F.embedding_bag({ones('4')}.long(), {ones('2, 8')}, torch.tensor([0, 3, 1], device=device))"),
+            Example(
+                f"F.embedding_bag({ones('4')}.long(), {ones('2, 8')}, torch.tensor([0, 3, 1], device=device))"
+            ),
         ),
-        repair=Repair("Build the offsets as a running sum of the sizes", "offsets = sizes.cumsum(0) - sizes"),
+        repair=Repair(
+            "Build the offsets as a running sum of the sizes", "offsets = sizes.cumsum(0) - sizes"
+        ),
     ),
     Rule(
         "index_select",
@@ -256,7 +264,9 @@ RULES = (
         {"max_unpool2d": _max_unpool},
         source="cuda/MaxUnpooling.cu",
         valid="Inside the output plane",
-        examples=(Example(f"F.max_unpool2d({_CELL}, operand[position].view(1, 1, 1, 1), (1, bound))"),),
+        examples=(
+            Example(f"F.max_unpool2d({_CELL}, operand[position].view(1, 1, 1, 1), (1, bound))"),
+        ),
         compiled="unchecked",
     ),
     Rule(
@@ -264,7 +274,9 @@ RULES = (
         {"max_unpool3d": _max_unpool},
         source="cuda/MaxUnpooling.cu",
         valid="Inside the output volume",
-        examples=(Example(f"F.max_unpool3d({_CELL}, operand[position].view(1, 1, 1, 1), (1, 1, bound))"),),
+        examples=(
+            Example(f"F.max_unpool3d({_CELL}, operand[position].view(1, 1, 1, 1), (1, 1, bound))"),
+        ),
         compiled="unchecked",
     ),
 )

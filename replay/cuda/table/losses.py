@@ -34,17 +34,23 @@ def _multilabel_margin_loss(self: Tensor, target: Tensor, **_: object) -> Limits
 
     if self.numel() and not target.is_floating_point():
         classes = _classes(self, -1)
-        yield Limit("index", "target", target, 0, classes - 1, classes, derive=labels_read, unchecked=True)
+        yield Limit(
+            "index", "target", target, 0, classes - 1, classes, derive=labels_read, unchecked=True
+        )
 
 
-def _ctc_loss(log_probs: Tensor, targets: Tensor, target_lengths: Tensor | list[int], **_: object) -> Limits:
+def _ctc_loss(
+    log_probs: Tensor, targets: Tensor, target_lengths: Tensor | list[int], **_: object
+) -> Limits:
     def without_padding(labels: Tensor) -> Tensor:
         places = labels.new_ones(labels.shape[-1]).cumsum(0)  # from 1
         if isinstance(target_lengths, (list, tuple)):
             lengths = places.new_tensor(target_lengths, device="cpu")
         else:
             lengths = target_lengths
-        lengths = lengths.to(labels.device, non_blocking=not labels.is_cpu)  # a blocking upload would be a sync
+        lengths = lengths.to(
+            labels.device, non_blocking=not labels.is_cpu
+        )  # a blocking upload would be a sync
         used = lengths.sum() if labels.dim() == 1 else lengths[:, None]
         return labels.masked_fill(places > used, 0)
 

@@ -26,14 +26,18 @@ def _multinomial(self: Tensor, num_samples: int, replacement: bool = False, **_:
     # A process may flush subnormal doubles to 0, so the lower end is one only where the weights can be.
     least = math.ulp(0.0) if self.element_size() == 8 else sys.float_info.min
     yield Limit("probability", "row sums", self, least, math.inf, derive=_row_sums)
-    if replacement and num_samples > 1:  # this kernel divides by the sum, and infinity leaves only zeros
+    if (
+        replacement and num_samples > 1
+    ):  # this kernel divides by the sum, and infinity leaves only zeros
         most = _LARGEST_HALF if str(self.dtype) == "torch.float16" else sys.float_info.max
         yield Limit("probability", "row totals", self, 0, most, derive=_row_sums)
 
 
 def _bernoulli(self: Tensor, p: Tensor | None = None, **_: object) -> Limits:
     if self.numel():
-        yield Limit("probability", "p", self if p is None else p, 0, 1)  # beside `p`, `self` gives only the shape
+        yield Limit(
+            "probability", "p", self if p is None else p, 0, 1
+        )  # beside `p`, `self` gives only the shape
 
 
 def _poisson(self: Tensor, **_: object) -> Limits:
@@ -51,7 +55,8 @@ RULES = (
             Example("torch.multinomial(operand, 1)", "probabilities"),
             Example("torch.multinomial(torch.zeros(4, device=device), 1)", "row sums"),
             Example(
-                "torch.multinomial(torch.full((4,), 6e4, device=device).half(), 2, replacement=True)", "row totals"
+                "torch.multinomial(torch.full((4,), 6e4, device=device).half(), 2, replacement=True)",
+                "row totals",
             ),
         ),
         needs_recording=True,
@@ -59,7 +64,9 @@ RULES = (
     Rule(
         "bernoulli",
         # The other overloads take a number, as dropout's does, and the host checks that.
-        {"bernoulli.default bernoulli.out bernoulli.Tensor bernoulli.Tensor_out bernoulli_.Tensor": _bernoulli},
+        {
+            "bernoulli.default bernoulli.out bernoulli.Tensor bernoulli.Tensor_out bernoulli_.Tensor": _bernoulli
+        },
         source="cuda/DistributionTemplates.h",
         valid="0..1, and not NaN",
         examples=(Example("torch.bernoulli(operand)"),),

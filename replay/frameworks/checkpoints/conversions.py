@@ -29,7 +29,9 @@ class Conversion:
     model: Any
     converter: Any
     first_target: str
-    sources: list[tuple[str, str]] = field(default_factory=list)  # a stored name, and the pattern that it matched
+    sources: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # a stored name, and the pattern that it matched
 
     def run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """The results by their names in the model. Given meta tensors, it reads nothing."""
@@ -37,7 +39,9 @@ class Conversion:
         for name, pattern in self.sources:
             converter.add_tensor(self.first_target, name, pattern, functools.partial(read, name))
         results = converter.convert(self.first_target, model=self.model, config=self.model.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+        return {
+            name: value[0] if isinstance(value, list) else value for name, value in results.items()
+        }
 
 
 @dataclass
@@ -60,20 +64,28 @@ def plan_loading(model: Module, wanted: Collection[str], stored: Iterable[str]) 
 
 def _plan(model: Any, wanted: Mapping[str, bool], stored: Iterable[str]) -> Plan:
     loading = importlib.import_module(_LOADING)
-    rules = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    rules = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(
+        model
+    )
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    converter_of = {
+        pattern: converter for converter in converters for pattern in converter.source_patterns
+    }
     renamed: dict[str, str] = {}
     conversions: dict[str, Conversion] = {}
     for name in sorted(stored, key=loading.dot_natural_key):  # experts are stacked in this order
-        target, pattern = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, wanted)
+        target, pattern = loading.rename_source_key(
+            name, renamings, converters, model.base_model_prefix, wanted
+        )
         if target not in wanted and name in wanted:
             renamed[name] = name
         elif target in wanted and pattern is None:
             renamed[target] = name
         elif target in wanted:
-            conversion = conversions.setdefault(target, Conversion(model, converter_of[pattern], target))
+            conversion = conversions.setdefault(
+                target, Conversion(model, converter_of[pattern], target)
+            )
             conversion.sources.append((name, pattern))
     return Plan(renamed, list(conversions.values()))
 

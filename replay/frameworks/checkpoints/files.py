@@ -16,7 +16,9 @@ TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|sampler|scaler|rng_state|random_states|training_args|dl_state_dict)(_\d+)?(_rank\d+)?(\.|$)"
 )
 # Of copies that the sampled weights cannot tell apart, these are the least likely to be the model itself.
-SECOND_COPY = re.compile(r"(?<![a-z])(ema|swa|best|ref|reference|target|teacher|old|optim[a-z]*)(?![a-z])", re.I)
+SECOND_COPY = re.compile(
+    r"(?<![a-z])(ema|swa|best|ref|reference|target|teacher|old|optim[a-z]*)(?![a-z])", re.I
+)
 
 ADAPTER_FILE = re.compile(r"adapter_model\.")
 _ADAPTER_CONFIG = "adapter_config.json"

@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 def scale_name(name: str, stored: Container[str]) -> str | None:
     """The name of a weight's scales, as transformers, compressed-tensors or ComfyUI write it. None without any."""
     module, dot, last = name.rpartition(".")
-    candidates = (f"{name}_scale_inv", f"{name}_scale", f"{module}{dot}scale_{last}", f"{module}{dot}scale")
+    candidates = (
+        f"{name}_scale_inv",
+        f"{name}_scale",
+        f"{module}{dot}scale_{last}",
+        f"{module}{dot}scale",
+    )
     return next((candidate for candidate in candidates if candidate in stored), None)
 
 

@@ -9,7 +9,14 @@ from ..transformers_models import ADAPTER_PACKAGE
 
 # Parts of a name that a wrapper adds: DDP, torch.compile, FSDP, activation checkpointing and Lightning, then PEFT.
 _WRAPPING = frozenset(
-    ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module")
+    (
+        "module",
+        "_orig_mod",
+        "_fsdp_wrapped_module",
+        "_checkpoint_wrapped_module",
+        "_forward_module",
+        "_original_module",
+    )
 ) | frozenset(("base_layer", "original_module", "token_adapter"))
 _BY_ADAPTER = (":ModuleDict", ":ParameterDict", ":BufferDict")
 
@@ -30,7 +37,9 @@ def adapter_tensor(name: str, classes: Mapping[str, str]) -> AdapterTensor | Non
     parts = name.split(".")
     for at in range(1, len(parts)):
         owner, holder = ".".join(parts[: at - 1]), ".".join(parts[:at])
-        if classes.get(owner, "").startswith(ADAPTER_PACKAGE) and classes.get(holder, "").endswith(_BY_ADAPTER):
+        if classes.get(owner, "").startswith(ADAPTER_PACKAGE) and classes.get(holder, "").endswith(
+            _BY_ADAPTER
+        ):
             return AdapterTensor(parts[at], _saved_as(parts, at, classes))
     return None
 

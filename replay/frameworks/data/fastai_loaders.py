@@ -15,7 +15,15 @@ from .selections import whole_numbers
 
 _MODULE = "fastai.data.load"
 # Unless these are the library's own, a batch may hold any rows in any order.
-_STEPS = ("sample", "create_batches", "do_item", "create_item", "chunkify", "do_batch", "create_batch")
+_STEPS = (
+    "sample",
+    "create_batches",
+    "do_item",
+    "create_item",
+    "chunkify",
+    "do_batch",
+    "create_batch",
+)
 _PLAIN_LOADERS = ((_MODULE, "DataLoader"), ("fastai.tabular.core", "TabDataLoader"))
 
 
@@ -53,7 +61,9 @@ class DrawnRows:
 
 
 def _workers_are_forked() -> bool:
-    chosen = multiprocessing.get_start_method(allow_none=True)  # asking without `allow_none` would fix the choice
+    chosen = multiprocessing.get_start_method(
+        allow_none=True
+    )  # asking without `allow_none` would fix the choice
     return (chosen or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 

@@ -21,13 +21,18 @@ def row_numbers(frame: Any) -> Any | None:
     return index if index.name is None and index.dtype.kind in "iu" else None
 
 
-def frame_places(frame: Any, keys: list[int], by_label: bool, columns: list[str | int]) -> list[Place]:
+def frame_places(
+    frame: Any, keys: list[int], by_label: bool, columns: list[str | int]
+) -> list[Place]:
     """Return the place of each row that ``keys`` choose. The dataset's code reads ``columns``, by name or position."""
     positions = frame.index.get_indexer(keys).tolist() if by_label else keys
     if by_label and -1 in positions:
         return [Place(trail_ends="custom")] * len(keys)
     labels = frame.index.take(positions).tolist()
-    named = [[name_of(cell, field) for cell in cells] for field, cells in _naming_cells(frame, positions, columns)]
+    named = [
+        [name_of(cell, field) for cell in cells]
+        for field, cells in _naming_cells(frame, positions, columns)
+    ]
     are_numbers = row_numbers(frame) is not None
 
     places = []
@@ -40,7 +45,9 @@ def frame_places(frame: Any, keys: list[int], by_label: bool, columns: list[str 
     return places
 
 
-def _naming_cells(frame: Any, positions: list[int], read: list[str | int]) -> list[tuple[str, list[Any]]]:
+def _naming_cells(
+    frame: Any, positions: list[int], read: list[str | int]
+) -> list[tuple[str, list[Any]]]:
     if frame.ndim == 1:
         return [(str(frame.name), frame.array.take(positions).tolist())]
     fields = frame.columns.tolist()

@@ -22,12 +22,49 @@ from .peek import attributes, method, syntax_of
 
 _REGROUPING = frozenset(
     {
-        *("sort", "sorted", "argsort", "sort_by", "sort_values", "sort_indices", "lexsort", "groupby", "group_by"),
-        *("shuffle", "permutation", "randperm", "sample", "choices", "reverse", "reversed", "flip", "roll", "take"),
-        *("chain", "from_iterable", "concatenate", "cat", "hstack", "reshape", "array_split", "batched", "from_arrays"),
+        *(
+            "sort",
+            "sorted",
+            "argsort",
+            "sort_by",
+            "sort_values",
+            "sort_indices",
+            "lexsort",
+            "groupby",
+            "group_by",
+        ),
+        *(
+            "shuffle",
+            "permutation",
+            "randperm",
+            "sample",
+            "choices",
+            "reverse",
+            "reversed",
+            "flip",
+            "roll",
+            "take",
+        ),
+        *(
+            "chain",
+            "from_iterable",
+            "concatenate",
+            "cat",
+            "hstack",
+            "reshape",
+            "array_split",
+            "batched",
+            "from_arrays",
+        ),
     }
 )
-_ROW_BY_ROW_LIBRARIES = ("datasets.arrow_dataset", "datasets.table", "transformers.", "tokenizers.", "tiktoken.")
+_ROW_BY_ROW_LIBRARIES = (
+    "datasets.arrow_dataset",
+    "datasets.table",
+    "transformers.",
+    "tokenizers.",
+    "tiktoken.",
+)
 _HELPER_DEPTH = 2
 _PROBED_ROWS = 32
 
@@ -40,7 +77,11 @@ def why_rows_are_lost(before: Any, after: Any, arguments: Mapping[str, Any]) -> 
     doubt: TrailEnd | None = None
     if _may_be_stale(after, arguments):
         doubt = "cached"
-    elif arguments.get("batched") and arguments.get("batch_size") != 1 and _may_regroup(function, _HELPER_DEPTH):
+    elif (
+        arguments.get("batched")
+        and arguments.get("batch_size") != 1
+        and _may_regroup(function, _HELPER_DEPTH)
+    ):
         doubt = "regrouped"
     return None if doubt is None or _a_column_stayed(before, after) else doubt
 
@@ -63,8 +104,12 @@ def _a_column_stayed(before: Any, after: Any) -> bool:
     for title in set(old.column_names) & set(new.column_names):
         if "binary" in str(old.schema.field(title).type):
             continue
-        was = [old[title][row if indices is None else indices[row].as_py()].as_py() for row in probed]
-        if len(set(map(repr, was))) * 2 > len(was) and was == [new[title][row].as_py() for row in probed]:
+        was = [
+            old[title][row if indices is None else indices[row].as_py()].as_py() for row in probed
+        ]
+        if len(set(map(repr, was))) * 2 > len(was) and was == [
+            new[title][row].as_py() for row in probed
+        ]:
             return True
     return False
 
@@ -85,7 +130,9 @@ def _may_regroup(function: Any, depth: int) -> bool:
     trees = syntax_of(function)
     if not trees or any(_regroups(node) for tree in trees for node in ast.walk(tree)):
         return True
-    return depth > 0 and any(_may_regroup(helper, depth - 1) for helper in _helpers(function, trees))
+    return depth > 0 and any(
+        _may_regroup(helper, depth - 1) for helper in _helpers(function, trees)
+    )
 
 
 def _regroups(node: ast.AST) -> bool:

@@ -34,7 +34,9 @@ class Method(NamedTuple):
     module: str
     owner: str | None  # a class of the module
     name: str
-    returned: Callable[[Arguments, Any], None]  # called with the arguments, by name, and the Dataset that came back
+    returned: Callable[
+        [Arguments, Any], None
+    ]  # called with the arguments, by name, and the Dataset that came back
 
 
 def _same_table_rows(arguments: Arguments, result: Any) -> None:
@@ -130,7 +132,13 @@ def _loaded_split(builder: Any, split: str, rows: int) -> Loaded:
     paths = [os.fspath(path) for path in (builder.config.data_files or {}).get(split, [])]
     # An address is left out, since it may hold a token.
     are_local = bool(paths) and all(map(os.path.isabs, paths))
-    if not are_local or builder.info.builder_name not in ("json", "csv", "text", "parquet", "arrow"):
+    if not are_local or builder.info.builder_name not in (
+        "json",
+        "csv",
+        "text",
+        "parquet",
+        "arrow",
+    ):
         return Loaded(source, os.path.abspath(builder.cache_dir))
     folders = {os.path.dirname(path) for path in paths}
     data_path = None
@@ -145,7 +153,10 @@ def _loaded_split(builder: Any, split: str, rows: int) -> Loaded:
 
 def _selects_rows(config: Any) -> bool:
     """Whether the loader's options make its rows other than the file's."""
-    if any(getattr(config, option, None) is not None for option in ("filters", "skiprows", "comment", "field")):
+    if any(
+        getattr(config, option, None) is not None
+        for option in ("filters", "skiprows", "comment", "field")
+    ):
         return True
     drops_bad_rows = getattr(config, "on_bad_lines", "error") != "error"
     return drops_bad_rows or getattr(config, "sample_by", "line") != "line"
@@ -154,7 +165,9 @@ def _selects_rows(config: Any) -> bool:
 def _layout(builder: Any) -> Layout | None:
     config = builder.config
     if builder.info.builder_name == "csv":
-        has_header = config.header == 0 or (config.header == "infer" and not (config.names or config.column_names))
+        has_header = config.header == 0 or (
+            config.header == "infer" and not (config.names or config.column_names)
+        )
         return "header-and-lines" if has_header and config.skip_blank_lines else None
     layouts: dict[str, Layout] = {"json": "json-lines", "text": "every-line", "parquet": "parquet"}
     return layouts.get(builder.info.builder_name)
@@ -170,7 +183,9 @@ METHODS = [
     *_of_dataset(_made_in_memory, "from_dict", "from_polars"),
     *_of_dataset(_made_from_frame, "from_pandas"),
     *_of_dataset(_read_from_disk, "load_from_disk"),
-    *_of_dataset(_same_table_rows, "_new_dataset_with_indices", "flatten", "remove_columns", "select_columns"),
+    *_of_dataset(
+        _same_table_rows, "_new_dataset_with_indices", "flatten", "remove_columns", "select_columns"
+    ),
     *_of_dataset(_same_table_rows, "rename_column", "rename_columns"),
     *_of_dataset(_column_cast, "cast_column"),
     *_of_dataset(_sliced, "_select_contiguous"),

@@ -37,7 +37,15 @@ class Loaded:
         number = row if self.numbers is None else int(self.numbers[row])
         for file in self.files:
             if row < file.rows:
-                return Place(number, self.source, None, file.path, row, file.line_of(row), self.data_path or file.path)
+                return Place(
+                    number,
+                    self.source,
+                    None,
+                    file.path,
+                    row,
+                    file.line_of(row),
+                    self.data_path or file.path,
+                )
             row -= file.rows
         return Place(number, self.source, data_path=self.data_path)
 
@@ -103,11 +111,17 @@ def _naming_columns(table: Any) -> list[tuple[str, Any]]:
     types = sys.modules["pyarrow"].types
     columns = []
     for title, column in zip(table.column_names, table.columns):
-        if types.is_struct(column.type):  # an Image or an Audio: keep its path, and let go of its bytes
+        if types.is_struct(
+            column.type
+        ):  # an Image or an Audio: keep its path, and let go of its bytes
             inner = [part.name for part in column.type]
             if sorted(inner) == ["bytes", "path"]:
                 columns.append((title, column.flatten()[inner.index("path")]))
-        elif naming_fields([title]) and not types.is_nested(column.type) and "binary" not in str(column.type):
+        elif (
+            naming_fields([title])
+            and not types.is_nested(column.type)
+            and "binary" not in str(column.type)
+        ):
             columns.append((title, column))
     return columns
 

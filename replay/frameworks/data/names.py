@@ -19,27 +19,41 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 # Not every "_id": a user_id or a category_id is shared by many samples.
-_ID_FIELD = re.compile(r"_?((sample|example|image|img|doc|document|file|utt|utterance)_?)?(id|uid|uuid|guid)s?")
-_FILE_FIELD = re.compile(r"(\w+_)?(file|file_?name|file_?path|fname|path)s?|image|img|audio|video|mask")
-_TARGET_WORD = re.compile(r"(?<![a-z])(mask|label|lbl|target|ann|anno|annotation|seg|segmentation|gt)s?(?![a-z])")
+_ID_FIELD = re.compile(
+    r"_?((sample|example|image|img|doc|document|file|utt|utterance)_?)?(id|uid|uuid|guid)s?"
+)
+_FILE_FIELD = re.compile(
+    r"(\w+_)?(file|file_?name|file_?path|fname|path)s?|image|img|audio|video|mask"
+)
+_TARGET_WORD = re.compile(
+    r"(?<![a-z])(mask|label|lbl|target|ann|anno|annotation|seg|segmentation|gt)s?(?![a-z])"
+)
 
 
 class Name(NamedTuple):
     text: str
     is_file: bool
-    is_target: bool = False  # a mask or a label file: an index that asserts is in there, not in the image
+    is_target: bool = (
+        False  # a mask or a label file: an index that asserts is in there, not in the image
+    )
 
 
 def naming_fields(fields: Iterable[object]) -> list[str]:
     """Return the columns or keys that, by their names, may hold a sample's file or id."""
     texts = [field for field in fields if type(field) is str]
-    return [field for field in texts if _ID_FIELD.fullmatch(field.lower()) or _FILE_FIELD.fullmatch(field.lower())]
+    return [
+        field
+        for field in texts
+        if _ID_FIELD.fullmatch(field.lower()) or _FILE_FIELD.fullmatch(field.lower())
+    ]
 
 
 def name_of(value: Any, field: str) -> Name | None:
     """Return the name in ``value``, which is one sample's entry in the list, column or key ``field``."""
     if type(value) is dict:
-        return best_name(name_of(value[key], key) for key in naming_fields(list(value)[:_MOST_FIELDS]))
+        return best_name(
+            name_of(value[key], key) for key in naming_fields(list(value)[:_MOST_FIELDS])
+        )
     if type(value) in (tuple, list):
         if len(value) > _MOST_PARTS:  # the sample's own numbers or words
             return None

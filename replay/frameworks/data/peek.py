@@ -48,7 +48,9 @@ def _properties(cls: type) -> frozenset[str]:
     return frozenset(name for name, member in members if inspect.isdatadescriptor(member))
 
 
-def method(cls: type, name: str, after: type | None = None) -> tuple[type, types.FunctionType] | None:
+def method(
+    cls: type, name: str, after: type | None = None
+) -> tuple[type, types.FunctionType] | None:
     """Return a method that is written in Python, and the class that defines it. With ``after``, as super() would."""
     bases = cls.__mro__ if after is None else cls.__mro__[cls.__mro__.index(after) + 1 :]
     for base in bases:
@@ -69,7 +71,9 @@ def syntax_of(function: types.FunctionType) -> list[FunctionNode]:
 def _functions_in(source: str) -> dict[tuple[str, int], list[FunctionNode]]:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # such as for an odd escape, which the job has been told of already
+            warnings.simplefilter(
+                "ignore"
+            )  # such as for an odd escape, which the job has been told of already
             tree = ast.parse(source)
     except (SyntaxError, ValueError):  # the file has changed, or is a notebook cell with magics
         return {}

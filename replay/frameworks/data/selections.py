@@ -26,7 +26,8 @@ def whole_numbers(sequence: Any, positions: list[int]) -> list[int] | None:
     if all(type(entry) is int for entry in entries):
         return entries
     entries = [
-        entry.tolist() if is_a(entry, "numpy", "integer") or _is_host_tensor(entry) else entry for entry in entries
+        entry.tolist() if is_a(entry, "numpy", "integer") or _is_host_tensor(entry) else entry
+        for entry in entries
     ]
     return entries if all(type(entry) is int for entry in entries) else None
 
@@ -46,7 +47,9 @@ def _concatenation(dataset: Any, rows: list[int]) -> list[Pick]:
     held = attributes(dataset)
     starts = [0, *held["cumulative_sizes"]]
     parts = [bisect.bisect_right(starts, row) - 1 for row in rows]
-    return [Pick(held["datasets"][part], row - starts[part], part) for part, row in zip(parts, rows)]
+    return [
+        Pick(held["datasets"][part], row - starts[part], part) for part, row in zip(parts, rows)
+    ]
 
 
 def _column(dataset: Any, rows: list[int]) -> list[Pick]:
@@ -73,7 +76,10 @@ def _unknown(dataset: Any, rows: list[int]) -> None:
 def _mixes_rows(transform: object, layers: int = 4) -> bool:
     """Whether Ultralytics' mosaic, or its like, may put other images and their labels into a sample."""
     held = attributes(transform)
-    if is_a(transform, "ultralytics.data.augment", "BaseMixTransform") and held.get("p") not in (0, None):
+    if is_a(transform, "ultralytics.data.augment", "BaseMixTransform") and held.get("p") not in (
+        0,
+        None,
+    ):
         return True
     inner = held.get("transforms")
     parts = inner if type(inner) is list else [inner]
@@ -95,4 +101,11 @@ def selector_for(dataset: Any) -> Selector | None:
     if is_a(dataset, "ultralytics.data.base", "BaseDataset") and _mixes_rows(dataset):
         return _unknown
     owner, _ = method(type(dataset), "__getitem__") or (None, None)
-    return next((select for known, select in _SELECTIONS.items() if owner and owner is library_class(*known)), None)
+    return next(
+        (
+            select
+            for known, select in _SELECTIONS.items()
+            if owner and owner is library_class(*known)
+        ),
+        None,
+    )

@@ -19,7 +19,9 @@ Layout = Literal["json-lines", "header-and-lines", "every-line", "parquet"]
 class DataFile(NamedTuple):
     path: str
     rows: int
-    skipped: list[int] | None = None  # for each line that is no row, the rows before it. None: lines are unknown
+    skipped: list[int] | None = (
+        None  # for each line that is no row, the rows before it. None: lines are unknown
+    )
 
     def line_of(self, row: int) -> int | None:
         if self.skipped is None:
@@ -42,7 +44,9 @@ def _measure(paths: list[str], layout: Layout | None) -> list[DataFile]:
     if layout == "parquet":
         parquet = sys.modules["pyarrow.parquet"]
         return [DataFile(path, parquet.read_metadata(path).num_rows) for path in paths]
-    are_plain = all(path.lower().endswith(_PLAIN_SUFFIXES) and os.path.isfile(path) for path in paths)
+    are_plain = all(
+        path.lower().endswith(_PLAIN_SUFFIXES) and os.path.isfile(path) for path in paths
+    )
     if not are_plain or sum(map(os.path.getsize, paths)) > _MOST_BYTES:
         return []
     files = [_count_lines(path, layout) for path in paths]

@@ -36,7 +36,14 @@ from .tracer import Tracer
 _STALLED_SECONDS = 5.0
 _SECONDS_FOR_A_FETCH = 30.0
 _SECONDS_WITHOUT_COMMAND = 60.0
-_SIGNALS_WITH_HANDLERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_SIGNALS_WITH_HANDLERS = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+)
 _REPORT_IT = "report it as a bug in replay, with the traceback in the job's output"
 
 
@@ -46,13 +53,17 @@ class _SparePackages:
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name not in ("numpy", "safetensors"):
             return None
-        return importlib.machinery.PathFinder.find_spec(name, os.environ.get(PREFLIGHT_VARIABLE, "").split(os.pathsep))
+        return importlib.machinery.PathFinder.find_spec(
+            name, os.environ.get(PREFLIGHT_VARIABLE, "").split(os.pathsep)
+        )
 
 
 class Cancellation:
     """How far this process has got, and its way from running to checked."""
 
-    def __init__(self, session: Session, files: FileWatch, loaders: Loaders, tracer: Tracer) -> None:
+    def __init__(
+        self, session: Session, files: FileWatch, loaders: Loaders, tracer: Tracer
+    ) -> None:
         self.updates = 0  # backward passes
         self.global_step: int | None = None  # of the latest model call
         self.means_to_train = False
@@ -88,7 +99,10 @@ class Cancellation:
             os.mkdir(folder, 0o700)
             self._findings = RankFindings(rank, world_size, folder=folder)
             self._findings.save()
-        self._findings.rank, self._findings.world_size = rank, world_size  # it may have joined its group since
+        self._findings.rank, self._findings.world_size = (
+            rank,
+            world_size,
+        )  # it may have joined its group since
         return self._findings
 
     def _save(self) -> None:
@@ -126,12 +140,16 @@ class Cancellation:
         if self._watches_peers or context.rank_and_size()[1] == 1:
             return
         self._watches_peers = True
-        threading.Thread(target=self._take_over_a_stall, name="replay-preflight", daemon=True).start()
+        threading.Thread(
+            target=self._take_over_a_stall, name="replay-preflight", daemon=True
+        ).start()
 
     def _take_over_a_stall(self) -> None:
         while True:
             time.sleep(0.5)
-            is_stalled = time.monotonic() - self._moved > _STALLED_SECONDS and self.fetching_thread is None
+            is_stalled = (
+                time.monotonic() - self._moved > _STALLED_SECONDS and self.fetching_thread is None
+            )
             if is_stalled and not self.is_checking and any(self._scratch.values(CANCELLED)):
                 self.cancel(is_mid_step=True)
 
@@ -155,7 +173,9 @@ class Cancellation:
         self._shut_files.enter_context(open_files_shut(self._scratch.run_dir))
         self.is_substituting = True
 
-    def cancel(self, is_mid_step: bool, at_backward: bool = False, why: Unchecked | None = None) -> NoReturn:
+    def cancel(
+        self, is_mid_step: bool, at_backward: bool = False, why: Unchecked | None = None
+    ) -> NoReturn:
         step = self.tracer.current
         if step and (is_mid_step or at_backward) and not self.is_checking:
             self.on_cut()
@@ -196,7 +216,9 @@ class Cancellation:
         self.findings().state = "checking"
         self.findings().save()
         _flush_output()
-        patience = time.monotonic() + _SECONDS_FOR_A_FETCH  # a thread that prefetches stops at its next
+        patience = (
+            time.monotonic() + _SECONDS_FOR_A_FETCH
+        )  # a thread that prefetches stops at its next
         while self.fetching_thread not in (None, self._checker) and time.monotonic() < patience:
             time.sleep(0.05)
         if threading.current_thread() is threading.main_thread():
@@ -220,7 +242,9 @@ class Cancellation:
         findings.state = "cancelled"
         findings.save()
         seen, since = None, time.monotonic()
-        while (latest := self._scratch.marked_at(WATCHING)) and time.monotonic() - since < _SECONDS_WITHOUT_COMMAND:
+        while (
+            latest := self._scratch.marked_at(WATCHING)
+        ) and time.monotonic() - since < _SECONDS_WITHOUT_COMMAND:
             if latest != seen:
                 seen, since = latest, time.monotonic()
             time.sleep(0.2)
@@ -232,7 +256,9 @@ class Cancellation:
         """A process that has not trained may be one stage of the launch, which then goes on."""
         if self.is_substituting:
             self.cancel(is_mid_step=True)
-        for use in self.loaders.used():  # a trainer goes by the length, and does not fetch past the end
+        for (
+            use
+        ) in self.loaders.used():  # a trainer goes by the length, and does not fetch past the end
             use.is_exhausted |= use.fetched == length_of(use.loader)
         if self.updates and not any(use.trains and use.ran_whole for use in self.loaders.used()):
             what = "the job ended by itself within its first steps"
@@ -243,7 +269,9 @@ class Cancellation:
             whole = [use for use in self.loaders.used() if use.ran_whole]
             for use in whole:
                 self._findings.loaders.append(count_of(use, self._findings))
-            self._findings.ops = sorted({op.op for use in whole for step in use.steps for op in step.seen_in_models})
+            self._findings.ops = sorted(
+                {op.op for use in whole for step in use.steps for op in step.seen_in_models}
+            )
             self._findings.state = "exited"
             self._findings.has_no_loader = not self.loaders.uses
             self._findings.data_files = self.files.likeliest_data()

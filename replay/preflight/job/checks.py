@@ -78,7 +78,9 @@ class Checks:
             if use.ran_whole and not use.trains:
                 self._findings.loaders.append(count_of(use, self._findings))
                 self._checked.append(use.loader)
-            elif use.trains or _has_faulted(use) or (use.iterator() is not None and not job.updates):
+            elif (
+                use.trains or _has_faulted(use) or (use.iterator() is not None and not job.updates)
+            ):
                 yield from self._check_used(loop)
             else:
                 abandoned.append(loop)
@@ -90,9 +92,13 @@ class Checks:
     def _note_what_was_not_seen(self, uses: list[LoaderUse]) -> None:
         job, findings = self._job, self._findings
         if len(uses) > _MOST_LOADERS:
-            findings.note(Unchecked(f"the job went through more than {_MOST_LOADERS} loaders", _GIVE_IT))
+            findings.note(
+                Unchecked(f"the job went through more than {_MOST_LOADERS} loaders", _GIVE_IT)
+            )
         if job.tracer.is_full:
-            findings.note(Unchecked("the job's first steps ran too many ops outside the model", _GIVE_IT))
+            findings.note(
+                Unchecked("the job's first steps ran too many ops outside the model", _GIVE_IT)
+            )
         if job.is_fed_by_a_peer or any(use.trains for use in uses):
             return
         if job.updates or not (job.loaders.uses or job.loaders.made):
@@ -111,16 +117,22 @@ class Checks:
         if use.start.schedule.left is not None and not use.was_preloaded:
             planned = use.start.position + use.start.schedule.left * use.dispatch.batches_a_step
             count.total = min(count.total or planned, planned)
-        course = Course(count, loop.moment_of, loop.programs, is_limited=count.total != length_of(use.loader))
+        course = Course(
+            count, loop.moment_of, loop.programs, is_limited=count.total != length_of(use.loader)
+        )
         check = LoaderCheck(loop, course, self._inspector)
         self._findings.loaders.append(count)
         self._checked.append(use.loader)
         iterator = use.iterator()
-        can_go_on = use.passes == 1 and use.last_dropped < use.start.position and not use.was_preloaded
+        can_go_on = (
+            use.passes == 1 and use.last_dropped < use.start.position and not use.was_preloaded
+        )
         with self._errors_noted(count):
             if can_go_on and (iterator is not None or use.is_exhausted):
                 check.judge_fetched()
-                reader = Reader(None if use.is_exhausted else iterator, self._trails, use.fetched, use.samples)
+                reader = Reader(
+                    None if use.is_exhausted else iterator, self._trails, use.fetched, use.samples
+                )
             else:
                 reader = Reader.from_the_start(use.loader, self._trails)
             unlike = check.read(reader, self._max_batches)
@@ -131,7 +143,9 @@ class Checks:
             self._note_limits(use.loader, count, reader)
         self._tell_peers(wants_a_step=False)
 
-    def _substitutes(self, loop: Loop, check: LoaderCheck, unlike: Iterator[Batch]) -> Iterator[Batch]:
+    def _substitutes(
+        self, loop: Loop, check: LoaderCheck, unlike: Iterator[Batch]
+    ) -> Iterator[Batch]:
         """The batches that the loop is to be seen with. If one rank runs a step, all must."""
         batch = next(unlike, None)
         if self._findings.world_size > 1:
@@ -155,7 +169,9 @@ class Checks:
     def _any_rank_wants_a_step(self) -> bool:
         while True:
             ranks = read_findings(self._job.files.scratch)
-            answers = {rank.rank: rank.wants_a_step for rank in ranks if rank.wants_a_step is not None}
+            answers = {
+                rank.rank: rank.wants_a_step for rank in ranks if rank.wants_a_step is not None
+            }
             if not any(rank.is_at_work and rank.rank not in answers for rank in ranks):
                 return any(answers.values()) and len(answers) == self._findings.world_size
             time.sleep(0.1)
@@ -171,7 +187,9 @@ class Checks:
     def _note_limits(self, loader: Any, count: LoaderCount, reader: Reader) -> None:
         if getattr(getattr(loader, "batch_sampler", None), "drop_last", False):
             what = f"{count.name} drops its last, short batch, whose samples a later epoch may read"
-            self._findings.note(Unchecked(what, "run the preflight once with drop_last=False", blocks_clean=False))
+            self._findings.note(
+                Unchecked(what, "run the preflight once with drop_last=False", blocks_clean=False)
+            )
         self._inspector.note_draws(count, loader, reader)
 
     # Loaders that the job has not got to
@@ -183,28 +201,49 @@ class Checks:
         try:
             evaluations = evaluations_of(trainer)
         except Exception as error:  # it runs the job's own code
-            self._findings.note(Unchecked(f"the trainer's evaluation loader cannot be made: {headline(error)}", FIX_IT))
+            self._findings.note(
+                Unchecked(
+                    f"the trainer's evaluation loader cannot be made: {headline(error)}", FIX_IT
+                )
+            )
             return
-        seen = [loop for loop in loops if not loop.use.trains and loop.use.start and loop.use.start.trainer]
+        seen = [
+            loop
+            for loop in loops
+            if not loop.use.trains and loop.use.start and loop.use.start.trainer
+        ]
         before = 0
         for number, evaluation in enumerate(evaluations):
             own = next((loop for loop in seen if loop.use.loader is evaluation.loader), None)
             has_run = evaluation.is_made_anew and number < sum(loop.use.ran_whole for loop in seen)
             is_checked = any(loader is evaluation.loader for loader in self._checked)
             self._checked += [evaluation.loader, *evaluation.originals]
-            if not (has_run or is_checked or (evaluation.is_whole_on_each_rank and self._findings.rank)):
+            if not (
+                has_run or is_checked or (evaluation.is_whole_on_each_rank and self._findings.rank)
+            ):
                 before += self._check_evaluation(evaluation, main, own, before)
 
-    def _check_evaluation(self, evaluation: Evaluation, main: Loop, own: Loop | None, before: int) -> int:
+    def _check_evaluation(
+        self, evaluation: Evaluation, main: Loop, own: Loop | None, before: int
+    ) -> int:
         """Returns how many batches it has. ``before`` batches of other evaluation loaders come first."""
         loop = own if own and own.programs else main
-        programs = loop.programs if loop is own else [program.for_evaluation() for program in main.programs]
-        count = LoaderCount(unique_name(evaluation.name, self._findings), "eval", total=length_of(evaluation.loader))
+        programs = (
+            loop.programs
+            if loop is own
+            else [program.for_evaluation() for program in main.programs]
+        )
+        count = LoaderCount(
+            unique_name(evaluation.name, self._findings), "eval", total=length_of(evaluation.loader)
+        )
         count.ran = own.use.ran if own else 0
         if evaluation.limit is not None:
             count.total = min(count.total or evaluation.limit, evaluation.limit)
         course = Course(
-            count, self._evaluation_moments(main, before), programs, is_limited=evaluation.limit is not None
+            count,
+            self._evaluation_moments(main, before),
+            programs,
+            is_limited=evaluation.limit is not None,
         )
         if evaluation.is_planned and (loop is own or evaluation.is_like_training):
             self._findings.loaders.append(count)
@@ -221,18 +260,24 @@ class Checks:
         start = main.use.start
         assert start is not None and start.trainer is not None
         schedule = start.schedule
-        epoch = math.ceil((self._findings.loaders[0].batches - start.position) / main.use.dispatch.batches_a_step)
+        epoch = math.ceil(
+            (self._findings.loaders[0].batches - start.position) / main.use.dispatch.batches_a_step
+        )
         batches = schedule.first_evaluation or epoch * schedule.epochs_before_evaluation
         batches = min(batches, schedule.left or batches)
         done = start.moment.global_step
         if done is not None:
             done += math.ceil(batches / schedule.accumulation) - start.trainer.kind.counts_from
-        return lambda position: Moment(start.moment.step + batches + before + position, done, "eval")
+        return lambda position: Moment(
+            start.moment.step + batches + before + position, done, "eval"
+        )
 
     def _check_others(self, main: Loop, abandoned: list[Loop]) -> None:
         """Nothing shows what the job does with their batches, or whether it reads them at all."""
         self._job.loaders.forget_unused()
-        others = {id(loop.use.loader): (loop.use.loader, loop.use.source, loop) for loop in abandoned}
+        others = {
+            id(loop.use.loader): (loop.use.loader, loop.use.source, loop) for loop in abandoned
+        }
         for loader, made in list(self._job.loaders.made.items()):
             if made.dispatch.is_reader:
                 others.setdefault(id(loader), (loader, made.source, main))
@@ -240,7 +285,9 @@ class Checks:
             if not any(loader is checked for checked in self._checked):
                 name = unique_name(f"the unread loader{at_line(source)}", self._findings)
                 programs: list[Program] = loop.programs or main.programs
-                course = Course(LoaderCount(name, total=length_of(loader)), main.moment_of, programs)
+                course = Course(
+                    LoaderCount(name, total=length_of(loader)), main.moment_of, programs
+                )
                 self._check_as_if(loader, course, loop if loop.programs else main, _GIVE_IT)
 
     def _check_as_if(self, loader: Any, course: Course, loop: Loop, remedy: str) -> None:

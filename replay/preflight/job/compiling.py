@@ -23,7 +23,9 @@ _FLEX = "torch.nn.attention.flex_attention"
 
 class Compiling:
     def __init__(
-        self, is_the_jobs: Callable[[], bool], unwatched: Callable[[], contextlib.AbstractContextManager[Any]]
+        self,
+        is_the_jobs: Callable[[], bool],
+        unwatched: Callable[[], contextlib.AbstractContextManager[Any]],
     ):
         """``is_the_jobs`` is false during our own replays. Inside ``unwatched()`` no mode of ours is active."""
         self._is_the_jobs = is_the_jobs
@@ -43,11 +45,16 @@ class Compiling:
         def compile(model: Any = None, **options: Any) -> Any:
             if model is None or self._in_flex:
                 return original(model, **options)
-            if not options.get("disable") and getattr(model, "__name__", "") != "_flex_attention_hop_wrapper":
+            if (
+                not options.get("disable")
+                and getattr(model, "__name__", "") != "_flex_attention_hop_wrapper"
+            ):
                 self._backend = options.get("backend", "inductor")
             if not isinstance(model, torch.nn.Module):
                 return model
-            compiled = original(model, **options)  # its wrapper shows in the names of a checkpoint's weights
+            compiled = original(
+                model, **options
+            )  # its wrapper shows in the names of a checkpoint's weights
             if compiled is not model:
                 compiled.__dict__["forward"] = model.__call__
             return compiled
@@ -65,7 +72,9 @@ class Compiling:
             self._in_flex = True
             try:
                 with self._unwatched():
-                    return (original if self._backend is None else compiled(self._backend))(*args, **kwargs)
+                    return (original if self._backend is None else compiled(self._backend))(
+                        *args, **kwargs
+                    )
             finally:
                 self._in_flex = False
 

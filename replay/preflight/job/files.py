@@ -22,8 +22,27 @@ from ..scratch import CANCELLED, Scratch
 
 Change = Literal["delete", "replace", "overwrite", "append"]
 _SENDS = frozenset(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect"))
-_WATCHED = _SENDS | {"open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree", "sqlite3.connect"}
-_DATA_SUFFIXES = (".bin", ".npy", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".json", ".gz", ".zst")
+_WATCHED = _SENDS | {
+    "open",
+    "os.remove",
+    "os.rename",
+    "os.truncate",
+    "shutil.rmtree",
+    "sqlite3.connect",
+}
+_DATA_SUFFIXES = (
+    ".bin",
+    ".npy",
+    ".jsonl",
+    ".csv",
+    ".tsv",
+    ".parquet",
+    ".arrow",
+    ".txt",
+    ".json",
+    ".gz",
+    ".zst",
+)
 _MODEL_FILES = ("pytorch_model", "tokenizer", "vocab", "merges", "config")
 _MOST_DATA_FILES = 256
 _NAMED_DATA_FILES = 4
@@ -63,11 +82,17 @@ class FileWatch:
 
     def _opened(self, target: Any, flags: int) -> None:
         if flags & (os.O_WRONLY | os.O_RDWR):
-            overwrites = flags & os.O_TRUNC or (flags & os.O_WRONLY and not flags & (os.O_APPEND | os.O_EXCL))
+            overwrites = flags & os.O_TRUNC or (
+                flags & os.O_WRONLY and not flags & (os.O_APPEND | os.O_EXCL)
+            )
             self.changing(target, "overwrite" if overwrites else "append")
         if not flags & os.O_WRONLY and len(self._read) < _MOST_DATA_FILES:
             path = _path_of(target)
-            if path and path.endswith(_DATA_SUFFIXES) and not path.startswith((sys.prefix, self.scratch.run_dir)):
+            if (
+                path
+                and path.endswith(_DATA_SUFFIXES)
+                and not path.startswith((sys.prefix, self.scratch.run_dir))
+            ):
                 self._read[path] = None
 
     def changing(self, target: Any, change: Change, is_move: bool = False) -> None:
@@ -77,7 +102,9 @@ class FileWatch:
             return
         folder, name = os.path.split(path)
         follows_link = change in ("overwrite", "append")
-        path = os.path.realpath(path) if follows_link else os.path.join(os.path.realpath(folder), name)
+        path = (
+            os.path.realpath(path) if follows_link else os.path.join(os.path.realpath(folder), name)
+        )
         if path.startswith(self.scratch.run_dir + os.sep) or not is_worth_keeping(path):
             return
         self.on_output()
@@ -101,12 +128,16 @@ class FileWatch:
         if self._is_cancelled() and self._would_lose(path, status, change):
             self.on_halt()
             verb = "move" if is_move else "delete" if change == "delete" else "overwrite"
-            self.scratch.halt(f"reading on would have made the job {verb} {os.path.relpath(path)}", _GIVE_A_COPY)
+            self.scratch.halt(
+                f"reading on would have made the job {verb} {os.path.relpath(path)}", _GIVE_A_COPY
+            )
         if is_move:
             return
         try:
             if change == "append" and status.st_size > LARGEST_PRECAUTION:
-                self._keeper.link(path, status)  # as for a mapped file of tokens, which is seldom written to
+                self._keeper.link(
+                    path, status
+                )  # as for a mapped file of tokens, which is seldom written to
             else:
                 self._keeper.set_aside(path, status, by_copy=change in ("overwrite", "append"))
         except (FileNotFoundError, PermissionError):
@@ -117,7 +148,9 @@ class FileWatch:
 
     def _is_cancelled(self) -> bool:
         """A loader's worker goes by the process that started it."""
-        return any(self.scratch.marked_at(f"{CANCELLED}{pid}") for pid in (os.getpid(), os.getppid()))
+        return any(
+            self.scratch.marked_at(f"{CANCELLED}{pid}") for pid in (os.getpid(), os.getppid())
+        )
 
     def _would_lose(self, path: str, status: os.stat_result, change: Change) -> bool:
         """A dataset may tidy up what the job itself made. It may not move a cursor on."""
@@ -133,7 +166,10 @@ class FileWatch:
         sizes = {}
         for path in self._read:
             with contextlib.suppress(OSError):
-                if not os.path.basename(path).startswith(_MODEL_FILES) and "site-packages" not in path:
+                if (
+                    not os.path.basename(path).startswith(_MODEL_FILES)
+                    and "site-packages" not in path
+                ):
                     sizes[path] = os.path.getsize(path)
         ranked = sorted(sizes, key=sizes.__getitem__, reverse=True)
         suffix = os.path.splitext(ranked[0])[1] if ranked else ""
@@ -171,7 +207,9 @@ def watch_files() -> FileWatch | None:
     """Start this process's watch. None where the environment is left over from an earlier preflight."""
     settings = Settings.from_environment()
     scratch = Scratch(settings.run_dir)
-    if not settings.preflight or (settings.host == socket.gethostname() and not os.path.isdir(scratch.folder)):
+    if not settings.preflight or (
+        settings.host == socket.gethostname() and not os.path.isdir(scratch.folder)
+    ):
         return None
     os.makedirs(scratch.folder, 0o700, exist_ok=True)  # another node may not share the folder
     watch = FileWatch(scratch)

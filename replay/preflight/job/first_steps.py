@@ -48,8 +48,12 @@ Function = Callable[..., Any]
 _UPDATES_WITHOUT_LOADERS = 5
 _MOST_UPDATES = 16  # a GAN makes several for each batch
 _SECONDS_WITHOUT_TRAINING = 20.0
-_LONGEST_COUNTED_GAP = 5.0  # a longer pause between two model calls is other work, such as tokenising
-_WEIGHT_OF_FETCHES = 1 / 30  # a pass that calls no model, as for statistics, may take that much longer
+_LONGEST_COUNTED_GAP = (
+    5.0  # a longer pause between two model calls is other work, such as tokenising
+)
+_WEIGHT_OF_FETCHES = (
+    1 / 30
+)  # a pass that calls no model, as for statistics, may take that much longer
 _GUARDS_WORDS = "would trigger a device-side assert"
 
 
@@ -67,14 +71,20 @@ class FirstSteps(Observer):
         self._loaders.uses.clear()
         self._tracer = Tracer(self._is_tracing, lambda frame: locate(self._session.recorder, frame))
         self.end = Cancellation(self._session, self._files, self._loaders, self._tracer)
-        self.end.on_cut = lambda: self.call_returned(None)  # a model's call teaches without its output too
+        self.end.on_cut = lambda: self.call_returned(
+            None
+        )  # a model's call teaches without its output too
         self._models: dict[str, StoredModel] = {}
         self._step_of_fetch: dict[int, RealStep] = {}
         self._call: tuple[RealStep | None, Arguments, RecordedCall] | None = None  # that is running
         self._last_step: RealStep | None = None
         self._fetching: LoaderUse | None = None
-        self._before_backward: dict[LoaderUse, RealStep] = {}  # steps whose calls await their backward pass
-        self._training_iterators: dict[LoaderUse, Any] = {}  # an exception would drop them before they are read on
+        self._before_backward: dict[
+            LoaderUse, RealStep
+        ] = {}  # steps whose calls await their backward pass
+        self._training_iterators: dict[
+            LoaderUse, Any
+        ] = {}  # an exception would drop them before they are read on
         self._ops = LoopOps(self.end, self._is_tracing)
         self._idle_seconds = 0.0
         self._last_tick: float | None = None
@@ -158,7 +168,9 @@ class FirstSteps(Observer):
         step, dropped = use.add(Batch(use.fetched, batch, lambda: origin))
         for each in dropped:
             self._tracer.forget(each)
-        self._step_of_fetch = {n: kept for n, kept in self._step_of_fetch.items() if kept not in dropped}
+        self._step_of_fetch = {
+            n: kept for n, kept in self._step_of_fetch.items() if kept not in dropped
+        }
         self._step_of_fetch[origin.number] = step
         self._tracer.handed(step, batch)
         if not is_held and all(each.ran or each.is_over for each in use.steps[-2:-1]):
@@ -224,8 +236,12 @@ class FirstSteps(Observer):
             trainers = self._session.recorder.trainers
             trainer = trainers.running(frame)
             schedule = Schedule()
-            with contextlib.suppress(AttributeError, TypeError):  # a version that keeps its plans elsewhere
-                schedule = schedule_of(trainer, trainers.engine and trainers.engine(), record.phase != "eval")
+            with contextlib.suppress(
+                AttributeError, TypeError
+            ):  # a version that keeps its plans elsewhere
+                schedule = schedule_of(
+                    trainer, trainers.engine and trainers.engine(), record.phase != "eval"
+                )
             moment = Moment(record.step, record.global_step, record.phase)
             use.start = Start(step.batch.position, moment, schedule, trainer)
             use.was_preloaded = use.is_exhausted and use.last_dropped >= 0
@@ -243,7 +259,9 @@ class FirstSteps(Observer):
                 what = "the job makes new models too often for each one to be described"
                 self.end.findings().note(Unchecked(what, WATCH_THE_RUN))
                 return
-            self._tracer.called(Callee(self._stored_model(call), call.record, call.blobs), given, output)
+            self._tracer.called(
+                Callee(self._stored_model(call), call.record, call.blobs), given, output
+            )
             step.generates = call.record.phase == "generate"  # the trace then ends at the prompt
 
     def _stored_model(self, call: RecordedCall) -> StoredModel:
@@ -273,7 +291,9 @@ class FirstSteps(Observer):
         self._last_tick = None
         steps, self._before_backward = self._before_backward, {}
         current = self._tracer.current
-        if not steps and current and current.ran:  # its models are frozen, and the loop holds the weights
+        if (
+            not steps and current and current.ran
+        ):  # its models are frozen, and the loop holds the weights
             steps[current.use] = self._last_step = current
         for use, step in steps.items():  # a step may take a batch of each of several loaders
             is_in_use = use.iterator() is not None and not (step.is_over or use.ran_whole)
@@ -285,7 +305,9 @@ class FirstSteps(Observer):
         if last and start and start.trainer:
             left = start.schedule.left
             if last.use.ran_whole or (left is not None and last.use.steps_run >= left):
-                self.end.cancel(is_mid_step=False)  # the trainer would now save, and call its run complete
+                self.end.cancel(
+                    is_mid_step=False
+                )  # the trainer would now save, and call its run complete
 
     def _optimizer_stepped(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """A job that takes its gradients from `autograd.grad` trains with no backward pass that we hear of."""
@@ -310,7 +332,9 @@ class FirstSteps(Observer):
         if training:
             # A loop may add up the losses of several batches, or be about to take another loader's batch.
             needed = _MOST_UPDATES if self._before_backward else FIRST_STEPS
-            has_enough = any(use.steps_run >= needed for use in training) or end.updates >= _MOST_UPDATES
+            has_enough = (
+                any(use.steps_run >= needed for use in training) or end.updates >= _MOST_UPDATES
+            )
             return has_enough and is_new
         if end.is_fed_by_a_peer:
             return end.updates >= FIRST_STEPS

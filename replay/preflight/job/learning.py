@@ -33,7 +33,9 @@ class Lesson:
 
     @property
     def guards(self) -> frozenset[tuple[Place, str]]:
-        return frozenset((e.place, repr(e.node.expected)) for e in self.events if e.node.kind == "guard")
+        return frozenset(
+            (e.place, repr(e.node.expected)) for e in self.events if e.node.kind == "guard"
+        )
 
     @property
     def roots(self) -> list[tuple[Place, object]]:
@@ -44,22 +46,34 @@ class Lesson:
         found = defaultdict(set)
         for event in self.events:
             numbers = instances_in((event.node.args, event.node.kwargs), (int, Value))
-            found[event.place, _name(event.node)].add(tuple(n for n in numbers if isinstance(n, int)))
+            found[event.place, _name(event.node)].add(
+                tuple(n for n in numbers if isinstance(n, int))
+            )
         return found
 
 
 def _name(node: Node) -> object:
     function = node.function
-    return (function.record.target, function.record.training) if isinstance(function, Callee) else function
+    return (
+        (function.record.target, function.record.training)
+        if isinstance(function, Callee)
+        else function
+    )
 
 
 def lesson_of(step: RealStep, trace: list[Event]) -> Lesson:
     """A value that is read after the last check is a statistic, unless the user's code branches on it."""
     last = max((event.number for event in step.roots if event.node.kind != "guard"), default=-1)
     work = {event for event in step.roots if event.node.kind != "guard"}
-    guards = [event for event in step.roots if event not in work and (event.number < last or event.is_users_branch)]
+    guards = [
+        event
+        for event in step.roots
+        if event not in work and (event.number < last or event.is_users_branch)
+    ]
     feeding = _lesson_for(step, work, trace).events if guards else []
-    return _lesson_for(step, work | {guard for guard in guards if not is_statistic(guard, feeding)}, trace)
+    return _lesson_for(
+        step, work | {guard for guard in guards if not is_statistic(guard, feeding)}, trace
+    )
 
 
 def whole_lessons(lessons: list[Lesson]) -> list[Lesson]:
@@ -68,7 +82,11 @@ def whole_lessons(lessons: list[Lesson]) -> list[Lesson]:
     complete = [set(lesson.roots) for lesson in whole if lesson.step.ran]
     if not complete:
         return lessons
-    return [each for each in lessons if each in whole or any(roots <= set(each.roots) for roots in complete)]
+    return [
+        each
+        for each in lessons
+        if each in whole or any(roots <= set(each.roots) for roots in complete)
+    ]
 
 
 def _lesson_for(step: RealStep, roots: set[Event], trace: list[Event]) -> Lesson:
@@ -91,21 +109,35 @@ def _lesson_for(step: RealStep, roots: set[Event], trace: list[Event]) -> Lesson
     return Lesson(step, _with_loop_lengths_pinned(kept[::-1], step, trace), needed, unknown)
 
 
-def _with_loop_lengths_pinned(events: list[Event], step: RealStep, trace: list[Event]) -> list[Event]:
+def _with_loop_lengths_pinned(
+    events: list[Event], step: RealStep, trace: list[Event]
+) -> list[Event]:
     """`range(size)` reads a size unseen. Where a function has such a loop, the sizes that it read must not change."""
-    repeated = (place.code for place, times in Counter(event.place for event in events).items() if times > 1)
+    repeated = (
+        place.code for place, times in Counter(event.place for event in events).items() if times > 1
+    )
     looping = {code for code in repeated if "range" in code.co_names}
     pins = []
     for event in trace:
         size = event.node.results.get(())
-        is_size = event.node.function is Tensor.size and event.owner is step and event.place.code in looping
+        is_size = (
+            event.node.function is Tensor.size
+            and event.owner is step
+            and event.place.code in looping
+        )
         if is_size and isinstance(size, Traced) and _is_made_in(events, event.reads[0], step):
-            pins.append(replace(event, node=replace(event.node, kind="guard", results={}, expected=size.was)))
+            pins.append(
+                replace(
+                    event, node=replace(event.node, kind="guard", results={}, expected=size.was)
+                )
+            )
     return sorted([*events, *pins], key=lambda event: event.number)
 
 
 def _is_made_in(events: list[Event], value: Traced, step: RealStep) -> bool:
-    return value in step.inputs.values() or any(value in event.node.results.values() for event in events)
+    return value in step.inputs.values() or any(
+        value in event.node.results.values() for event in events
+    )
 
 
 def programs_of(lessons: list[Lesson]) -> tuple[dict[Lesson, Program], list[Unchecked]]:
@@ -127,7 +159,9 @@ def programs_of(lessons: list[Lesson]) -> tuple[dict[Lesson, Program], list[Unch
 
 def _takes_the_same_path(general: Lesson, lesson: Lesson, fixed: set[Any]) -> bool:
     ours, theirs = general.step.batch.leaves, lesson.step.batch.leaves
-    same_batch = layout_of(ours) == layout_of(theirs) and all(ours.get(path) == theirs.get(path) for path in fixed)
+    same_batch = layout_of(ours) == layout_of(theirs) and all(
+        ours.get(path) == theirs.get(path) for path in fixed
+    )
     return same_batch and general.roots == lesson.roots and general.guards <= lesson.guards
 
 
@@ -146,7 +180,11 @@ def _plain_fields_that_never_changed(lessons: list[Lesson]) -> set[Any]:
     """The loop can branch on such a field unseen. One that changed, while the steps did not, is only a label."""
     first, *others = [lesson.step.batch.leaves for lesson in lessons[:3]]
     plain = (path for path, leaf in first.items() if type(leaf) in _PLAIN)
-    return {path for path in plain if all(type(o.get(path)) in _PLAIN and o.get(path) == first[path] for o in others)}
+    return {
+        path
+        for path in plain
+        if all(type(o.get(path)) in _PLAIN and o.get(path) == first[path] for o in others)
+    }
 
 
 class _Constants:
@@ -155,20 +193,26 @@ class _Constants:
     def __init__(self, lessons: list[Lesson]) -> None:
         outside = [{value.outside for value in lesson.given if value.outside} for lesson in lessons]
         self._same_object = Counter(each for step in outside for each in step)
-        self._same_values = Counter(identity for step in outside for identity in {each.identity for each in step})
+        self._same_values = Counter(
+            identity for step in outside for identity in {each.identity for each in step}
+        )
 
     def __call__(self, value: Traced, leaves: Leaves) -> bool:
         if value.outside is None:
             return False
         # The loop may have made it from a batch's text or lists, which are alike at the start of sorted data.
         only_tensors = all(isinstance(leaf, Tensor) for leaf in leaves.values())
-        return self._same_object[value.outside] > 1 or (only_tensors and self._same_values[value.outside.identity] > 1)
+        return self._same_object[value.outside] > 1 or (
+            only_tensors and self._same_values[value.outside.identity] > 1
+        )
 
 
 def _program(lesson: Lesson, fixed: set[Any], is_constant: _Constants) -> Program:
     step, leaves = lesson.step, lesson.step.batch.leaves
     read = lesson.given.union(*(event.reads for event in lesson.events))
-    inputs: dict[Any, Value] = {p: v for p, v in step.inputs.items() if v in read and v not in lesson.unknown}
+    inputs: dict[Any, Value] = {
+        p: v for p, v in step.inputs.items() if v in read and v not in lesson.unknown
+    }
     constants: dict[Value, Constant | float] = {}
     for value in (lesson.given | lesson.unknown).difference(inputs.values()):
         if isinstance(value.was, Constant):
@@ -183,7 +227,9 @@ def _program(lesson: Lesson, fixed: set[Any], is_constant: _Constants) -> Progra
 
 
 def _without(node: Node, unknown: set[Traced]) -> Node:
-    return replace(node, results={path: Value() if v in unknown else v for path, v in node.results.items()})
+    return replace(
+        node, results={path: Value() if v in unknown else v for path, v in node.results.items()}
+    )
 
 
 def unexplained(seen: list[TappedOp], run: Pass) -> TappedOp | None:
@@ -197,8 +243,12 @@ def unexplained(seen: list[TappedOp], run: Pass) -> TappedOp | None:
         hulls[key] = check.extremes.joined(hulls.get(key, check.extremes))
     for op in seen:
         hull = hulls.get((op.op, op.bound), Extremes(math.inf, -math.inf))
-        is_open = op.bound is None or any(undecided.site.op == op.op for undecided in ledger.undecided)
+        is_open = op.bound is None or any(
+            undecided.site.op == op.op for undecided in ledger.undecided
+        )
         is_in_a_kernel = None in ledger.trail and (op.op, op.bound) not in hulls
-        if not (is_open or is_in_a_kernel or (hull.lowest <= op.lowest and op.highest <= hull.highest)):
+        if not (
+            is_open or is_in_a_kernel or (hull.lowest <= op.lowest and op.highest <= hull.highest)
+        ):
             return op
     return None

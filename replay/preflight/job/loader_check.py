@@ -18,7 +18,8 @@ from .tracer import Tracer
 
 _MOST_UNDECIDED = 64
 _GENERATION = Unchecked(
-    "generation was checked on its prompts only: what follows them depends on the weights", WATCH_THE_RUN
+    "generation was checked on its prompts only: what follows them depends on the weights",
+    WATCH_THE_RUN,
 )
 _GIVE_THE_STEP = "give the loop's step to `replay.preflight(model, loader, step=...)`"
 
@@ -59,8 +60,14 @@ class Loop:
         self.notes += notes
         for lesson, program in programs.items():
             self._compare_with_the_job(lesson.step, program)
-        if lessons and all(lesson.step.is_cut and not lesson.step.reached_backward for lesson in lessons):
-            self.notes.append(Unchecked("no step of the job ran to its end", "run the preflight again once one can"))
+        if lessons and all(
+            lesson.step.is_cut and not lesson.step.reached_backward for lesson in lessons
+        ):
+            self.notes.append(
+                Unchecked(
+                    "no step of the job ran to its end", "run the preflight again once one can"
+                )
+            )
         return True
 
     def _compare_with_the_job(self, step: RealStep, program: Program) -> None:
@@ -78,7 +85,13 @@ class Loop:
         if global_step is not None and phase != "eval":
             global_step += later // start.schedule.accumulation
         rank = share if dispatch.batches_a_step > 1 else None
-        return Moment(step + later + start.schedule.evaluated_before(later), global_step, phase, rank, dispatch.splits)
+        return Moment(
+            step + later + start.schedule.evaluated_before(later),
+            global_step,
+            phase,
+            rank,
+            dispatch.splits,
+        )
 
 
 class LoaderCheck:
@@ -112,7 +125,9 @@ class LoaderCheck:
     def read(self, reader: Reader, max_batches: int | None) -> Iterator[Batch]:
         """Judge the rest of the loader. Yields each batch that fits no program, and may be taught meanwhile."""
         yield from [batch for batch in self._undecided if not self._ran(batch)][:1]
-        with contextlib.closing(self._inspector.batches(self.course, reader, max_batches)) as batches:
+        with contextlib.closing(
+            self._inspector.batches(self.course, reader, max_batches)
+        ) as batches:
             for batch in batches:
                 if self._decide(batch):
                     continue
@@ -125,7 +140,9 @@ class LoaderCheck:
 
     def _ran(self, batch: Batch) -> bool:
         """Whether the guard has seen the whole of its step."""
-        return any(step.batch is batch and step.ran and not step.is_cut for step in self._loop.use.steps)
+        return any(
+            step.batch is batch and step.ran and not step.is_cut for step in self._loop.use.steps
+        )
 
     def _close(self) -> None:
         findings, name = self._inspector.findings, self.course.count.name

@@ -48,7 +48,9 @@ class LoaderUse:
     source: str | None
     iterator: Callable[[], Any] = lambda: None
     dispatch: Dispatch = field(default_factory=Dispatch)
-    steps: list[RealStep] = field(default_factory=list)  # the first that ran, and those that have not
+    steps: list[RealStep] = field(
+        default_factory=list
+    )  # the first that ran, and those that have not
     start: Start | None = None
     passes: int = 0
     fetched: int = 0
@@ -83,7 +85,9 @@ class LoaderUse:
         step = RealStep(batch.copy(), self)
         dropped = [each for each in self.steps if each.ran][FIRST_STEPS + 1 : -1]
         waiting = [each for each in self.steps if not each.ran]
-        if len(waiting) > min(_MOST_WAITING, max(2 * _FIRST_WAITING, _MOST_WAITING_BYTES // _bytes(batch))):
+        if len(waiting) > min(
+            _MOST_WAITING, max(2 * _FIRST_WAITING, _MOST_WAITING_BYTES // _bytes(batch))
+        ):
             dropped.append(waiting[_FIRST_WAITING])
             self.last_dropped = waiting[_FIRST_WAITING].batch.position
         self.steps = [*(each for each in self.steps if each not in dropped), step]
@@ -114,10 +118,14 @@ class Loaders:
         self.uses: dict[tuple[int, str | None], LoaderUse] = {}
         self.made: weakref.WeakKeyDictionary[Any, MadeLoader] = weakref.WeakKeyDictionary()
         self._root = root
-        self._beginning: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # iterator: loader
+        self._beginning: weakref.WeakKeyDictionary[Any, Any] = (
+            weakref.WeakKeyDictionary()
+        )  # iterator: loader
         self._use_of: weakref.WeakKeyDictionary[Any, LoaderUse] = weakref.WeakKeyDictionary()
 
-    def follow(self, patches: Patches, is_the_jobs: Callable[[], bool], on_made: Callable[[], None]) -> None:
+    def follow(
+        self, patches: Patches, is_the_jobs: Callable[[], bool], on_made: Callable[[], None]
+    ) -> None:
         def wrap_start(original: Any) -> Any:
             def start(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
                 original(iterator, loader, *args, **kwargs)
@@ -166,7 +174,9 @@ class Loaders:
         return self._use_of.get(iterator)
 
     def latest_use(self, loader: Any) -> LoaderUse | None:
-        return next((use for use in reversed(list(self._use_of.values())) if use.loader is loader), None)
+        return next(
+            (use for use in reversed(list(self._use_of.values())) if use.loader is loader), None
+        )
 
     def forget_unused(self) -> None:
         """A loader that was read only for statistics then leaves ``made``, unless the job still holds it."""

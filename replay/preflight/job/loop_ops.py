@@ -51,7 +51,11 @@ class LoopOps:
         if function in BACKWARD:
             self._end.cancel(is_mid_step=self.in_model, at_backward=True)
         with self._end.our_work():
-            leaves = not self.in_model and lets_values_out(function, args) and not self._tracer.is_exact(args[0])
+            leaves = (
+                not self.in_model
+                and lets_values_out(function, args)
+                and not self._tracer.is_exact(args[0])
+            )
         if leaves:
             self._end.cancel(is_mid_step=True)
 

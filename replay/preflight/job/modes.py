@@ -32,7 +32,9 @@ class Watcher(TorchFunctionMode):
         self._run = run
         self._threads: set[int] = set()
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return self._run(function, args, kwargs or {})
 
     def install(self) -> None:

@@ -25,4 +25,6 @@ def count_of(use: LoaderUse, findings: RankFindings) -> LoaderCount:
     phase = "train" if use.trains else use.start.moment.phase
     name = unique_name(f"the {phase} loader{at_line(use.source)}", findings)
     total = length_of(use.loader)
-    return LoaderCount(name, phase, use.fetched, use.samples, total, use.ran, complete=use.ran_whole)
+    return LoaderCount(
+        name, phase, use.fetched, use.samples, total, use.ran, complete=use.ran_whole
+    )

@@ -10,7 +10,20 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_ARITHMETIC = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _UNARY: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
@@ -23,9 +36,13 @@ _ESCAPES: dict[str, Callable[..., Any]] = {"int": int, "float": float}
 
 
 class Listener(Protocol):
-    def computed(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any: ...
+    def computed(
+        self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any
+    ) -> Any: ...
 
-    def read(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any, is_branch: bool) -> None: ...
+    def read(
+        self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any, is_branch: bool
+    ) -> None: ...
 
 
 class Number:
@@ -63,7 +80,9 @@ def remembered(number: float, value: Any, listener: Listener) -> Any:
     return result
 
 
-def _binary(function: Callable[[Any, Any], Any], is_reflected: bool, is_comparison: bool) -> Callable[..., Any]:
+def _binary(
+    function: Callable[[Any, Any], Any], is_reflected: bool, is_comparison: bool
+) -> Callable[..., Any]:
     def method(self: Number, other: Any) -> Any:
         if not isinstance(other, (int, float)):
             if isinstance(other, (list, tuple)) and not is_comparison:  # as in `[0] * size`

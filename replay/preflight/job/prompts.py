@@ -22,7 +22,9 @@ from .loaders import LoaderUse
 _WAYS: tuple[Callable[[Any, list[Any]], Any], ...] = (
     lambda tokenizer, prompts: tokenizer(text=prompts),
     lambda tokenizer, prompts: tokenizer(text=prompts, add_special_tokens=False),
-    lambda tokenizer, prompts: tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=True),
+    lambda tokenizer, prompts: tokenizer.apply_chat_template(
+        prompts, add_generation_prompt=True, return_dict=True
+    ),
 )
 
 
@@ -51,7 +53,12 @@ class Prompts:
         tree = {"t": "dict", "pairs": [[name, None] for name in kwargs]}
         callee = replace(self.callee, record=replace(self.callee.record, inputs=tree, positional=0))
         inputs = {(name,): value for name, value in kwargs.items()}
-        return Program(layout_of(batch.leaves), inputs, [Node("call", callee, (), kwargs)], on_device=frozenset(inputs))
+        return Program(
+            layout_of(batch.leaves),
+            inputs,
+            [Node("call", callee, (), kwargs)],
+            on_device=frozenset(inputs),
+        )
 
 
 def prompts_of(use: LoaderUse) -> Prompts | None:
@@ -68,7 +75,9 @@ def prompts_of(use: LoaderUse) -> Prompts | None:
             prompts = Prompts(trainer.tokenizer, field, way, longest, steps[0].callees[-1])
             with contextlib.suppress(Exception):  # most fields are no prompts
                 made = (prompts.tokenised(step.batch).value["input_ids"] for step in steps)
-                if all(torch.equal(ids, _ids_of(step.callees[-1])) for ids, step in zip(made, steps)):
+                if all(
+                    torch.equal(ids, _ids_of(step.callees[-1])) for ids, step in zip(made, steps)
+                ):
                     return prompts
     return None
 

@@ -21,7 +21,9 @@ from .trace import Event
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 _JUMPS = (ast.Continue, ast.Break, ast.Return)
 _BRANCHES = (ast.If, ast.IfExp, ast.While)
-_PLAIN_METHODS = frozenset("add append extend format get item join mean setdefault sum tolist update write".split())  # noqa: SIM905
+_PLAIN_METHODS = frozenset(
+    "add append extend format get item join mean setdefault sum tolist update write".split()
+)  # noqa: SIM905
 
 
 def is_statistic(read: Event, needed: list[Event]) -> bool:
@@ -54,7 +56,9 @@ def _stays_apart(code: CodeType, line: int, own_lines: set[int], later_lines: se
     module = _parsed(code.co_filename)
     if module is None:
         return False
-    scopes = [node for node in ast.walk(module) if isinstance(node, _SCOPES[:2]) and _holds(node, {line})]
+    scopes = [
+        node for node in ast.walk(module) if isinstance(node, _SCOPES[:2]) and _holds(node, {line})
+    ]
     body = scopes[-1].body if scopes and code.co_name != "<module>" else module.body
     statements = _from_line(body, line, own_lines)
     arguments = set(code.co_varnames[: code.co_argcount]) if not own_lines else set()
@@ -63,7 +67,9 @@ def _stays_apart(code: CodeType, line: int, own_lines: set[int], later_lines: se
         if number and tainted.isdisjoint(_loaded(statement)):
             continue
         tainted |= _changed(statement)
-        if _holds(statement, later_lines) or _may_steer(statement, line, tainted, arguments, bool(later_lines)):
+        if _holds(statement, later_lines) or _may_steer(
+            statement, line, tainted, arguments, bool(later_lines)
+        ):
             return False
     return bool(statements)
 
@@ -83,7 +89,9 @@ def _from_line(block: list[ast.stmt], line: int, own_lines: set[int]) -> list[as
         inner = next(filter(None, (_from_line(each, line, own_lines) for each in blocks)), None)
         if not (inner and is_around):
             return [statement, *following]
-        is_the_loop = isinstance(statement, (ast.For, ast.While)) and all(_holds(statement, {n}) for n in own_lines)
+        is_the_loop = isinstance(statement, (ast.For, ast.While)) and all(
+            _holds(statement, {n}) for n in own_lines
+        )
         return inner if is_the_loop else inner + following
     return []
 
@@ -96,11 +104,15 @@ def _flattened(block: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield statement
 
 
-def _may_steer(statement: ast.stmt, line: int, tainted: set[str], arguments: set[str], has_more: bool) -> bool:
+def _may_steer(
+    statement: ast.stmt, line: int, tainted: set[str], arguments: set[str], has_more: bool
+) -> bool:
     for node in ast.walk(statement):
         if isinstance(node, (ast.Raise, ast.Assert)) or (has_more and isinstance(node, _JUMPS)):
             return True
-        if isinstance(node, _BRANCHES) and (_holds(node.test, {line}) or tainted & _loaded(node.test)):
+        if isinstance(node, _BRANCHES) and (
+            _holds(node.test, {line}) or tainted & _loaded(node.test)
+        ):
             inside = [part for part in ast.walk(node) if not _is_within(part, node.test)]
             if not all(_is_plain(part, arguments) for part in inside):
                 return True
@@ -132,7 +144,9 @@ def _name(node: ast.AST) -> str:
 
 
 def _loaded(statement: ast.AST) -> set[str]:
-    return {_name(node) for node in ast.walk(statement) if isinstance(node, (ast.Name, ast.Attribute))}
+    return {
+        _name(node) for node in ast.walk(statement) if isinstance(node, (ast.Name, ast.Attribute))
+    }
 
 
 def _changed(statement: ast.stmt) -> set[str]:

@@ -24,7 +24,17 @@ from ...shadow.trees import mapped
 
 BACKWARD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _READOUTS = frozenset(
-    ("item", "tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "__float__", "__int__", "__index__")
+    (
+        "item",
+        "tolist",
+        "numpy",
+        "__array__",
+        "__dlpack__",
+        "__reduce_ex__",
+        "__float__",
+        "__int__",
+        "__index__",
+    )
 )
 
 
@@ -32,7 +42,9 @@ def lets_values_out(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether it gives its first argument's values to Python, or writes into memory that a file may back."""
     name = getattr(function, "__name__", "")
     if name in ("__setitem__", "copy_"):
-        return bool(args[0].is_cpu and torchapi.has_plain_data(args[0]) and torchapi.may_be_exposed(args[0]))
+        return bool(
+            args[0].is_cpu and torchapi.has_plain_data(args[0]) and torchapi.may_be_exposed(args[0])
+        )
     return name in _READOUTS
 
 
@@ -52,7 +64,9 @@ def _shut(descriptor: int, own_folder: str, restore: contextlib.ExitStack) -> No
     is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
     if not is_file or access == os.O_RDONLY or os.path.realpath(name).startswith(own_folder):
         return
-    stand_in = os.open(os.devnull, os.O_WRONLY) if access == os.O_WRONLY else os.open(name, os.O_RDONLY)
+    stand_in = (
+        os.open(os.devnull, os.O_WRONLY) if access == os.O_WRONLY else os.open(name, os.O_RDONLY)
+    )
     restore.callback(os.close, stand_in)
     os.lseek(stand_in, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
     saved = os.dup(descriptor)
@@ -73,7 +87,9 @@ class SafeOperands(torchapi.TorchDispatchMode):
                 is_readable = torchapi.has_plain_data(limit.operand) and not limit.unchecked
                 if is_readable and not limit.allowed.covers(*measure([limit])[0]):
                     harmless[id(limit.operand)] = _harmless(limit)
-            args, kwargs = mapped((args, kwargs), Tensor, lambda tensor: harmless.get(id(tensor), tensor))
+            args, kwargs = mapped(
+                (args, kwargs), Tensor, lambda tensor: harmless.get(id(tensor), tensor)
+            )
             return op(*args, **kwargs)
 
 

@@ -44,11 +44,15 @@ class RealStep:
 
         What the loop does next without the batch, such as sampling or an evaluation by hand, is no part of the step.
         """
-        return self.reached_backward and any(event.node.kind == "call" and event.owner for event in self.roots)
+        return self.reached_backward and any(
+            event.node.kind == "call" and event.owner for event in self.roots
+        )
 
     @property
     def callees(self) -> list[Callee]:
-        return [event.node.function for event in self.roots if isinstance(event.node.function, Callee)]
+        return [
+            event.node.function for event in self.roots if isinstance(event.node.function, Callee)
+        ]
 
 
 @dataclass(eq=False)
@@ -82,7 +86,11 @@ class Event:
     place: Place
     owner: RealStep | None
     reads: list[Traced]
-    foreign: set[Traced]  # those of them that held another batch's values, or unknown ones, at the time
-    stack: list[tuple[types.CodeType, int]]  # the user's own frames and their lines, the innermost first
+    foreign: set[
+        Traced
+    ]  # those of them that held another batch's values, or unknown ones, at the time
+    stack: list[
+        tuple[types.CodeType, int]
+    ]  # the user's own frames and their lines, the innermost first
     writes: Memory | None = None
     is_users_branch: bool = False

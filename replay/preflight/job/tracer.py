@@ -32,12 +32,22 @@ _MOST_EVENTS, _FORGOTTEN_AT_ONCE = 500_000, 8
 _MOST_CONSTANT_BYTES = {False: 16 << 20, True: 1 << 20}  # of integers, and of floats
 _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
 _SIZES = (Tensor.size, Tensor.numel, Tensor.nelement, torch.numel)
-_BRANCHES = (Tensor.__bool__, Tensor.is_nonzero, Tensor.equal, torch.equal, torch.allclose, Tensor.__contains__)
+_BRANCHES = (
+    Tensor.__bool__,
+    Tensor.is_nonzero,
+    Tensor.equal,
+    torch.equal,
+    torch.allclose,
+    Tensor.__contains__,
+)
 _ESCAPES = (Tensor.__int__, Tensor.__float__, Tensor.__index__)
 _LISTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _LITERALS = (torch.tensor, torch.as_tensor, torch.asarray)
 _WRITING_OPERATORS = frozenset(
-    ("__setitem__", *(f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor".split()))  # noqa: SIM905
+    (
+        "__setitem__",
+        *(f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor".split()),
+    )  # noqa: SIM905
 )
 _SCALARS = (int, float, bool, type(None))
 
@@ -45,7 +55,11 @@ _SCALARS = (int, float, bool, type(None))
 def loop_frame(frame: FrameType | None) -> FrameType:
     """The innermost frame that is neither torch's nor ours."""
     frames = list(itertools.islice(stack(frame), 64))
-    theirs = (f for f in frames if not is_replay_frame(f) and package_of(f.f_globals.get("__name__")) != "torch")
+    theirs = (
+        f
+        for f in frames
+        if not is_replay_frame(f) and package_of(f.f_globals.get("__name__")) != "torch"
+    )
     return next(theirs, frames[-1])
 
 
@@ -56,7 +70,9 @@ def _is_users(frame: FrameType) -> bool:
 class Arguments:
     """A call's arguments, with a `Traced` in place of each tensor and each remembered number."""
 
-    def __init__(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> None:
+    def __init__(
+        self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    ) -> None:
         self.frame, self.place = frame, Place(frame.f_code, frame.f_lasti, frame.f_lineno)
         self.reads: list[Traced] = []
         self.tensors: list[tuple[Tensor, Traced]] = []
@@ -104,7 +120,9 @@ class _KnownTensors:
         return self._by_identity.get(tensor) or self._by_memory.get(_view_of(tensor))
 
     def drop_dead(self) -> None:
-        self._by_memory = {key: value for key, value in self._by_memory.items() if key and not key[0].expired()}
+        self._by_memory = {
+            key: value for key, value in self._by_memory.items() if key and not key[0].expired()
+        }
 
 
 def _view_of(tensor: Tensor) -> tuple[Any, ...] | None:
@@ -115,9 +133,13 @@ def _view_of(tensor: Tensor) -> tuple[Any, ...] | None:
 
 
 class Tracer:
-    def __init__(self, is_listening: Callable[[], bool], locate: Callable[[FrameType], Caller]) -> None:
+    def __init__(
+        self, is_listening: Callable[[], bool], locate: Callable[[FrameType], Caller]
+    ) -> None:
         self.events: list[Event] = []
-        self.current: RealStep | None = None  # the step that an op belongs to if it takes nothing from any batch
+        self.current: RealStep | None = (
+            None  # the step that an op belongs to if it takes nothing from any batch
+        )
         self._is_listening, self._locate = is_listening, locate
         self._tensors = _KnownTensors()
         self._serials = WeakTensorKeyDictionary()
@@ -142,7 +164,9 @@ class Tracer:
                 self._fields[id(leaf)] = leaf, step.inputs[path]
 
     def forget(self, step: RealStep) -> None:
-        self._fields = {key: entry for key, entry in self._fields.items() if entry[1].owner is not step}
+        self._fields = {
+            key: entry for key, entry in self._fields.items() if entry[1].owner is not step
+        }
         self._forgotten.add(step)
         if len(self._forgotten) == _FORGOTTEN_AT_ONCE:
             self.events = [event for event in self.events if event.owner not in self._forgotten]
@@ -165,21 +189,28 @@ class Tracer:
         outline = _outline(tensor)
         is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
         is_small = (
-            torchapi.has_plain_data(tensor) and byte_size(tensor) <= _MOST_CONSTANT_BYTES[tensor.is_floating_point()]
+            torchapi.has_plain_data(tensor)
+            and byte_size(tensor) <= _MOST_CONSTANT_BYTES[tensor.is_floating_point()]
         )
         if is_weight or not is_small:
             return Traced(None, outline, Memory(weighted=is_weight))
         values = tensor.detach().to("cpu", copy=True).contiguous()
         serial = self._serials.setdefault(tensor, next(self._numbering))
         outside = Outside((place, outline.shape, zlib.crc32(host_bytes(values))), serial)
-        return Traced(None, Constant(outline.shape, outline.dtype, outline.on_device, values), outside=outside)
+        return Traced(
+            None, Constant(outline.shape, outline.dtype, outline.on_device, values), outside=outside
+        )
 
     def follows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether an op with these arguments is worth tracing. Those of an optimizer are not."""
         items = instances_in((args, kwargs), (Tensor, Number))
-        return not items or any(isinstance(item, Number) or self._tensors.get(item) for item in items)
+        return not items or any(
+            isinstance(item, Number) or self._tensors.get(item) for item in items
+        )
 
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None) -> Arguments:
+    def arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None
+    ) -> Arguments:
         return Arguments(self, args, kwargs, loop_frame(frame))
 
     def ran(self, function: Any, given: Arguments, result: Any, was_checked: bool) -> Any:
@@ -207,13 +238,17 @@ class Tracer:
             self._op(function, name, given, result, was_checked)
         return result
 
-    def _op(self, function: Any, name: str, given: Arguments, result: Any, was_checked: bool) -> None:
+    def _op(
+        self, function: Any, name: str, given: Arguments, result: Any, was_checked: bool
+    ) -> None:
         target = self._written(name, given)
         if target is None and not was_checked and not instances_in(result, Tensor):
             return
         is_check = was_checked or (given.owner is not None and _takes_an_index(name, given))
         is_check &= given.owner is not None or _is_users(given.frame)
-        event = self._add(Node("check" if is_check else "op", function, given.args, given.kwargs), given)
+        event = self._add(
+            Node("check" if is_check else "op", function, given.args, given.kwargs), given
+        )
         weighted = any(value.memory.weighted for value in given.reads)
         if target is not None:
             tensor, value = target
@@ -243,7 +278,11 @@ class Tracer:
         step = self.step_of(given)
         foreign = {value for value in given.reads if _is_foreign(value, step)}
         lines = [(frame.f_code, frame.f_lineno) for frame in stack(given.frame) if _is_users(frame)]
-        self.events.append(Event(node, next(self._numbering), given.place, given.owner, given.reads, foreign, lines))
+        self.events.append(
+            Event(
+                node, next(self._numbering), given.place, given.owner, given.reads, foreign, lines
+            )
+        )
         return self.events[-1]
 
     def _root(self, event: Event) -> None:
@@ -260,7 +299,9 @@ class Tracer:
         for path, leaf in leaves_of(result).items():
             if isinstance(leaf, Tensor):
                 memory = memories.get(_storage(leaf)) or Memory(weighted=weighted)
-                event.node.results[path] = self._tensors[leaf] = Traced(given.owner, _outline(leaf), memory)
+                event.node.results[path] = self._tensors[leaf] = Traced(
+                    given.owner, _outline(leaf), memory
+                )
 
     def _sized(self, function: Any, given: Arguments, result: Any) -> Any:
         if given.owner is None:
@@ -286,7 +327,10 @@ class Tracer:
         if step is None or (step.ran and step is not self.current):
             return
         event = self._add(Node("guard", function, given.args, given.kwargs, expected=result), given)
-        event.node.caller, event.is_users_branch = self._locate(given.frame), is_branch and _is_users(given.frame)
+        event.node.caller, event.is_users_branch = (
+            self._locate(given.frame),
+            is_branch and _is_users(given.frame),
+        )
         self._root(event)
 
     def computed(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any:
@@ -294,7 +338,9 @@ class Tracer:
             return result
         return self._number(function, self.arguments(operands, {}, sys._getframe()), result)
 
-    def read(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any, is_branch: bool) -> None:
+    def read(
+        self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any, is_branch: bool
+    ) -> None:
         if self._is_listening() and not _spans_batches(operands):
             self._guard(function, self.arguments(operands, {}, sys._getframe()), result, is_branch)
 
@@ -308,18 +354,27 @@ def _spans_batches(operands: tuple[Any, ...]) -> bool:
 
 
 def _is_foreign(value: Traced, step: RealStep | None) -> bool:
-    return value.memory.opaque or value.owner not in (None, step) or bool(value.memory.writers - {step})
+    return (
+        value.memory.opaque
+        or value.owner not in (None, step)
+        or bool(value.memory.writers - {step})
+    )
 
 
 def _takes_an_index(name: str, given: Arguments) -> bool:
     """An op whose operand is empty in the first batches is not checked then, and still can assert later."""
     if name in ("__getitem__", "__setitem__"):
-        return any(tensor.dtype in (torch.int64, torch.int32) and not tensor.numel() for tensor, _ in given.tensors[1:])
+        return any(
+            tensor.dtype in (torch.int64, torch.int32) and not tensor.numel()
+            for tensor, _ in given.tensors[1:]
+        )
     return name.rstrip("_") in (*RULES, "cross_entropy")
 
 
 def _outline(tensor: Tensor) -> Constant:
-    return Constant(() if tensor.is_nested else tuple(tensor.shape), tensor.dtype, not tensor.is_cpu)
+    return Constant(
+        () if tensor.is_nested else tuple(tensor.shape), tensor.dtype, not tensor.is_cpu
+    )
 
 
 def _storage(tensor: Tensor) -> int:

@@ -28,7 +28,9 @@ def _for_preflight(module: str, function: str) -> None:
     try:
         getattr(_agent(".preflight.job." + module), function)()
     except Exception as error:
-        sys.stderr.write("replay: a preflight cannot run in " + sys.executable + " (" + repr(error) + ").\n")
+        sys.stderr.write(
+            "replay: a preflight cannot run in " + sys.executable + " (" + repr(error) + ").\n"
+        )
         sys.stderr.flush()
         os._exit(70)
 
@@ -40,7 +42,9 @@ def _start_recorder() -> None:
     try:
         _agent(".record.session").start_from_environment()  # type: ignore[attr-defined]
     except Exception as error:
-        sys.stderr.write("replay: capture stopped: it could not start (" + repr(error) + "). Training goes on.\n")
+        sys.stderr.write(
+            "replay: capture stopped: it could not start (" + repr(error) + "). Training goes on.\n"
+        )
 
 
 def _follow_datasets() -> None:
@@ -90,8 +94,14 @@ def _run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _BOOT]
     if "PYTHON_REPLAY_CAPTURE" in os.environ:
-        sys.meta_path[:0] = [_ImportWatcher("torch", _start_recorder), _ImportWatcher("datasets", _follow_datasets)]  # type: ignore[list-item]
+        sys.meta_path[:0] = [
+            _ImportWatcher("torch", _start_recorder),
+            _ImportWatcher("datasets", _follow_datasets),
+        ]  # type: ignore[list-item]
         if _PREFLIGHT in os.environ and sys.version_info >= (3, 10):
             _for_preflight("files", "watch_files")
-            sys.meta_path.insert(0, _ImportWatcher("safetensors", lambda: _for_preflight("files", "watch_safetensors")))  # type: ignore[arg-type]
+            sys.meta_path.insert(
+                0,
+                _ImportWatcher("safetensors", lambda: _for_preflight("files", "watch_safetensors")),
+            )  # type: ignore[arg-type]
     _run_hidden_sitecustomize()

@@ -72,7 +72,10 @@ def describe(
     """``functions`` are compiled steps that run the model, and ``casts`` what its wrappers do to inputs."""
     parameters = _Parameters(modules)
     try:
-        skeleton, problem = dump_skeleton(modules, input_classes, parameters.of, root, functions), None
+        skeleton, problem = (
+            dump_skeleton(modules, input_classes, parameters.of, root, functions),
+            None,
+        )
     except Exception as error:  # the fingerprint is still worth having
         skeleton = Skeleton(secrets=Masker().secrets(set()))
         problem = redact(f"{type(error).__name__}: {error}", skeleton.secrets)[:300]
@@ -82,7 +85,11 @@ def describe(
         for name, tensor in parameters.of(module).items():
             table.add(tensor, join(prefix, name), "parameter")
         for name, tensor in module._buffers.items():
-            role: TensorRole = "buffer" if tensor is not None and is_weight_like(module, name, tensor) else "constant"
+            role: TensorRole = (
+                "buffer"
+                if tensor is not None and is_weight_like(module, name, tensor)
+                else "constant"
+            )
             table.add(tensor, join(prefix, name), role)
 
     watched = [*places(modules, skeleton.names), *_globals(skeleton)]
@@ -92,7 +99,11 @@ def describe(
         tensors=table.rows,
         config=_config(modules[""], skeleton.secrets),
         stock=not functions and _is_stock(modules),
-        attributes=[Setting(*place, value) for place, value in watched if place[0] == "attribute" and _is_plain(value)],
+        attributes=[
+            Setting(*place, value)
+            for place, value in watched
+            if place[0] == "attribute" and _is_plain(value)
+        ],
         input_casts={name: dtype_name(dtype) for name, dtype in (casts or {}).items()},
         python="{}.{}".format(*sys.version_info),
         signature=trust.sign(skeleton.code) if skeleton.code else None,
@@ -100,14 +111,30 @@ def describe(
         weights=[],
         weight_digest="",
     )
-    outline = [record.classes, record.config, record.attributes, record.input_casts, sorted(map(repr, input_classes))]
-    outline.append([function.__qualname__ for function in skeleton.functions])  # calls refer to them by number
+    outline = [
+        record.classes,
+        record.config,
+        record.attributes,
+        record.input_casts,
+        sorted(map(repr, input_classes)),
+    ]
+    outline.append(
+        [function.__qualname__ for function in skeleton.functions]
+    )  # calls refer to them by number
     identity = json.dumps(outline).encode() + (b"" if record.stock else skeleton.code)
     constants, probes = table.constants(), probe_weights(table.named_parameters())
     samples = [probe.blank for probe in probes]
-    event = Described(next(_numbers), record, hashlib.sha256(identity).hexdigest(), constants, samples, in_use=[])
+    event = Described(
+        next(_numbers), record, hashlib.sha256(identity).hexdigest(), constants, samples, in_use=[]
+    )
     tensors = [*(table.tensors[row] for row in constants), *(probe.values for probe in probes)]
-    return Description(event, skeleton.code, tensors, Watch(modules, watched, skeleton.functions), skeleton.functions)
+    return Description(
+        event,
+        skeleton.code,
+        tensors,
+        Watch(modules, watched, skeleton.functions),
+        skeleton.functions,
+    )
 
 
 def _is_plain(value: Any) -> bool:
@@ -171,7 +198,11 @@ class _TensorTable:
             row.trained = tensor.requires_grad
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
-        return [(row.names[0], t) for row, t in zip(self.rows, self.tensors) if row.role == "parameter" and row.names]
+        return [
+            (row.names[0], t)
+            for row, t in zip(self.rows, self.tensors)
+            if row.role == "parameter" and row.names
+        ]
 
     def constants(self) -> list[int]:
         """The numbers of the rows whose values are kept."""
@@ -213,7 +244,9 @@ def _holds_plain_values(value: object, depth: int = 0) -> bool:
     if kind in (dict, list, tuple) and depth < 8:
         items: Any = dict.values(value) if kind is dict else value  # type: ignore[arg-type]
         return all(_holds_plain_values(item, depth + 1) for item in items)
-    return kind.__module__.partition(".")[0] in ("builtins", *LIBRARIES) or issubclass(kind, enum.Enum)
+    return kind.__module__.partition(".")[0] in ("builtins", *LIBRARIES) or issubclass(
+        kind, enum.Enum
+    )
 
 
 def _config(model: Module, secrets: set[str]) -> Json | None:
@@ -227,12 +260,20 @@ def _config(model: Module, secrets: set[str]) -> Json | None:
     values = _without_secrets(values, secrets)
     attention = getattr(config, "_attn_implementation", None)
     experts = getattr(config, "_experts_implementation", None)
-    return {"class": type(config).__name__, "values": values, "attention": attention, "experts": experts}
+    return {
+        "class": type(config).__name__,
+        "values": values,
+        "attention": attention,
+        "experts": experts,
+    }
 
 
 def _without_secrets(value: Any, secrets: set[str], name: str = "") -> Any:
     if isinstance(value, dict):
-        return {redact(key, secrets): _without_secrets(item, secrets, key) for key, item in value.items()}
+        return {
+            redact(key, secrets): _without_secrets(item, secrets, key)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         return [_without_secrets(item, secrets, name) for item in value]
     if isinstance(value, str) and name != "model_type":  # transformers finds a class by that
@@ -243,13 +284,22 @@ def _without_secrets(value: Any, secrets: set[str], name: str = "") -> Any:
 def _is_stock(modules: dict[str, Module]) -> bool:
     """Whether the model is all transformers' own code, so that its class and config say everything."""
     classes = set(map(own_class, modules.values()))
-    if not own_class(modules[""]).__module__.startswith("transformers.") or patched_methods(classes):
+    if not own_class(modules[""]).__module__.startswith("transformers.") or patched_methods(
+        classes
+    ):
         return False
     if not all(cls.__module__.startswith(("transformers.", "torch.")) for cls in classes):
         return False
     for module in modules.values():
-        hooks = [*own_hooks(module._forward_hooks).values(), *own_hooks(module._forward_pre_hooks).values()]
-        custom = (value for value in (*hooks, *vars(module).values()) if callable(value) and is_user_function(value))
+        hooks = [
+            *own_hooks(module._forward_hooks).values(),
+            *own_hooks(module._forward_pre_hooks).values(),
+        ]
+        custom = (
+            value
+            for value in (*hooks, *vars(module).values())
+            if callable(value) and is_user_function(value)
+        )
         if own_forward(module)[0] is not None or any(custom):
             return False
     return True

@@ -10,9 +10,30 @@ from typing import Any, NamedTuple
 from ...frameworks.libraries import PICKLE_HARMLESSLY, package_of
 from ...frameworks.peek import class_attribute, peek, state_of
 
-_PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
-_ACCESS_HOOKS = ("__getattr__", "__getattribute__", "__iter__", "items", "extend", "append", "__setitem__")
-_CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, types.SimpleNamespace, object)
+_PICKLING_HOOKS = (
+    "__reduce_ex__",
+    "__reduce__",
+    "__getstate__",
+    "__getnewargs__",
+    "__getnewargs_ex__",
+)
+_ACCESS_HOOKS = (
+    "__getattr__",
+    "__getattribute__",
+    "__iter__",
+    "items",
+    "extend",
+    "append",
+    "__setitem__",
+)
+_CONTAINERS = (
+    collections.OrderedDict,
+    collections.defaultdict,
+    dict,
+    list,
+    types.SimpleNamespace,
+    object,
+)
 _HEAP_TYPE = 1 << 9
 
 
@@ -31,7 +52,8 @@ def runs_unknown_code(cls: type, lookups_too: bool = True) -> bool:
         if isinstance(method, types.FunctionType):
             home = f"{method.__globals__.get('__name__')}."
             if not (
-                package_of(home) in sys.stdlib_module_names or home.startswith(("namedtuple_", *PICKLE_HARMLESSLY))
+                package_of(home) in sys.stdlib_module_names
+                or home.startswith(("namedtuple_", *PICKLE_HARMLESSLY))
             ):
                 return True
     return False
@@ -39,7 +61,9 @@ def runs_unknown_code(cls: type, lookups_too: bool = True) -> bool:
 
 def plain_base(cls: type) -> type | None:
     """The built-in class that holds an instance's data, if `raw_state` can read that."""
-    native = next(base for base in cls.__mro__ if base in _CONTAINERS or not _is_written_in_python(base))
+    native = next(
+        base for base in cls.__mro__ if base in _CONTAINERS or not _is_written_in_python(base)
+    )
     return native if native in _CONTAINERS else None
 
 
@@ -49,7 +73,12 @@ def _is_written_in_python(cls: type) -> bool:
 
 
 def raw_state(value: Any, base: Any) -> RawState:
-    members = (name for cls in type(value).__mro__ for name, member in vars(cls).items() if _is_slot(name, member))
+    members = (
+        name
+        for cls in type(value).__mro__
+        for name, member in vars(cls).items()
+        if _is_slot(name, member)
+    )
     absent = object()
     slots = {name: item for name in members if (item := peek(value, name, absent)) is not absent}
     items = []

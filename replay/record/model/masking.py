@@ -77,7 +77,9 @@ class Masker:
         """``mentioned`` has the names and strings in the code that the forward pass can reach."""
         found = self._hard_coded - self._identifiers
         for value in self._named - self._identifiers:
-            is_a_word_of_the_code = value in mentioned and (value.isalpha() or value not in self._literals)
+            is_a_word_of_the_code = value in mentioned and (
+                value.isalpha() or value not in self._literals
+            )
             if len(value) >= SHORTEST_PASSWORD and not is_a_word_of_the_code:
                 found.add(value)
         for value in unnamed_in_environment() - self._identifiers - mentioned:

@@ -35,7 +35,9 @@ def is_own_module(name: str) -> bool:
 
 
 def is_user_function(value: Any) -> bool:
-    return any(is_user_module(function.__globals__.get("__name__")) for function in functions_in(value))
+    return any(
+        is_user_module(function.__globals__.get("__name__")) for function in functions_in(value)
+    )
 
 
 def functions_in(value: Any, depth: int = 0) -> Iterator[types.FunctionType]:
@@ -72,7 +74,9 @@ def _is_name(text: str) -> bool:
     return text.isidentifier() or len(text) <= _LONGEST_SETTING
 
 
-def models_in(function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> list[torch.nn.Module]:
+def models_in(
+    function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+) -> list[torch.nn.Module]:
     """The modules with parameters that a function is given or names, itself or through the user's other functions."""
     found: dict[int, torch.nn.Module] = {}
     seen: set[int] = set()
@@ -85,12 +89,18 @@ def models_in(function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] 
             if next(torch.nn.Module.parameters(value), None) is not None:
                 found[id(value)] = value
         elif type(value) is types.MethodType:
-            names = names_in(value.__func__.__code__) if type(value.__func__) is types.FunctionType else frozenset()
+            names = (
+                names_in(value.__func__.__code__)
+                if type(value.__func__) is types.FunctionType
+                else frozenset()
+            )
             held = [item for name, item in state_of(value.__self__).items() if name in names]
             todo += [(item, depth + 1) for item in (value.__self__, *held, value.__func__)]
         elif type(value) is types.FunctionType and is_user_function(value):
             named = [value.__globals__.get(name) for name in value.__code__.co_names]
-            todo += [(item, depth + 1) for item in (*named, *map(cell_value, value.__closure__ or ()))]
+            todo += [
+                (item, depth + 1) for item in (*named, *map(cell_value, value.__closure__ or ()))
+            ]
     return list(found.values())
 
 

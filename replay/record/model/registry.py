@@ -29,7 +29,9 @@ _FREE_SECONDS, _SHARE_OF_RUN = 10.0, 0.01
 class Model:
     root: weakref.ref[Module]
     input_classes: set[type] = field(default_factory=set)
-    functions: list[Callable[[], Any]] = field(default_factory=list)  # compiled steps that run it, held weakly
+    functions: list[Callable[[], Any]] = field(
+        default_factory=list
+    )  # compiled steps that run it, held weakly
     wrapper: weakref.ref[Module] | None = None  # the outermost one around it
     description: int | None = None  # the number of the one that holds
     watch: Watch | None = None
@@ -42,7 +44,9 @@ class Model:
         for number, known in enumerate(self.functions):
             if known() == function:
                 return number
-        self.functions.append(weakref.WeakMethod(function) if inspect.ismethod(function) else weakref.ref(function))
+        self.functions.append(
+            weakref.WeakMethod(function) if inspect.ismethod(function) else weakref.ref(function)
+        )
         self.watch = None
         return len(self.functions) - 1
 
@@ -51,7 +55,11 @@ class Model:
         root = self.root()
         inner = unwrap(module)
         name = self.names.get(id(inner))
-        return name if root is not None and name is not None and self.modules[id(inner)]() is inner else None
+        return (
+            name
+            if root is not None and name is not None and self.modules[id(inner)]() is inner
+            else None
+        )
 
 
 @dataclass
@@ -83,7 +91,9 @@ def has_parameters(module: Module) -> bool:
         state = state_of(inner)
         if any(p is not None for p in inner._parameters.values()):
             return True
-        if "weight" in state and state.get("_is_fsdp_managed_module"):  # its parameters are flattened elsewhere
+        if "weight" in state and state.get(
+            "_is_fsdp_managed_module"
+        ):  # its parameters are flattened elsewhere
             return True
     return False
 
@@ -96,7 +106,11 @@ class Models:
 
     def known(self, module: Module) -> Member | None:
         member = self._members.get(id(module))
-        return member if member and member.module() is module and member.model.root() is not None else None
+        return (
+            member
+            if member and member.module() is module and member.model.root() is not None
+            else None
+        )
 
     def _all(self) -> set[Model]:
         return {member.model for member in list(self._members.values())}
@@ -104,7 +118,12 @@ class Models:
     def member(self, module: Module) -> Member | None:
         """None for a module without parameters that belongs to no known model, such as a criterion."""
         member = self._members.get(id(module))
-        if member and member.arguments is not None and member.module() is module and member.model.root() is not None:
+        if (
+            member
+            and member.arguments is not None
+            and member.module() is module
+            and member.model.root() is not None
+        ):
             return member
         member = self.known(module)
         if member is None and has_parameters(module):
@@ -126,7 +145,11 @@ class Models:
     def _enrol(self, model: Model) -> dict[str, Module]:
         root = model.root()
         modules = named_modules(root) if root is not None else {}
-        self._members = {k: m for k, m in self._members.items() if m.model is not model and m.module() is not None}
+        self._members = {
+            k: m
+            for k, m in self._members.items()
+            if m.model is not model and m.module() is not None
+        }
         for name, module in modules.items():
             self._members[id(module)] = Member(weakref.ref(module), model, name)
         model.modules = {id(module): weakref.ref(module) for module in modules.values()}
@@ -145,12 +168,20 @@ class Models:
         wrapper = model.wrapper() if model.wrapper else None
         casts = input_casts(modules[""] if wrapper is None else wrapper)
         functions = [function() for function in model.functions]
-        description = describe(modules, set(filter(is_users_input, model.input_classes)), self._root, functions, casts)
-        description.event.in_use = [other.description for other in self._all() if other.description is not None]
+        description = describe(
+            modules, set(filter(is_users_input, model.input_classes)), self._root, functions, casts
+        )
+        description.event.in_use = [
+            other.description for other in self._all() if other.description is not None
+        ]
         model.description, model.watch = description.event.number, description.watch
         slots = parameter_slots(modules)
         trained = [slot for slot in slots if getattr(slot.tensor, "requires_grad", False)] or slots
-        spread = {(len(trained) - 1) * n // (_PROBED_PARAMETERS - 1) for n in range(_PROBED_PARAMETERS) if trained}
+        spread = {
+            (len(trained) - 1) * n // (_PROBED_PARAMETERS - 1)
+            for n in range(_PROBED_PARAMETERS)
+            if trained
+        }
         model.probed = [trained[n] for n in sorted(spread)]
         return description
 
@@ -160,10 +191,22 @@ def _outermost(module: Module) -> Module:
     seen = {id(module)}
     while True:
         holders = [d for d in gc.get_referrers(module) if _is_child_table(d)]
-        states = [s for s in gc.get_referrers(*holders) if issubclass(type(s), (dict, Module))] if holders else []
-        tables = [s for s in states if issubclass(type(s), dict) and any(dict.get(s, "_modules") is d for d in holders)]
+        states = (
+            [s for s in gc.get_referrers(*holders) if issubclass(type(s), (dict, Module))]
+            if holders
+            else []
+        )
+        tables = [
+            s
+            for s in states
+            if issubclass(type(s), dict) and any(dict.get(s, "_modules") is d for d in holders)
+        ]
         owners = [*states, *(gc.get_referrers(*tables) if tables else ())]
-        parents = [p for p in owners if issubclass(type(p), Module) and id(p) not in seen and _is_parent(p, module)]
+        parents = [
+            p
+            for p in owners
+            if issubclass(type(p), Module) and id(p) not in seen and _is_parent(p, module)
+        ]
         if not parents:
             return module
         module = max(parents, key=lambda parent: len(named_modules(parent)))

@@ -31,14 +31,38 @@ from ...store.format import SCALARS
 from ...torchapi import MODULE_STATE
 from .instances import RawState, plain_base, raw_state, runs_unknown_code
 from .masking import Masker
-from .reach import close_over, functions_in, is_own_module, is_user_function, is_user_module, models_in, names_in
+from .reach import (
+    close_over,
+    functions_in,
+    is_own_module,
+    is_user_function,
+    is_user_module,
+    models_in,
+    names_in,
+)
 
 _MAX_BYTES = 12 << 20
 _MAX_ARRAY_BYTES = 1 << 20
 _MAX_ITEMS = 10_000
-_ENTRY_POINTS = ("forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__setstate__")
+_ENTRY_POINTS = (
+    "forward",
+    "__call__",
+    "__getattr__",
+    "__getitem__",
+    "__iter__",
+    "__len__",
+    "__setstate__",
+)
 _NEVER_MODEL_STATE = frozenset(
-    ("Dataset", "DatasetDict", "DataLoader", "DataFrame", "PreTrainedTokenizerBase", "_Environ", "IOBase")
+    (
+        "Dataset",
+        "DatasetDict",
+        "DataLoader",
+        "DataFrame",
+        "PreTrainedTokenizerBase",
+        "_Environ",
+        "IOBase",
+    )
 )
 _TOKENIZER_NUMBERS = (
     "vocab_size",
@@ -51,7 +75,11 @@ _ORIGINALS = ("_torchdynamo_orig_callable", "_torchdynamo_inline", "__wrapped__"
 def _import_cloudpickle() -> Any:
     """The job's own copy, or else the one that was installed beside replay."""
     spare = os.environ.get("PYTHON_REPLAY_CLOUDPICKLE")
-    if "cloudpickle" not in sys.modules and importlib.util.find_spec("cloudpickle") is None and spare:
+    if (
+        "cloudpickle" not in sys.modules
+        and importlib.util.find_spec("cloudpickle") is None
+        and spare
+    ):
         spec: Any = importlib.util.spec_from_file_location("cloudpickle", spare)
         sys.modules["cloudpickle"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["cloudpickle"])
@@ -94,7 +122,12 @@ def dump_skeleton(
     cloudpickle = _import_cloudpickle()
     inputs = sorted(input_classes, key=repr)
     classes = {*map(own_class, modules.values()), *inputs}
-    others = [model for step in steps for model in map(unwrap, models_in(step)) if model is not modules[""]]
+    others = [
+        model
+        for step in steps
+        for model in map(unwrap, models_in(step))
+        if model is not modules[""]
+    ]
     patched = [*patched_methods(classes), *_default_device()]
     names = {*_ENTRY_POINTS, *(cls.__name__ for cls in inputs)}
     siblings = {name: module for name, module in list(sys.modules.items()) if is_user_module(name)}
@@ -113,15 +146,25 @@ def dump_skeleton(
             file = _CappedFile()
             pickler = pickler_class(file, protocol=4)
             pickler.prepare(names, parameters_of, root)
-            imported = {name: module for name, module in siblings.items() if name in names and "main__" not in name}
+            imported = {
+                name: module
+                for name, module in siblings.items()
+                if name in names and "main__" not in name
+            }
             bundle = {"model": modules[""], "classes": inputs, "imports": imported}
             custom_ops = _named_custom_ops(names)
-            pickler.dump(bundle | {"patched": [*patched, *custom_ops], "steps": list(steps), "others": others})
+            pickler.dump(
+                bundle
+                | {"patched": [*patched, *custom_ops], "steps": list(steps), "others": others}
+            )
             pickler.dump(list(pickler.skeleton.functions))
             classes |= pickler.classes
             names |= pickler.mentioned
             close_over(names, classes)
-            left_out = pickler.trimmed | siblings.keys() - imported.keys() - {"__main__", "__mp_main__"}
+            left_out = pickler.trimmed | siblings.keys() - imported.keys() - {
+                "__main__",
+                "__mp_main__",
+            }
             if not left_out & names and len(custom_ops) == len(_named_custom_ops(names)):
                 break
     skeleton, masker = pickler.skeleton, pickler.masker
@@ -140,9 +183,14 @@ def patched_methods(classes: Iterable[type]) -> list[tuple[type, str, Any]]:
         if not is_user_module(cls.__module__):
             for name, method in vars(cls).items():
                 if isinstance(method, types.FunctionType) and not name.startswith("__"):
-                    homes = {str(f.__globals__.get("__name__")).partition(".")[0] for f in functions_in(method)}
+                    homes = {
+                        str(f.__globals__.get("__name__")).partition(".")[0]
+                        for f in functions_in(method)
+                    }
                     foreign = name == "forward" and cls.__module__.partition(".")[0] not in homes
-                    if is_user_function(method) or (foreign and "torch" not in homes and not is_plumbing(method)):
+                    if is_user_function(method) or (
+                        foreign and "torch" not in homes and not is_plumbing(method)
+                    ):
                         found.append((cls, name, method))
     return found
 
@@ -154,7 +202,9 @@ def own_hooks(hooks: dict[int, Any]) -> OrderedDict[int, Any]:
         home = _home(peek(hook, "func", hook))
         return is_user_function(hook) or is_user_module(home) or home.startswith(COMPUTING_HOOKS)
 
-    return OrderedDict((key, hook) for key, hook in hooks.items() if computes(hook) and not is_plumbing(hook))
+    return OrderedDict(
+        (key, hook) for key, hook in hooks.items() if computes(hook) and not is_plumbing(hook)
+    )
 
 
 def _home(value: object) -> str:
@@ -172,7 +222,9 @@ class _CappedFile(io.BytesIO):
 class _Reducer:
     """Decides how each value of a model is pickled. It is mixed in above cloudpickle's pickler."""
 
-    def prepare(self, names: set[str], parameters_of: Callable[[Module], dict[str, Any]], root: str) -> None:
+    def prepare(
+        self, names: set[str], parameters_of: Callable[[Module], dict[str, Any]], root: str
+    ) -> None:
         self.skeleton = Skeleton()
         self.classes: set[type] = set()
         self.mentioned: set[str] = set()
@@ -198,7 +250,9 @@ class _Reducer:
                 self.skeleton.tensors.append(value)
             return "tensor", self._tensor_ids[id(value)]
         if issubclass(kind, (list, tuple, dict, set, frozenset)):
-            length = next(base for base in kind.__mro__ if base.__module__ == "builtins").__len__(value)  # type: ignore[attr-defined]
+            length = next(base for base in kind.__mro__ if base.__module__ == "builtins").__len__(
+                value
+            )  # type: ignore[attr-defined]
             if length > _MAX_ITEMS:
                 return "left-out", f"a {kind.__name__} of {length} items"
             if issubclass(kind, dict):
@@ -206,11 +260,16 @@ class _Reducer:
             return None
         if "_ctypes" in (kind.__module__, type(kind).__module__):
             return "left-out", "a C type or value"
-        if issubclass(kind, (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, Module)):
+        if issubclass(
+            kind,
+            (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, Module),
+        ):
             return None
         if stand_in := _stand_in_name(value):
             return "provided", stand_in
-        if has_base(value, *_NEVER_MODEL_STATE) or (has_base(value, "ndarray") and value.nbytes > _MAX_ARRAY_BYTES):
+        if has_base(value, *_NEVER_MODEL_STATE) or (
+            has_base(value, "ndarray") and value.nbytes > _MAX_ARRAY_BYTES
+        ):
             return "left-out", f"a {kind.__name__}", self._numbers_of(value)
         return None
 
@@ -218,17 +277,23 @@ class _Reducer:
         """What a forward pass commonly reads of a tokenizer or dataset, as in ``ids != tokenizer.pad_token_id``."""
         numbers = {name: item for name, item in state_of(value).items() if type(item) in SCALARS}
         if has_base(value, "PreTrainedTokenizerBase"):
-            numbers |= {name: getattr(value, name, None) for name in _TOKENIZER_NUMBERS} | {"__len__": len(value)}
+            numbers |= {name: getattr(value, name, None) for name in _TOKENIZER_NUMBERS} | {
+                "__len__": len(value)
+            }
         return numbers
 
     def reducer_override(self, value: Any) -> Any:
-        if not issubclass(type(value), (type, types.FunctionType, types.CodeType, types.ModuleType, Module)):
+        if not issubclass(
+            type(value), (type, types.FunctionType, types.CodeType, types.ModuleType, Module)
+        ):
             if type(value).__name__ == "CustomOpDef":
                 return _custom_op(value)
             original = _plain_function(value)
             return self._instance(value) if original is None else _identity(original)
         if isinstance(value, types.CodeType):
-            return marshal.loads, (marshal.dumps(self._relocated(value), 2),)  # cloudpickle would blank the filename
+            return marshal.loads, (
+                marshal.dumps(self._relocated(value), 2),
+            )  # cloudpickle would blank the filename
         if isinstance(value, Module):
             return self._module(value)
         if (original := _plain_function(value)) is not None:
@@ -240,8 +305,16 @@ class _Reducer:
             if not is_user_module(value.__name__):
                 is_allowed = package_of(value.__name__) not in NEVER_IMPORTED
                 importable = is_allowed and sys.modules.get(value.__name__) is value
-                return (importlib.import_module, (value.__name__,)) if importable else self._left_out(value.__name__)
-            return types.ModuleType, (value.__name__,), self._trim(vars(value), lambda _, item: False)
+                return (
+                    (importlib.import_module, (value.__name__,))
+                    if importable
+                    else self._left_out(value.__name__)
+                )
+            return (
+                types.ModuleType,
+                (value.__name__,),
+                self._trim(vars(value), lambda _, item: False),
+            )
         if isinstance(value, (type, types.FunctionType)):
             home = str(value.__module__)
             self.masker.note_identifier(f"{home}.{value.__qualname__}")
@@ -251,7 +324,11 @@ class _Reducer:
             reduced = super().reducer_override(value)  # type: ignore[misc]
             if reduced is NotImplemented or len(reduced) < 3:
                 return reduced
-            return self._class(value, reduced) if isinstance(value, type) else self._function(value, reduced)
+            return (
+                self._class(value, reduced)
+                if isinstance(value, type)
+                else self._function(value, reduced)
+            )
         return NotImplemented
 
     def _left_out(self, what: str) -> Any:
@@ -259,8 +336,12 @@ class _Reducer:
 
     def _relocated(self, code: types.CodeType) -> types.CodeType:
         self.masker.note_code(code)
-        constants = tuple(self._relocated(c) if isinstance(c, types.CodeType) else c for c in code.co_consts)
-        return code.replace(co_filename=short_path(code.co_filename, self._root), co_consts=constants)
+        constants = tuple(
+            self._relocated(c) if isinstance(c, types.CodeType) else c for c in code.co_consts
+        )
+        return code.replace(
+            co_filename=short_path(code.co_filename, self._root), co_consts=constants
+        )
 
     def _trim(self, state: Any, keep: Callable[[str, Any], bool]) -> dict[str, Any]:
         kept = {}
@@ -270,13 +351,17 @@ class _Reducer:
             elif not name.startswith("__"):
                 self.trimmed.add(name)
                 kept[name] = Omitted(name)
-        return {name: item for name, item in kept.items() if name not in ("__builtins__", "__file__")}
+        return {
+            name: item for name, item in kept.items() if name not in ("__builtins__", "__file__")
+        }
 
     def _function(self, function: types.FunctionType, reduced: Any) -> Any:
         self.mentioned |= names_in(function.__code__)
         self.skeleton.functions.append(function)
         reduced[2][1]["_cloudpickle_submodules"] = [  # imported only for their side effects
-            module for module in reduced[2][1].get("_cloudpickle_submodules", ()) if not is_user_module(module.__name__)
+            module
+            for module in reduced[2][1].get("_cloudpickle_submodules", ())
+            if not is_user_module(module.__name__)
         ]
         for argument in reduced[1]:
             if isinstance(argument, dict):  # the globals that the function starts with
@@ -287,12 +372,16 @@ class _Reducer:
     def _class(self, cls: type, reduced: Any) -> Any:
         self.classes.add(cls)
         # Without its tracking id, a loaded class can never overwrite the live one, and equal models pickle equally.
-        arguments = tuple(None if type(a) is str and re.fullmatch("[0-9a-f]{32}", a) else a for a in reduced[1])
+        arguments = tuple(
+            None if type(a) is str and re.fullmatch("[0-9a-f]{32}", a) else a for a in reduced[1]
+        )
         members, slots = reduced[2]
         plain = all(base is object or is_user_module(base.__module__) for base in cls.__mro__)
         if is_user_module(cls.__module__) and (plain or issubclass(cls, Module)):
             members = self._trim(members, lambda name, item: name.startswith(("__", "_abc_")))
-            if "__init__" in members and not any(c.__name__ in self._names for c in (cls, *type.__subclasses__(cls))):
+            if "__init__" in members and not any(
+                c.__name__ in self._names for c in (cls, *type.__subclasses__(cls))
+            ):
                 self.trimmed.add(cls.__name__)
                 del members["__init__"]
         return (reduced[0], arguments, (members, slots), *reduced[3:])
@@ -303,7 +392,9 @@ class _Reducer:
         cls = own_class(module)
         if issubclass(cls, torch.jit.ScriptModule):
             return self._scripted(module)
-        if cls.__reduce__ is not object.__reduce__ and not runs_unknown_code(cls, lookups_too=False):
+        if cls.__reduce__ is not object.__reduce__ and not runs_unknown_code(
+            cls, lookups_too=False
+        ):
             return self._instance(module)
         self.classes.add(cls)
         state: dict[str, Any] = {}
@@ -349,7 +440,12 @@ class _Reducer:
             return NotImplemented
         settings = isinstance(value, (argparse.Namespace, types.SimpleNamespace))
         plain = all(base is object or is_user_module(base.__module__) for base in kind.__mro__)
-        if (settings or plain) and len(reduced) > 2 and type(reduced[2]) is dict and not hasattr(kind, "__setstate__"):
+        if (
+            (settings or plain)
+            and len(reduced) > 2
+            and type(reduced[2]) is dict
+            and not hasattr(kind, "__setstate__")
+        ):
             self.classes.add(kind)
             return (*reduced[:2], self._trim(reduced[2], lambda name, item: False), *reduced[3:])
         return reduced
@@ -359,11 +455,15 @@ class _Reducer:
         if base is None and issubclass(kind, tuple):
             return tuple.__new__, (kind, tuple(tuple.__iter__(value)))
         if base is None:
-            return self._left_out(f"a {kind.__name__}, which cannot be copied without running its code")
+            return self._left_out(
+                f"a {kind.__name__}, which cannot be copied without running its code"
+            )
         self.classes.add(kind)
         state = raw_state(value, base)
         if is_user_module(kind.__module__) and not defines(value, "__getattr__"):
-            state = state._replace(attributes=self._trim(state.attributes, lambda name, item: False))
+            state = state._replace(
+                attributes=self._trim(state.attributes, lambda name, item: False)
+            )
         return _raw(kind, base, state)
 
 
@@ -396,7 +496,12 @@ def _custom_op(op: Any) -> Any:
         return getattr, (home, body.__name__)
     has_own_gpu_kernel = "cuda" in op._backend_fns and len(op._backend_fns) > 1
     written = tuple(torchapi.written_arguments(op._opoverload))
-    return Provided("custom op"), (op._qualname, None if has_own_gpu_kernel else body, op._abstract_fn, written)
+    return Provided("custom op"), (
+        op._qualname,
+        None if has_own_gpu_kernel else body,
+        op._abstract_fn,
+        written,
+    )
 
 
 def _stand_in_name(value: object) -> str | None:
@@ -405,8 +510,14 @@ def _stand_in_name(value: object) -> str | None:
         return "idle"
     if type(value) is torch.Generator:
         return "generator"
-    if type(value).__name__ in ("Stream", "Event", "ExternalStream") and has_base(value, "Stream", "Event"):
-        return type(value).__name__.removeprefix("External").lower() if _is_cuda_object(value) else None
+    if type(value).__name__ in ("Stream", "Event", "ExternalStream") and has_base(
+        value, "Stream", "Event"
+    ):
+        return (
+            type(value).__name__.removeprefix("External").lower()
+            if _is_cuda_object(value)
+            else None
+        )
     return None
 
 
@@ -421,7 +532,9 @@ def _plain_function(value: Any) -> Any:
         return compiled
     is_wrapper = is_function and (is_plumbing(value) or _ORIGINALS[0] in vars(value))
     if is_wrapper or type(value).__name__ in ("ScriptFunction", "_lru_cache_wrapper"):
-        return next((found for name in _ORIGINALS if is_user_function(found := vars(value).get(name))), None)
+        return next(
+            (found for name in _ORIGINALS if is_user_function(found := vars(value).get(name))), None
+        )
     return None
 
 

@@ -45,7 +45,11 @@ def _token(value: Any) -> Any:
     if issubclass(kind, torchapi.LazyTensor):
         return None
     if issubclass(kind, Tensor):
-        return id(value), value.dim() if value.is_nested else value.shape, torchapi.write_count(value)
+        return (
+            id(value),
+            value.dim() if value.is_nested else value.shape,
+            torchapi.write_count(value),
+        )
     base: Any = next((base for base in (list, tuple, dict) if issubclass(kind, base)), None)
     if base is None:
         return value if kind is str else id(value)
@@ -65,7 +69,9 @@ def config_state(module: Module) -> dict[str, Any]:
 
 def is_weight_like(module: Module, key: str, buffer: Tensor) -> bool:
     """Whether training is taken to change a buffer. A small one, such as a table of edges, is kept and watched."""
-    if key.startswith(("running_", "num_batches_tracked")):  # a kernel updates these, and no watch would notice
+    if key.startswith(
+        ("running_", "num_batches_tracked")
+    ):  # a kernel updates these, and no watch would notice
         return True
     if not buffer.is_floating_point() or key in module._non_persistent_buffers_set:
         return False
@@ -91,14 +97,18 @@ def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Pl
                 continue
             plain = type(value) in SCALARS or issubclass(type(value), Tensor)
             if users:
-                plain = key in mentioned and (plain or issubclass(type(value), (str, list, tuple, dict)))
+                plain = key in mentioned and (
+                    plain or issubclass(type(value), (str, list, tuple, dict))
+                )
             if plain:
                 yield ("attribute", name, key), value
         state = config_state(module)
         if state and id(state) not in configs:
             configs.add(id(state))
             public = ((key, value) for key, value in state.items() if not key.startswith("_"))
-            yield from ((("config", name, key), value) for key, value in public if type(value) in SCALARS)
+            yield from (
+                (("config", name, key), value) for key, value in public if type(value) in SCALARS
+            )
 
 
 # The values that have changed, and one training flag for all modules or a 0 or 1 for each.
@@ -112,14 +122,27 @@ class Watch:
     """
 
     def __init__(
-        self, modules: dict[str, Module], watched: list[tuple[Place, Any]], functions: list[types.FunctionType]
+        self,
+        modules: dict[str, Module],
+        watched: list[tuple[Place, Any]],
+        functions: list[types.FunctionType],
     ) -> None:
         self._all = self._key = _Group(modules, watched, functions)
         if len(modules) > _ALWAYS_WHOLE:
             weighted = [name for name, module in modules.items() if peek(module, "_parameters")]
-            owners = {"", *weighted[-2:], *(p[1] for p, v in watched if p[0] != "attribute" or type(v) not in SCALARS)}
-            key = {name: module for name, module in modules.items() if name in owners or _steers(module)}
-            self._key = _Group(key, [(p, v) for p, v in watched if p[0] == "global" or p[1] in key], functions)
+            owners = {
+                "",
+                *weighted[-2:],
+                *(p[1] for p, v in watched if p[0] != "attribute" or type(v) not in SCALARS),
+            }
+            key = {
+                name: module
+                for name, module in modules.items()
+                if name in owners or _steers(module)
+            }
+            self._key = _Group(
+                key, [(p, v) for p, v in watched if p[0] == "global" or p[1] in key], functions
+            )
             self._key_names = set(key)
         self._budget = TimeBudget(EVIDENCE_SHARE)
         self._seen_at = 0.0
@@ -139,7 +162,9 @@ class Watch:
                 whole = self._all.look()
             if whole is None:
                 return None
-            others = [(p, v) for p, v in whole[0] if p[0] != "global" and p[1] not in self._key_names]
+            others = [
+                (p, v) for p, v in whole[0] if p[0] != "global" and p[1] not in self._key_names
+            ]
             if any(type(value) not in SCALARS for _, value in others):
                 return None  # keeping it until the next whole look would keep it alive
             self._others = others, whole[1]
@@ -155,32 +180,47 @@ def _steers(module: Module) -> bool:
 
 class _Group:
     def __init__(
-        self, modules: dict[str, Module], watched: list[tuple[Place, Any]], functions: list[types.FunctionType]
+        self,
+        modules: dict[str, Module],
+        watched: list[tuple[Place, Any]],
+        functions: list[types.FunctionType],
     ) -> None:
         self._modules = [weakref.ref(module) for module in modules.values()]
         self._number = {name: number for number, name in enumerate(modules)}
         self._globals = [function.__globals__ for function in functions]
         states = list(map(_state, modules.values()))
         self._sharded = any("ds_shape" in vars(p) for p in _parameters(states))
-        self._flat = any("_flat_param" in state or "_flat_param" in state.get("_parameters", ()) for state in states)
+        self._flat = any(
+            "_flat_param" in state or "_flat_param" in state.get("_parameters", ())
+            for state in states
+        )
         self._structure = self._read_structure(states)
         # Scalars are the many, and are compared without a Python-level loop.
         many = [(place, value) for place, value in watched if type(value) in SCALARS]
         self._places = [place for place, _ in many]
-        self._tables = list(dict.fromkeys(place[:2] for place, _ in watched if place[0] != "attribute"))
+        self._tables = list(
+            dict.fromkeys(place[:2] for place, _ in watched if place[0] != "attribute")
+        )
         # A place's holder is a module's state, or one of the tables that follow the states.
         holders = {("attribute", name): number for name, number in self._number.items()}
         holders |= {table: len(modules) + number for number, table in enumerate(self._tables)}
         self._owners = [holders[place[:2]] for place in self._places]
         self._keys = [place[2] for place in self._places]
         self._values = [value for _, value in many]
-        self._others = [(p, holders[p[:2]], _token(value)) for p, value in watched if type(value) not in SCALARS]
+        self._others = [
+            (p, holders[p[:2]], _token(value)) for p, value in watched if type(value) not in SCALARS
+        ]
 
     def _read_structure(self, states: list[dict[str, Any]]) -> Any:
         tables = filter(None, map(dict.get, states, itertools.repeat("_modules")))
-        outline = [list(map(id, itertools.chain.from_iterable(map(_values, tables)))), sum(map(len, states))]
+        outline = [
+            list(map(id, itertools.chain.from_iterable(map(_values, tables)))),
+            sum(map(len, states)),
+        ]
         for hooks in ("_forward_pre_hooks", "_forward_hooks"):
-            outline.append(sum(map(len, filter(None, map(dict.get, states, itertools.repeat(hooks))))))
+            outline.append(
+                sum(map(len, filter(None, map(dict.get, states, itertools.repeat(hooks)))))
+            )
         if self._flat:
             return outline
         parameters = _parameters(states)
@@ -207,14 +247,22 @@ class _Group:
                 holders.append(self._globals[owner])
             elif kind == "config":
                 config = states[self._number[owner]].get("config")
-                holders.append(object.__getattribute__(config, "__dict__") if type(config).__dictoffset__ else {})
+                holders.append(
+                    object.__getattribute__(config, "__dict__")
+                    if type(config).__dictoffset__
+                    else {}
+                )
             else:
                 holders.append(states[self._number[owner]]["_buffers"])
         now = list(map(dict.get, map(holders.__getitem__, self._owners), self._keys))
-        changes = list(itertools.compress(zip(self._places, now), map(operator.is_not, now, self._values)))
+        changes = list(
+            itertools.compress(zip(self._places, now), map(operator.is_not, now, self._values))
+        )
         for place, holder, before in self._others:
             value = holders[holder].get(place[2])
-            if type(value) is Tensor and not (value.is_nested or value.is_inference()):  # the usual case of `_token`
+            if type(value) is Tensor and not (
+                value.is_nested or value.is_inference()
+            ):  # the usual case of `_token`
                 has_changed = (id(value), value.shape, value._version) != before
             else:
                 has_changed = type(value) in SCALARS or _token(value) != before

@@ -58,7 +58,11 @@ def parameter_slots(modules: Mapping[str, Module]) -> list[Slot]:
 
 def readable_part(parameter: Tensor | None) -> tuple[Tensor, int | None] | None:
     """This rank's floats of a parameter, and where they start in the flattened whole, if known."""
-    if parameter is None or issubclass(type(parameter), torchapi.LazyTensor) or parameter.dtype not in FLOATS:
+    if (
+        parameter is None
+        or issubclass(type(parameter), torchapi.LazyTensor)
+        or parameter.dtype not in FLOATS
+    ):
         return None
     local: Tensor = parameter
     start: int | None = 0
@@ -68,7 +72,9 @@ def readable_part(parameter: Tensor | None) -> tuple[Tensor, int | None] | None:
         local, start = local_values(parameter)
     if not (local.numel() and torchapi.has_plain_data(local)):
         return None
-    return (local, start) if local.untyped_storage().nbytes() else None  # FSDP frees storage under live tensors
+    return (
+        (local, start) if local.untyped_storage().nbytes() else None
+    )  # FSDP frees storage under live tensors
 
 
 def middle_of(values: Tensor, count: int) -> tuple[Tensor, int]:
@@ -77,7 +83,9 @@ def middle_of(values: Tensor, count: int) -> tuple[Tensor, int]:
         return first_elements(values, count), 0
     size = values.numel()
     middle = size // 2
-    return values.as_strided((min(count, size - middle),), (1,), values.storage_offset() + middle), middle
+    return values.as_strided(
+        (min(count, size - middle),), (1,), values.storage_offset() + middle
+    ), middle
 
 
 def probe_weights(parameters: Iterable[tuple[str, Tensor | None]]) -> list[Probe]:

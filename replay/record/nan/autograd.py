@@ -91,12 +91,18 @@ def saved_by(node: Node) -> Iterator[tuple[str, Tensor]]:
         except RuntimeError:  # an earlier backward pass has freed them
             continue
         for saved in held if isinstance(held, tuple) else (held,):
-            if getattr(saved, "unpack_hook", True) is None and isinstance(tensor := saved.data, Tensor):
+            if getattr(saved, "unpack_hook", True) is None and isinstance(
+                tensor := saved.data, Tensor
+            ):
                 yield name, tensor
 
 
 def shape_before_view(node: Node) -> tuple[int, ...] | None:
-    return getattr(node, "_saved_self_sym_sizes", None) if op_of(node) in ("view", "unsafe_view") else None
+    return (
+        getattr(node, "_saved_self_sym_sizes", None)
+        if op_of(node) in ("view", "unsafe_view")
+        else None
+    )
 
 
 def exponent_of(node: Node) -> float | None:

@@ -46,9 +46,13 @@ class Scan:
         groups: dict[tuple[torch.device, torch.dtype], list[tuple[Entry, Tensor]]] = {}
         for slot in slots:
             for kind, tensor in _values(slot, gradients):
-                groups.setdefault((tensor.device, tensor.dtype), []).append((Entry(kind, slot.name), tensor))
+                groups.setdefault((tensor.device, tensor.dtype), []).append(
+                    (Entry(kind, slot.name), tensor)
+                )
         self._entries = [entry for group in groups.values() for entry, _ in group]
-        self.tensors = [_magnitudes([tensor for _, tensor in group]).float() for group in groups.values()]
+        self.tensors = [
+            _magnitudes([tensor for _, tensor in group]).float() for group in groups.values()
+        ]
         self.largest: dict[Entry, float] = {}
 
     def complete(self, data: list[bytes]) -> None:
@@ -56,17 +60,29 @@ class Scan:
         self.tensors = []
 
     def non_finite(self, kind: Kind) -> list[str]:
-        return [entry.name for entry, value in self.largest.items() if not value < math.inf and entry.kind == kind]
+        return [
+            entry.name
+            for entry, value in self.largest.items()
+            if not value < math.inf and entry.kind == kind
+        ]
 
     def with_nan(self) -> list[str]:
-        return [entry.name for entry, value in self.largest.items() if math.isnan(value) and entry.kind == "weight"]
+        return [
+            entry.name
+            for entry, value in self.largest.items()
+            if math.isnan(value) and entry.kind == "weight"
+        ]
 
 
 def _magnitudes(tensors: list[Tensor]) -> Tensor:
     """The largest of each. They share a device and a dtype."""
     if tensors[0].is_cpu and any(tensor.numel() > _FEW_ELEMENTS for tensor in tensors):
         # The host's norm is not vectorised: over offloaded weights it would take twenty times as long.
-        return torch.stack([torch.stack(without_repeats(tensor).aminmax()) for tensor in tensors]).abs().amax(1)
+        return (
+            torch.stack([torch.stack(without_repeats(tensor).aminmax()) for tensor in tensors])
+            .abs()
+            .amax(1)
+        )
     return torch.stack(largest_magnitudes(tensors))
 
 

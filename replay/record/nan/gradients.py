@@ -27,9 +27,42 @@ from .trace import CallTrace, Found, place_of
 # Ops whose gradient can be infinite at finite arguments, or at a result that the forward pass went on to mask.
 SINGULAR = frozenset(
     {
-        *("sqrt", "pow", "div", "reciprocal", "exp", "log", "log2", "log10", "log1p", "logit", "xlogy", "logsumexp"),
-        *("acos", "asin", "acosh", "atanh", "atan2", "hypot", "erfinv", "lgamma", "digamma", "std", "std_mean"),
-        *("linalg_svd", "linalg_eigh", "linalg_eig", "linalg_cholesky_ex", "linalg_det", "linalg_slogdet", "ctc_loss"),
+        *(
+            "sqrt",
+            "pow",
+            "div",
+            "reciprocal",
+            "exp",
+            "log",
+            "log2",
+            "log10",
+            "log1p",
+            "logit",
+            "xlogy",
+            "logsumexp",
+        ),
+        *(
+            "acos",
+            "asin",
+            "acosh",
+            "atanh",
+            "atan2",
+            "hypot",
+            "erfinv",
+            "lgamma",
+            "digamma",
+            "std",
+            "std_mean",
+        ),
+        *(
+            "linalg_svd",
+            "linalg_eigh",
+            "linalg_eig",
+            "linalg_cholesky_ex",
+            "linalg_det",
+            "linalg_slogdet",
+            "ctc_loss",
+        ),
     }
 )
 _OPS_AT_EACH_STEP, _OPS_AT_A_SEARCH = 4, 32  # those nearest the loss
@@ -37,7 +70,9 @@ _MOST_SIZES = 256
 _HELD_ELEMENTS = 1 << 16  # a larger gradient leaves its row sums
 _FREE_SECONDS = 1.0
 
-_Path = tuple[list[int], Any]  # which input to follow at each node from the root on, and what lies at the end
+_Path = tuple[
+    list[int], Any
+]  # which input to follow at each node from the root on, and what lies at the end
 
 
 @dataclass(slots=True)
@@ -90,7 +125,9 @@ class GradientHooks:
             except (IndexError, AttributeError):  # this graph is another
                 continue
             if type(node) is kind:
-                hook = functools.partial(self._at_op, autograd.op_of(node), autograd.number_of(node))
+                hook = functools.partial(
+                    self._at_op, autograd.op_of(node), autograd.number_of(node)
+                )
                 self._handles.append(node.register_hook(hook))
 
     def watch_output(self, edge: autograd.Edge) -> None:
@@ -122,9 +159,15 @@ class GradientHooks:
         # This runs on autograd's thread, outside the gate. Without it, a birth is only less exact.
         with contextlib.suppress(Exception), torchapi.unobserved():
             if is_readable(values):
-                size = max(values.numel(), values.untyped_storage().nbytes() // values.element_size())
+                size = max(
+                    values.numel(), values.untyped_storage().nbytes() // values.element_size()
+                )
                 is_small = size <= _HELD_ELEMENTS
-                self._held.append(Gradient(values.detach() if is_small else row_sums(values), values.shape, op, number))
+                self._held.append(
+                    Gradient(
+                        values.detach() if is_small else row_sums(values), values.shape, op, number
+                    )
+                )
                 return self._held[-1]
         return None
 
@@ -139,7 +182,9 @@ def _search(root: Node) -> list[_Path]:
                 reached[below] = node, turn
                 nodes.append(below)
     paths = []
-    for node in sorted(filter(is_singular, nodes), key=autograd.number_of, reverse=True)[:_OPS_AT_A_SEARCH]:
+    for node in sorted(filter(is_singular, nodes), key=autograd.number_of, reverse=True)[
+        :_OPS_AT_A_SEARCH
+    ]:
         turns = []
         step = reached[node]
         while step is not None:
@@ -166,7 +211,9 @@ def backward_birth(
     bad = [gradient for gradient in gradients if not gradient.is_finite and not gradient.was_given]
     if not bad:
         return None
-    shown = [gradient for gradient in bad if gradient.shape and (may_block or gradient.values.is_cpu)][:6]
+    shown = [
+        gradient for gradient in bad if gradient.shape and (may_block or gradient.values.is_cpu)
+    ][:6]
     sums = [row_sums(g.values) if g.values.shape == g.shape else g.values for g in shown]
     spreads = [Mark(values, gradient.shape).spread() for values, gradient in zip(sums, shown)]
     first = bad[0]
@@ -185,5 +232,9 @@ def completed(forward: Birth, backward: Found | None) -> Birth:
     is_exact = not (forward.narrowed or birth.narrowed or forward.came_in)
     if is_exact and (birth.module, birth.in_loop) == (forward.module, forward.in_loop):
         op = op or birth.op
-    spreads = forward.spreads if forward.spreads and not forward.in_loop else [*forward.spreads, *birth.spreads]
+    spreads = (
+        forward.spreads
+        if forward.spreads and not forward.in_loop
+        else [*forward.spreads, *birth.spreads]
+    )
     return replace(forward, op=op, likely_op=None if op else forward.likely_op, spreads=spreads)

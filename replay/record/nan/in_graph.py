@@ -26,14 +26,46 @@ from .trace import CallTrace, Found, place_of
 # These only move values.
 _MOVERS = frozenset(
     {
-        *("view", "unsafe_view", "reshape_alias", "as_strided", "alias", "clone", "t", "transpose", "permute", "neg"),
-        *("expand", "repeat", "squeeze", "unsqueeze", "select", "slice", "split", "split_with_sizes", "unbind"),
-        *("cat", "stack", "index", "index_select", "gather", "relu", "native_dropout", "backward_hook_function"),
+        *(
+            "view",
+            "unsafe_view",
+            "reshape_alias",
+            "as_strided",
+            "alias",
+            "clone",
+            "t",
+            "transpose",
+            "permute",
+            "neg",
+        ),
+        *(
+            "expand",
+            "repeat",
+            "squeeze",
+            "unsqueeze",
+            "select",
+            "slice",
+            "split",
+            "split_with_sizes",
+            "unbind",
+        ),
+        *(
+            "cat",
+            "stack",
+            "index",
+            "index_select",
+            "gather",
+            "relu",
+            "native_dropout",
+            "backward_hook_function",
+        ),
     }
 )
 # These can overflow, but make a NaN only from two values that are not finite.
 _SUMS_AND_CASTS = frozenset({"add", "sub", "to_copy"})
-_ARGUMENTS = frozenset({"self", "other", "input", "target", "mat1", "mat2", "weight", "query", "key", "value"})
+_ARGUMENTS = frozenset(
+    {"self", "other", "input", "target", "mat1", "mat2", "weight", "query", "key", "value"}
+)
 _SPREADS_AT_EACH_END = 3
 
 
@@ -94,7 +126,11 @@ class Graph:
                 is_bad = self.is_bad(edge)
                 if is_bad:
                     bad[edge] = None
-                if is_bad is not False and edge.node not in seen and autograd.leaf_of(edge.node) is None:
+                if (
+                    is_bad is not False
+                    and edge.node not in seen
+                    and autograd.leaf_of(edge.node) is None
+                ):
                     seen.add(edge.node)
                     nodes.append(edge.node)
         return nodes, list(bad)
@@ -103,7 +139,9 @@ class Graph:
         op = autograd.op_of(node)
         if autograd.takes_a_constant(node) or op not in _MOVERS | _SUMS_AND_CASTS:
             return False
-        return op in _MOVERS or (has_nan and [self.is_bad(edge) for edge in autograd.inputs_of(node)].count(None) == 1)
+        return op in _MOVERS or (
+            has_nan and [self.is_bad(edge) for edge in autograd.inputs_of(node)].count(None) == 1
+        )
 
     def spread(self, edge: Edge) -> Spread:
         """A linear layer keeps its input with the batch and the positions folded together."""
@@ -119,7 +157,11 @@ class Graph:
         last = self._traces[-1]
         in_loop = [node for node in self._nodes if last.end <= autograd.number_of(node)]
         taken = (edge for node in in_loop for edge in autograd.inputs_of(node))
-        return list(dict.fromkeys(edge for edge in taken if last.first <= autograd.number_of(edge.node) < last.end))[:2]
+        return list(
+            dict.fromkeys(
+                edge for edge in taken if last.first <= autograd.number_of(edge.node) < last.end
+            )
+        )[:2]
 
     def birth(self) -> Found:
         bad = sorted(self.above(self._root)[1], key=lambda edge: autograd.number_of(edge.node))
@@ -129,7 +171,11 @@ class Graph:
         ends = dict.fromkeys([*shaped[:_SPREADS_AT_EACH_END], *shaped[-_SPREADS_AT_EACH_END:]])
         spreads = [self.spread(edge) for edge in ends]
 
-        users = [node for node in nodes if any(self.mark(held).is_spoiled for held in self.constants.get(node, ()))]
+        users = [
+            node
+            for node in nodes
+            if any(self.mark(held).is_spoiled for held in self.constants.get(node, ()))
+        ]
         users += [node for node in nodes if set(autograd.inputs_of(node)) & set(entered[1:])]
         if users:
             found = self._came_in(min(users, key=autograd.number_of), spreads)
@@ -138,15 +184,22 @@ class Graph:
         if found.birth.from_outside and found.trace and not found.birth.in_loop:
             for name, given in found.trace.live_inputs():
                 if (mark := mark_of(given)).is_spoiled:
-                    birth = Birth("forward", from_outside=True, input=name, spreads=[mark.spread(), *spreads])
+                    birth = Birth(
+                        "forward", from_outside=True, input=name, spreads=[mark.spread(), *spreads]
+                    )
                     return Found(birth, found.trace)
         return found
 
     def _came_in(self, user: Node, spreads: list[Spread]) -> Found:
         """It was made where autograd does not look, and not in the op that first saved it."""
         place, trace = place_of([autograd.number_of(user)], self._traces)
-        birth = Birth("forward", seen_in=place.module, from_outside=True, came_in=True, spreads=spreads)
-        return Found(replace(birth, used_by=None if autograd.is_custom(user) else autograd.op_of(user)), trace)
+        birth = Birth(
+            "forward", seen_in=place.module, from_outside=True, came_in=True, spreads=spreads
+        )
+        return Found(
+            replace(birth, used_by=None if autograd.is_custom(user) else autograd.op_of(user)),
+            trace,
+        )
 
     def _made_by_one_of(self, nodes: list[Node], earliest: Edge, spreads: list[Spread]) -> Found:
         has_nan = self.mark(self.values[earliest]).has_nan
@@ -157,7 +210,9 @@ class Graph:
         if hides_modules and len(makers) == 1 and trace:
             module = trace.checkpointed_layer(autograd.number_of(earliest.node)) or module
         # A constant that autograd has not kept, such as one that is added, may have brought it.
-        has_unseen_constant = any(autograd.takes_a_constant(node) and node not in self.constants for node in makers)
+        has_unseen_constant = any(
+            autograd.takes_a_constant(node) and node not in self.constants for node in makers
+        )
         is_one_op = len(makers) == 1 and not autograd.is_custom(makers[0])
         op = autograd.op_of(makers[0]) if is_one_op and not _may_add_it(makers[0]) else None
         singular = {autograd.op_of(node) for node in makers if is_singular(node)}
@@ -168,7 +223,8 @@ class Graph:
             op=op,
             likely_op=singular.pop() if is_likely else None,
             narrowed=place.narrowed or hides_modules,
-            from_outside=any(map(autograd.takes_a_constant, makers)) or not autograd.inputs_of(nodes[-1]),
+            from_outside=any(map(autograd.takes_a_constant, makers))
+            or not autograd.inputs_of(nodes[-1]),
             spreads=spreads,
         )
         return Found(birth, trace)
@@ -180,7 +236,9 @@ def _runs_modules(node: Node) -> bool:
 
 def _may_add_it(node: Node) -> bool:
     """Whether it merges in a constant that it does not save, and which may have held the NaN."""
-    return autograd.takes_a_constant(node) and autograd.op_of(node) in _MOVERS | _SUMS_AND_CASTS | {"where"}
+    return autograd.takes_a_constant(node) and autograd.op_of(node) in _MOVERS | _SUMS_AND_CASTS | {
+        "where"
+    }
 
 
 def latest_bad_value(operand: Tensor, traces: Sequence[CallTrace]) -> Tensor | None:
@@ -190,6 +248,8 @@ def latest_bad_value(operand: Tensor, traces: Sequence[CallTrace]) -> Tensor | N
         ends = {end - 1 for _, first, end in traces[-1].inner_calls() if first < end}
         ends.add(traces[-1].end - 1)
         numbered = ((autograd.number_of(edge.node), value) for edge, value in _live_values())
-        outputs = {number: value for number, value in numbered if number in ends and is_readable(value)}
+        outputs = {
+            number: value for number, value in numbered if number in ends and is_readable(value)
+        }
         latest = outputs[max(outputs)] if outputs else None
     return latest if latest is not None and mark_of(latest).is_spoiled else None

@@ -16,7 +16,12 @@ _MOST_CELLS = 1 << 16
 
 
 def is_readable(value: object) -> bool:
-    if not (isinstance(value, Tensor) and value.dtype in FLOATS and torchapi.has_plain_data(value) and value.numel()):
+    if not (
+        isinstance(value, Tensor)
+        and value.dtype in FLOATS
+        and torchapi.has_plain_data(value)
+        and value.numel()
+    ):
         return False
     return value.untyped_storage().nbytes() > 0  # FSDP frees storage under live tensors
 
@@ -52,7 +57,9 @@ class Mark:
         if self._axes < 2:
             return Spread(self._shape, bad if self._axes else None)
         width = self._shape[1]
-        return Spread(self._shape, sorted({n // width for n in bad}), sorted({n % width for n in bad}))
+        return Spread(
+            self._shape, sorted({n // width for n in bad}), sorted({n % width for n in bad})
+        )
 
 
 def mark_of(tensor: Tensor) -> Mark:

@@ -30,9 +30,13 @@ class CallTrace:
     end: int  # beyond any number while it runs
     in_one_thread: bool  # DataParallel's threads number their own nodes
     sees_modules: bool  # compiled code and CUDA graphs hide them
-    spans: list[int] = field(default_factory=list)  # each inner call's module id, first and end, as they returned
+    spans: list[int] = field(
+        default_factory=list
+    )  # each inner call's module id, first and end, as they returned
     # Each float input's storage and layout. A tensor with a weak reference cannot be swapped.
-    inputs: dict[str, tuple[weakref.ref[Any], torch.dtype, tuple[Any, ...]]] = field(default_factory=dict)
+    inputs: dict[str, tuple[weakref.ref[Any], torch.dtype, tuple[Any, ...]]] = field(
+        default_factory=dict
+    )
 
     def inner_calls(self) -> Iterator[tuple[str, int, int]]:
         """Name, first and end. Wrappers and loose modules have no name, and count as their caller's code."""
@@ -42,7 +46,10 @@ class CallTrace:
 
     def module_around(self, lowest: int, highest: int) -> str:
         """The innermost module whose call made the nodes with these numbers."""
-        return next((name for name, first, end in self.inner_calls() if first <= lowest and highest < end), self.name)
+        return next(
+            (name for name, first, end in self.inner_calls() if first <= lowest and highest < end),
+            self.name,
+        )
 
     def checkpointed_layer(self, number: int) -> str | None:
         """A reentrant checkpoint is one node, made just before a layer that then makes none."""
@@ -54,7 +61,10 @@ class CallTrace:
         for name, (held, dtype, layout) in self.inputs.items():
             storage = held()
             if storage is not None and storage.nbytes():
-                yield name, torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+                yield (
+                    name,
+                    torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout),
+                )
 
 
 class Found(NamedTuple):
@@ -62,7 +72,9 @@ class Found(NamedTuple):
     trace: CallTrace | None  # the call that it lies in or follows
 
 
-def place_of(numbers: Sequence[int], traces: Sequence[CallTrace], stage: Stage = "forward") -> Found:
+def place_of(
+    numbers: Sequence[int], traces: Sequence[CallTrace], stage: Stage = "forward"
+) -> Found:
     """One of the nodes with these numbers is the birth."""
     lowest, highest = min(numbers), max(numbers)
     before = [trace for trace in traces if trace.first <= highest]
@@ -74,8 +86,12 @@ def place_of(numbers: Sequence[int], traces: Sequence[CallTrace], stage: Stage =
         # Modules that are still running, as at an op that is about to assert, have left no span yet.
         is_open = trace.end == sys.maxsize and name == trace.name
         narrowed = (
-            is_open or not trace.sees_modules or any(trace.module_around(number, number) != name for number in numbers)
+            is_open
+            or not trace.sees_modules
+            or any(trace.module_around(number, number) != name for number in numbers)
         )
-        return Found(Birth(stage, module=None if narrowed and not name else name, narrowed=narrowed), trace)
+        return Found(
+            Birth(stage, module=None if narrowed and not name else name, narrowed=narrowed), trace
+        )
     in_loop = not any(known.first <= number < known.end for known in traces for number in numbers)
     return Found(Birth(stage, in_loop=in_loop, narrowed=not in_loop), trace)

@@ -52,7 +52,9 @@ class NanTracker:
         self._streak_length = self._scans_in_doubt = 0
         self._last_backward = 0  # its call
         self._first_since_update: int | None = None
-        self._losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES_KEPT)  # the finite ones, after their calls
+        self._losses: deque[tuple[int, float]] = deque(
+            maxlen=_LOSSES_KEPT
+        )  # the finite ones, after their calls
         self._sums: dict[int, float] = {}  # by the slot's id
         self._weights: dict[Entry, float] = {}
         self._never_finite: set[str] = set()  # as a CRF's forbidden transitions
@@ -65,7 +67,13 @@ class NanTracker:
         return self._streak_length >= _LOSSES_IN_A_ROW
 
     def backward_ran(
-        self, call: int, loss: float, birth: Birth | None, born_in: int, flagged: Slot | None, flag_is_finite: bool
+        self,
+        call: int,
+        loss: float,
+        birth: Birth | None,
+        born_in: int,
+        flagged: Slot | None,
+        flag_is_finite: bool,
     ) -> None:
         """``born_in`` is the birth's call, and ``flagged`` the parameter whose gradient was summed."""
         if self.settled:
@@ -113,11 +121,17 @@ class NanTracker:
         if len(sizes) < 2:
             return None
         usual = max(1.0, *sizes[: max(1, len(sizes) // 3)])
-        rising = list(itertools.takewhile(lambda entry: abs(entry[1]) >= _RAISED * usual, reversed(self._losses)))
+        rising = list(
+            itertools.takewhile(
+                lambda entry: abs(entry[1]) >= _RAISED * usual, reversed(self._losses)
+            )
+        )
         if sizes[-1] < usual * (_DIVERGED if len(rising) > 1 else _DIVERGED_AT_ONCE):
             return None
         before = self._losses[-len(rising) - 1][1]
-        return Divergence(self._step_of(rising[-1][0]), [before, *(loss for _, loss in reversed(rising[:3]))])
+        return Divergence(
+            self._step_of(rising[-1][0]), [before, *(loss for _, loss in reversed(rising[:3]))]
+        )
 
     def _step_of(self, call: int) -> int:
         return self.journal.step_of_call(call) or 0
@@ -131,9 +145,13 @@ class NanTracker:
         if self._loaded_with_nan and not self._losses and not born.birth.input:
             return Candidate(Birth("loaded"), born.step)
         first = born.birth.spreads[0] if born.birth.spreads else None
-        in_all_rows = first is not None and first.first is not None and len(first.first) == first.shape[0] > 1
+        in_all_rows = (
+            first is not None and first.first is not None and len(first.first) == first.shape[0] > 1
+        )
         if in_all_rows and self.has_seen_a_pass and not self._was_scanned and not born.birth.input:
-            return born._replace(since=self._step_of(self._last_backward))  # a spoiled weight would do the same
+            return born._replace(
+                since=self._step_of(self._last_backward)
+            )  # a spoiled weight would do the same
         return born
 
     def _count_losses(self, born: Candidate | None) -> None:
@@ -159,7 +177,9 @@ class NanTracker:
         self._seems_skipped = False
         self._pending_flag = None
         self._scans_in_doubt = 0
-        if not self._was_scanned or born is None:  # a later scan would be held against an outdated one
+        if (
+            not self._was_scanned or born is None
+        ):  # a later scan would be held against an outdated one
             self._weights = {}
             self._global_step = None
         if born:
@@ -179,13 +199,21 @@ class NanTracker:
         if self.settled or not self.has_seen_a_pass:
             return
         self._was_scanned = True
-        if spoiled := [name for name in scan.non_finite("weight") if name not in self._never_finite]:
+        if spoiled := [
+            name for name in scan.non_finite("weight") if name not in self._never_finite
+        ]:
             self._settle_on_weights(spoiled)
             return
-        if self._pending and (spoiled := [n for n in scan.non_finite("statistic") if n not in self._never_finite]):
+        if self._pending and (
+            spoiled := [n for n in scan.non_finite("statistic") if n not in self._never_finite]
+        ):
             self._settle(self._pending, "statistics", spoiled)
             return
-        weights = {entry: value for entry, value in scan.largest.items() if entry.kind == "weight" and value == value}
+        weights = {
+            entry: value
+            for entry, value in scan.largest.items()
+            if entry.kind == "weight" and value == value
+        }
         updated = any(self._weights.get(entry, value) != value for entry, value in weights.items())
         updated |= self._global_step is not None and global_step != self._global_step
         self._weights = weights
@@ -193,7 +221,12 @@ class NanTracker:
         if self._pending:
             self._scans_in_doubt += 1
             cleared = sees_gradients and not scan.non_finite("gradient")
-            if updated or cleared or self._seems_skipped or self._scans_in_doubt > _MOST_SCANS_IN_DOUBT:
+            if (
+                updated
+                or cleared
+                or self._seems_skipped
+                or self._scans_in_doubt > _MOST_SCANS_IN_DOUBT
+            ):
                 self._suspect(None)
 
     def reached_a_fault(self, birth: Birth, call: int) -> None:
@@ -202,10 +235,14 @@ class NanTracker:
             self._has_fault = True
             born = self._allowing_for_weights(self._candidate(birth, call))
             self.journal.keep_for_good(born.step, "fault")
-            self.journal.ring.put_named(FAULT_RECORD, replace(self._record(born, "fault"), fault_step=current.number))
+            self.journal.ring.put_named(
+                FAULT_RECORD, replace(self._record(born, "fault"), fault_step=current.number)
+            )
 
     def _settle_on_weights(self, spoiled: list[str]) -> None:
-        born = self._pending or self._candidate(Birth("update"), self._last_backward, self._first_since_update)
+        born = self._pending or self._candidate(
+            Birth("update"), self._last_backward, self._first_since_update
+        )
         self._settle(born, "weights", spoiled)
 
     def _settle(self, born: Candidate, lasted: Lasted, spoiled: list[str]) -> None:
@@ -216,7 +253,9 @@ class NanTracker:
         self.journal.let_go("streak")
         self._write(born, lasted, spoiled)
         what = "weights" if lasted == "weights" else "running statistics"
-        self._warn(f"the {what} hold NaN or infinity after batch {self._step_of(self._last_backward)}")
+        self._warn(
+            f"the {what} hold NaN or infinity after batch {self._step_of(self._last_backward)}"
+        )
 
     def _record(self, born: Candidate, lasted: Lasted | None) -> NanRecord:
         loaded = self._loaded_with_nan[:_NAMES_KEPT] if born.birth.stage == "loaded" else []
@@ -229,11 +268,16 @@ class NanTracker:
             divergence=born.divergence,
         )
 
-    def _write(self, born: Candidate | None, lasted: Lasted | None = None, spoiled: list[str] | None = None) -> None:
+    def _write(
+        self, born: Candidate | None, lasted: Lasted | None = None, spoiled: list[str] | None = None
+    ) -> None:
         ring = self.journal.ring
         if born:
             record = self._record(born, lasted)
-            ring.replace_named(LASTING_RECORD, replace(record, spoiled=record.spoiled or (spoiled or [])[:_NAMES_KEPT]))
+            ring.replace_named(
+                LASTING_RECORD,
+                replace(record, spoiled=record.spoiled or (spoiled or [])[:_NAMES_KEPT]),
+            )
         elif self._written:
             ring.remove_named(LASTING_RECORD)
         self._written = born is not None
@@ -242,7 +286,9 @@ class NanTracker:
         """Once for all ranks: whichever makes the marker speaks. The marker also keeps the capture."""
         run = os.path.dirname(self.journal.ring.folder)
         with contextlib.suppress(OSError, ValueError):
-            os.close(os.open(os.path.join(run, NAN_MARKER), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+            os.close(
+                os.open(os.path.join(run, NAN_MARKER), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+            )
             sys.stderr.write(
                 f"replay: warning: {what} (rank {self.journal.rank}). Training goes on, and the capture is kept: "
                 "`replay diagnose` names where it was born.\n"

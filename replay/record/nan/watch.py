@@ -92,12 +92,16 @@ class NanWatch:
         self._called: list[_Watched] = []
         self._trained: list[_Watched] = []  # in the last backward pass
         self._pass: _Pass | None = None
-        self._flagged: dict[int, Slot] = {}  # by id: those that have had a gradient since their last update
+        self._flagged: dict[
+            int, Slot
+        ] = {}  # by id: those that have had a gradient since their last update
         self._update_was_seen = False  # since the last backward pass
         self._may_have_changed = False  # the weights, since the last scan
         self._budget = TimeBudget(_SHARE_OF_RUN, _FREE_SECONDS)
 
-    def call_began(self, member: Member, event: Called, inputs: Mapping[str, Any]) -> CallTrace | None:
+    def call_began(
+        self, member: Member, event: Called, inputs: Mapping[str, Any]
+    ) -> CallTrace | None:
         """After the call has been recorded."""
         if self._tracker.settled or not hasattr(*torchapi.BACKWARD_ENTRY):
             return None
@@ -107,16 +111,31 @@ class NanWatch:
         if not event.record.grad:
             return None
         module, watched = self._known.get(id(member.module()), (None, None))
-        if watched is None or module is not member.module or watched.description != member.model.description:
+        if (
+            watched is None
+            or module is not member.module
+            or watched.description != member.model.description
+        ):
             watched = self._watch(member)
         in_one_thread = event.record.split is None
         sees_modules = in_one_thread and not torchapi.compiled_graphs()
         first = autograd.next_number()
         trace = CallTrace(
-            event.number, member.name, member.model.names, first, sys.maxsize, in_one_thread, sees_modules
+            event.number,
+            member.name,
+            member.model.names,
+            first,
+            sys.maxsize,
+            in_one_thread,
+            sees_modules,
         )
         for name, value in inputs.items():
-            if type(value) is Tensor and value.dtype in FLOATS and not value.requires_grad and is_readable(value):
+            if (
+                type(value) is Tensor
+                and value.dtype in FLOATS
+                and not value.requires_grad
+                and is_readable(value)
+            ):
                 layout = value.storage_offset(), value.shape, value.stride()
                 trace.inputs[name] = weakref.ref(value.untyped_storage()), value.dtype, layout
         self._traces.append(trace)
@@ -128,7 +147,10 @@ class NanWatch:
     def _watch(self, member: Member) -> _Watched:
         module = member.module()
         assert module is not None
-        modules = {join(member.name, name).rstrip("."): inner for name, inner in named_modules(module).items()}
+        modules = {
+            join(member.name, name).rstrip("."): inner
+            for name, inner in named_modules(module).items()
+        }
         slots = parameter_slots(modules)
         trained = [slot for slot in slots if getattr(slot.tensor, "requires_grad", False)]
         first = [slot for slot in trained[:_FLAG_CANDIDATES] if readable_part(slot.tensor)]
@@ -139,7 +161,9 @@ class NanWatch:
             trained=trained,
             frozen=[slot for slot in slots if not getattr(slot.tensor, "requires_grad", True)],
             statistics=statistic_slots(modules),
-            flag_candidates=sorted(first, key=lambda slot: max(_SMALL, math.prod(getattr(slot.tensor, "shape", ())))),
+            flag_candidates=sorted(
+                first, key=lambda slot: max(_SMALL, math.prod(getattr(slot.tensor, "shape", ())))
+            ),
             is_sharded=is_sharded(module if wrapper is None else wrapper),
         )
         self._known = {key: entry for key, entry in self._known.items() if entry[0]() is not None}
@@ -170,7 +194,9 @@ class NanWatch:
         self._pass = None
         self._hooks.remove()  # those of a pass that raised
         losses: list[Any] = list(filter(is_readable, roots[:_MOST_LOSSES]))
-        if self._tracker.settled or not (losses and self._known and torchapi.context_of_call() == "plain"):
+        if self._tracker.settled or not (
+            losses and self._known and torchapi.context_of_call() == "plain"
+        ):
             return
         current = _Pass(self._journal.calls - 1, self._traces, self._called or self._trained)
         try:
@@ -205,7 +231,11 @@ class NanWatch:
             return
         with self._budget, may_sync():
             if not self._tracker.has_seen_a_pass:  # a frozen weight may have been loaded so
-                self._read([slot for each in current.watched for slot in each.frozen], False, self._tracker.first_scan)
+                self._read(
+                    [slot for each in current.watched for slot in each.frozen],
+                    False,
+                    self._tracker.first_scan,
+                )
             if root := autograd.edge_of(loss):
                 graph = Graph(root, loss, current.traces)
                 current.found = graph.birth()
@@ -282,11 +312,17 @@ class NanWatch:
         # One loss may span several batches, and a birth belongs to that of its own call.
         call = found.trace.call if found and found.trace else current.call
         birth = found.birth if found else None
-        self._tracker.backward_ran(current.call, loss, birth, call, current.flagged, math.isfinite(gradient))
+        self._tracker.backward_ran(
+            current.call, loss, birth, call, current.flagged, math.isfinite(gradient)
+        )
 
-    def _birth_of(self, current: _Pass, loss: float, gradient: float, flags: Sequence[float]) -> Found | None:
+    def _birth_of(
+        self, current: _Pass, loss: float, gradient: float, flags: Sequence[float]
+    ) -> Found | None:
         with may_sync():
-            backward = backward_birth(current.gradients, flags, current.traces, self._journal.may_block)
+            backward = backward_birth(
+                current.gradients, flags, current.traces, self._journal.may_block
+            )
         if not math.isfinite(loss):
             forward = current.found or Found(Birth("forward"), None)
             return Found(completed(forward.birth, backward), forward.trace)

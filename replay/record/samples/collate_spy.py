@@ -26,7 +26,10 @@ from ..hostcopy import first_elements, host_bytes
 _MAX_SAMPLES = 1024
 _MAX_FIELDS = 16
 _MAX_TEXT = 4096  # characters whose words and letters are counted
-_MAX_ELEMENTS = {False: 1 << 17, True: 1 << 10}  # checksummed per field, for integers and for floats
+_MAX_ELEMENTS = {
+    False: 1 << 17,
+    True: 1 << 10,
+}  # checksummed per field, for integers and for floats
 _SLOT_BYTES = 1 << 17
 _SLOT_HEAD = struct.Struct("<III")  # the batch's key, then the length and checksum of the evidence
 
@@ -39,7 +42,11 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if issubclass(kind, (list, tuple)):
         is_numbers = kind is list and value and type(value[0]) in (int, float)
         return (
-            None if is_numbers else enumerate(list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value))
+            None
+            if is_numbers
+            else enumerate(
+                list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
+            )
         )
     if issubclass(kind, (torch.Tensor, str)) or not state_of(value):
         return None
@@ -61,8 +68,12 @@ def _field(name: str, value: Any) -> SampleField | None:
     numpy = sys.modules.get("numpy")
     if isinstance(value, str):
         letters = letters_of(value[:_MAX_TEXT])
-        opening = zlib.crc32(letters[:OPENING_LETTERS].encode(errors="replace")) if letters else None
-        return SampleField(name, "text", [len(value), len(value[:_MAX_TEXT].split()), len(letters)], opening)
+        opening = (
+            zlib.crc32(letters[:OPENING_LETTERS].encode(errors="replace")) if letters else None
+        )
+        return SampleField(
+            name, "text", [len(value), len(value[:_MAX_TEXT].split()), len(letters)], opening
+        )
     if isinstance(value, (int, float, list)):
         items, shape = (value, [len(value)]) if isinstance(value, list) else ([value], [])
         floating = isinstance(items[0], float)
@@ -75,7 +86,11 @@ def _field(name: str, value: Any) -> SampleField | None:
         data = host_bytes(value.to(torch.float32 if floating else torch.int64)) if small else None
     elif numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in "biuf":
         floating, shape = value.dtype.kind == "f", list(value.shape)
-        data = value.astype("f4" if floating else "i8").tobytes() if value.size <= _MAX_ELEMENTS[floating] else None
+        data = (
+            value.astype("f4" if floating else "i8").tobytes()
+            if value.size <= _MAX_ELEMENTS[floating]
+            else None
+        )
     else:
         return None
     kind = "float" if floating else "int"
@@ -91,7 +106,9 @@ def _probe(value: Any) -> int | None:
     if isinstance(value, torch.Tensor):
         if not value.is_cpu or value.is_complex():
             return None
-        return zlib.crc32(host_bytes(value.reshape(-1)[probed_columns(value.numel())].to(torch.float32)))
+        return zlib.crc32(
+            host_bytes(value.reshape(-1)[probed_columns(value.numel())].to(torch.float32))
+        )
     return zlib.crc32(value.flat[probed_columns(value.size)].astype("f4").tobytes())
 
 
@@ -104,8 +121,17 @@ def _key(batch: Any) -> int:
     """Identifies a collated batch on both sides of a worker's queue."""
     key = 0
     for _, value in itertools.islice(_parts(batch), _MAX_FIELDS):
-        if isinstance(value, torch.Tensor) and value.is_cpu and torchapi.has_plain_data(value) and value.numel():
-            part = value if value.numel() <= _MAX_ELEMENTS[value.is_floating_point()] else first_elements(value, 256)
+        if (
+            isinstance(value, torch.Tensor)
+            and value.is_cpu
+            and torchapi.has_plain_data(value)
+            and value.numel()
+        ):
+            part = (
+                value
+                if value.numel() <= _MAX_ELEMENTS[value.is_floating_point()]
+                else first_elements(value, 256)
+            )
             key = zlib.crc32(str(tuple(value.shape)).encode() + host_bytes(part), key)
     return key
 
@@ -118,7 +144,9 @@ class Witness:
         self._latest: list[list[SampleField]] | None = None
         self._slots_each = prefetch + 2
         self._slots = workers * self._slots_each
-        self._shared = mmap.mmap(-1, self._slots * _SLOT_BYTES) if workers else None  # forked workers inherit it
+        self._shared = (
+            mmap.mmap(-1, self._slots * _SLOT_BYTES) if workers else None
+        )  # forked workers inherit it
         self._batches = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -126,7 +154,10 @@ class Witness:
 
     def __call__(self, samples: Any) -> Any:
         evidence = None
-        with contextlib.suppress(Exception), torchapi.unobserved():  # without evidence, rows are reported as unknown
+        with (
+            contextlib.suppress(Exception),
+            torchapi.unobserved(),
+        ):  # without evidence, rows are reported as unknown
             if isinstance(samples, list) and len(samples) <= _MAX_SAMPLES:
                 evidence = [_fields(sample) for sample in samples]
         batch = self.original(samples)

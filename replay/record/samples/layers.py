@@ -15,7 +15,9 @@ from ...frameworks.data.selections import Pick, Whole, selector_for, whole_numbe
 from .lookups import Lookup, Path, reading_of
 
 _MOST_LAYERS = 16
-_ORDER_WORD = re.compile(r"(?<![a-z])(indices|indexes|idxs?|inds|order|perm|permutation|index_map)(?![a-z])")
+_ORDER_WORD = re.compile(
+    r"(?<![a-z])(indices|indexes|idxs?|inds|order|perm|permutation|index_map)(?![a-z])"
+)
 _BY_POSITION = {"iloc", "iat", "values", "array"}
 _OWN_CODE = Place(trail_ends="custom")
 
@@ -61,7 +63,9 @@ def _follow(picks: list[Pick], layers: int) -> list[Place]:
         found = places_of(picks[members[0]].dataset, [picks[at].row for at in members], layers)
         for at, place in zip(members, found):
             if part is not None and place.source is not None:
-                place = place._replace(source=f"{place.source} (datasets[{part}] of a ConcatDataset)")
+                place = place._replace(
+                    source=f"{place.source} (datasets[{part}] of a ConcatDataset)"
+                )
             places[at] = place
     return places
 
@@ -101,9 +105,14 @@ def _own_places(dataset: Any, rows: list[int], layers: int) -> list[Place]:
     if not any(names):
         names = _reader_names(held, rows, layers)
     # A dataset that looks up nothing but a file finds its labels in there.
-    is_only_lookup = len({lookup.path for lookup in lookups}) == 1 and not any(_holds_records(item) for item in held)
+    is_only_lookup = len({lookup.path for lookup in lookups}) == 1 and not any(
+        _holds_records(item) for item in held
+    )
     if is_only_lookup:
-        names = [name._replace(is_target=True) if name and name.text.endswith(".npy") else name for name in names]
+        names = [
+            name._replace(is_target=True) if name and name.text.endswith(".npy") else name
+            for name in names
+        ]
     return [Place(row, source, name, data_path=data_path) for row, name in zip(rows, names)]
 
 
@@ -113,7 +122,9 @@ def _order_of(dataset: Any, lookups: list[Lookup]) -> Lookup | None:
     if len(direct) != 1:
         return None
     order = Lookup(direct.pop())
-    targets = [_resolve(dataset, lookup).value for lookup in lookups if lookup.through == order.path]
+    targets = [
+        _resolve(dataset, lookup).value for lookup in lookups if lookup.through == order.path
+    ]
     if any(_is_dataset(target) or is_frame(target) for target in targets):
         return order
     # `self.classes[self.labels[index]]` has the same form, so here the list's name must say what it is.
@@ -154,7 +165,11 @@ def _is_dataset(value: Any) -> bool:
 
 
 def _is_sequence(value: Any) -> bool:
-    return type(value) in (list, tuple, range) or is_a(value, "numpy", "ndarray") or is_a(value, "torch", "Tensor")
+    return (
+        type(value) in (list, tuple, range)
+        or is_a(value, "numpy", "ndarray")
+        or is_a(value, "torch", "Tensor")
+    )
 
 
 def _holds_records(item: _Held) -> bool:
@@ -178,12 +193,16 @@ def _names(held: list[_Held], rows: list[int]) -> list[Name | None]:
 
 
 def _may_hold_names(value: Any) -> bool:
-    return type(value) in (list, tuple) or (is_exactly(value, "numpy", "ndarray") and value.dtype.kind in "UO")
+    return type(value) in (list, tuple) or (
+        is_exactly(value, "numpy", "ndarray") and value.dtype.kind in "UO"
+    )
 
 
 def _entry_name(item: _Held, row: int) -> Name | None:
     entry = item.value[row]
-    return None if type(entry) is int else name_of(entry, item.field)  # `self.ids` may well be token ids
+    return (
+        None if type(entry) is int else name_of(entry, item.field)
+    )  # `self.ids` may well be token ids
 
 
 def _reader_names(held: list[_Held], rows: list[int], layers: int) -> list[Name | None]:

@@ -53,7 +53,9 @@ def _origin(place: Place, paths: _Paths) -> Origin:
         folder, _, base = place.name.text.rpartition("/")
         if "://" in folder:  # an address may hold a token
             name = base
-        elif folder and _is_folder(folder, paths):  # otherwise the dataset joins it to a folder of its own
+        elif folder and _is_folder(
+            folder, paths
+        ):  # otherwise the dataset joins it to a folder of its own
             folder = _shown(folder, paths)
             name = base if folder == os.curdir else f"{folder}/{base}"
             if file is None:
@@ -61,8 +63,12 @@ def _origin(place: Place, paths: _Paths) -> Origin:
                 if place.name.is_target and base.lower().endswith(_MASK_SUFFIXES):
                     data_path = folder
     # A name or a path may be a signed URL.
-    name, file, data_path, source = [text and screened(text) for text in (name, file, data_path, place.source)]
-    return Origin(place.row, name, file, place.line, data_path, place.trail_ends, source, place.file_row)
+    name, file, data_path, source = [
+        text and screened(text) for text in (name, file, data_path, place.source)
+    ]
+    return Origin(
+        place.row, name, file, place.line, data_path, place.trail_ends, source, place.file_row
+    )
 
 
 @functools.lru_cache(maxsize=_MOST_FOLDERS)
@@ -144,7 +150,11 @@ class _ImportWatcher:
         specs = (finder.find_spec(name, path) for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
         loader = spec.loader if spec else None
-        if loader is None or isinstance(loader, type) or "exec_module" in getattr(loader, "__dict__", ["exec_module"]):
+        if (
+            loader is None
+            or isinstance(loader, type)
+            or "exec_module" in getattr(loader, "__dict__", ["exec_module"])
+        ):
             return spec
 
         def exec_module(module: Any) -> None:

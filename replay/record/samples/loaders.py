@@ -38,7 +38,9 @@ class Trail:
     makes_batches: bool = False  # its dataset takes all of a batch's indices at once
     collate_name: str = ""  # worked out at the first batch
     witness: Witness | None = None
-    drawn: DrawnRows | None = None  # where a library draws the rows itself, and torch only numbers the batches
+    drawn: DrawnRows | None = (
+        None  # where a library draws the rows itself, and torch only numbers the batches
+    )
     requested: dict[int, Any] = field(default_factory=dict)  # task number: indices
     yielded_samples: int | None = 0
     exhausted: bool = False
@@ -60,7 +62,9 @@ class Trail:
         dataset = torchapi.settings_of(iterator).dataset
         if self.drawn:
             dataset, request = self.drawn.dataset, self.drawn.next_batch()
-        sliced = not self.batched and isinstance(request, list)  # the dataset got a list of indices, and made the batch
+        sliced = not self.batched and isinstance(
+            request, list
+        )  # the dataset got a list of indices, and made the batch
         indices = _plain_indices(request, self.batched or sliced)
         evidence = self.witness.evidence_for(batch) if self.witness else None
         if self.makes_batches and indices and len(evidence or ()) != len(indices):
@@ -74,10 +78,14 @@ class Trail:
             collation, size = "custom", None
         size = len(indices or evidence or ()) or size
         start = self.yielded_samples if self.streaming and not self.drawn else None
-        self.yielded_samples = None if size is None or self.yielded_samples is None else self.yielded_samples + size
+        self.yielded_samples = (
+            None if size is None or self.yielded_samples is None else self.yielded_samples + size
+        )
         if not self.collate_name:
             collate = peek(self.collate, "__func__", self.collate)
-            self.collate_name = qualified_name(collate if type(collate) in _NAMED else type(collate))
+            self.collate_name = qualified_name(
+                collate if type(collate) in _NAMED else type(collate)
+            )
         return FetchRecord(
             indices=indices,
             size=size,
@@ -95,14 +103,25 @@ def _is_stream(dataset: object) -> bool:
 
 
 def _origins(dataset: object, indices: list[int] | None, root: str) -> list[Origin] | None:
-    if not indices or type(dataset) is TensorDataset:  # whose rows are the indices, and have no names
+    if (
+        not indices or type(dataset) is TensorDataset
+    ):  # whose rows are the indices, and have no names
         return None
     origins = origins_of(dataset, indices, root)
-    return None if all(origin[:6] == Origin(index)[:6] for origin, index in zip(origins, indices)) else origins
+    return (
+        None
+        if all(origin[:6] == Origin(index)[:6] for origin, index in zip(origins, indices))
+        else origins
+    )
 
 
 def _plain_indices(request: Any, batched: bool) -> list[int] | None:
-    if batched and type(request) is list and len(request) <= _MAX_INDICES and set(map(type, request)) == {int}:
+    if (
+        batched
+        and type(request) is list
+        and len(request) <= _MAX_INDICES
+        and set(map(type, request)) == {int}
+    ):
         return request
     if isinstance(request, torch.Tensor) and not request.is_cpu:
         return None
@@ -110,8 +129,14 @@ def _plain_indices(request: Any, batched: bool) -> list[int] | None:
     items = request if batched else [request]
     if not isinstance(items, (list, tuple, range)) or len(items) > _MAX_INDICES:
         return None
-    plain: list[Any] = [item.tolist() if isinstance(item, torch.Tensor) and item.is_cpu else item for item in items]
-    return [int(item) for item in plain] if all(isinstance(item, numbers.Integral) for item in plain) else None
+    plain: list[Any] = [
+        item.tolist() if isinstance(item, torch.Tensor) and item.is_cpu else item for item in items
+    ]
+    return (
+        [int(item) for item in plain]
+        if all(isinstance(item, numbers.Integral) for item in plain)
+        else None
+    )
 
 
 def _stacked_size(batch: Any) -> int | None:
@@ -119,7 +144,11 @@ def _stacked_size(batch: Any) -> int | None:
     if issubclass(kind, torch.Tensor):
         return len(batch) if batch.dim() else None
     if issubclass(kind, (list, tuple)):
-        return len(batch) if batch and type(batch[0]) is str else next(filter(None, map(_stacked_size, batch)), None)
+        return (
+            len(batch)
+            if batch and type(batch[0]) is str
+            else next(filter(None, map(_stacked_size, batch)), None)
+        )
     entries = batch if issubclass(kind, dict) else peek(batch, "data")
     return _stacked_size(list(dict.values(entries))) if issubclass(type(entries), dict) else None
 
@@ -140,7 +169,9 @@ class LoaderTrails:
 
     def started(self, iterator: Any, loader: Any) -> Trail:
         dataset, batched, collate, workers = torchapi.settings_of(iterator)
-        trail = Trail(id(loader), collate, batched, _is_stream(dataset), drawn=DrawnRows.of(dataset, workers))
+        trail = Trail(
+            id(loader), collate, batched, _is_stream(dataset), drawn=DrawnRows.of(dataset, workers)
+        )
         trail.makes_batches = batched and defines(dataset, "__getitems__")
         if batched and collate is not default_collate:
             trail.witness = Witness(collate, workers, peek(loader, "prefetch_factor") or 2)
@@ -163,13 +194,19 @@ class LoaderTrails:
     def requested(self, iterator: Any, indices: Any) -> None:
         trail = self._trails.get(id(iterator))
         if trail is not None:
-            if len(trail.requested) > _MAX_REQUESTS:  # a loader inside another one, whose batches we never see
+            if (
+                len(trail.requested) > _MAX_REQUESTS
+            ):  # a loader inside another one, whose batches we never see
                 trail.requested.clear()
             # A batch sampler may reuse one list.
-            trail.requested[torchapi.next_task(iterator)] = list(indices) if type(indices) is list else indices
+            trail.requested[torchapi.next_task(iterator)] = (
+                list(indices) if type(indices) is list else indices
+            )
 
 
-def follow_loaders(patches: Patches, safely: Callable[..., Any], restarted: Callable[[Trail], None]) -> None:
+def follow_loaders(
+    patches: Patches, safely: Callable[..., Any], restarted: Callable[[Trail], None]
+) -> None:
     """Keep loader trails up to date. ``safely(action, *args)`` must run ``action(trails, *args)``."""
 
     def start(trails: LoaderTrails, iterator: Any, loader: Any) -> None:

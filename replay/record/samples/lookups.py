@@ -51,7 +51,10 @@ def _read_method(cls: type, name: str, after: type | None, depth: int) -> Readin
     body = _Body(trees[0], parameters[0].arg, parameters[1].arg)
     if body.changes_index():
         return Reading(changes_index=True)
-    inner = [_read_method(cls, called, owner if on_super else None, depth - 1) for called, on_super in body.calls()]
+    inner = [
+        _read_method(cls, called, owner if on_super else None, depth - 1)
+        for called, on_super in body.calls()
+    ]
     lookups = [*body.lookups(), *(lookup for reading in inner for lookup in reading.lookups)]
     return Reading(tuple(dict.fromkeys(lookups)), any(reading.changes_index for reading in inner))
 
@@ -61,7 +64,11 @@ class _Body:
         self._own, self._index = own, index
         placed = [node for node in ast.walk(tree) if isinstance(node, (ast.expr, ast.stmt))]
         self._nodes = sorted(placed, key=lambda node: (node.lineno, node.col_offset))
-        self._stores = [node.id for node in placed if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+        self._stores = [
+            node.id
+            for node in placed
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        ]
         self._assigned = [
             (node.targets[0].id, node.value)
             for node in placed
@@ -70,7 +77,9 @@ class _Body:
 
     def changes_index(self) -> bool:
         """``index = index.tolist()`` is no change."""
-        casts = [value for name, value in self._assigned if name == self._index and self._is_index(value)]
+        casts = [
+            value for name, value in self._assigned if name == self._index and self._is_index(value)
+        ]
         return self._stores.count(self._index) > len(casts)
 
     def lookups(self) -> list[Lookup]:
@@ -80,10 +89,14 @@ class _Body:
         """Return the methods that are handed the index, and whether each is called on super()."""
         found = []
         for node in self._nodes:
-            if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.args):
+            if not (
+                isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.args
+            ):
                 continue
             receiver = node.func.value
-            on_super = isinstance(receiver, ast.Call) and getattr(receiver.func, "id", None) == "super"
+            on_super = (
+                isinstance(receiver, ast.Call) and getattr(receiver.func, "id", None) == "super"
+            )
             if self._is_index(node.args[0]) and (on_super or self._path(receiver) == ()):
                 found.append((node.func.attr, on_super))
         return found
@@ -91,7 +104,11 @@ class _Body:
     def _lookup(self, node: ast.AST) -> Lookup | None:
         if isinstance(node, ast.Subscript):
             container, key = node.value, node.slice
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "__getitem__":
+        elif (
+            isinstance(node, ast.Call)
+            and isinstance(node.func, ast.Attribute)
+            and node.func.attr == "__getitem__"
+        ):
             container, key = node.func.value, node.args[0]
         else:
             return None
@@ -120,7 +137,11 @@ class _Body:
                 return self._value(node.args[0], depth - 1)
             if isinstance(node.func, ast.Attribute) and node.func.attr in _CASTS:
                 return self._value(node.func.value, depth - 1)
-        if isinstance(node, ast.Name) and node.id != self._index and self._stores.count(node.id) == 1:
+        if (
+            isinstance(node, ast.Name)
+            and node.id != self._index
+            and self._stores.count(node.id) == 1
+        ):
             value = next((value for name, value in self._assigned if name == node.id), None)
             return node if value is None else self._value(value, depth - 1)
         return node

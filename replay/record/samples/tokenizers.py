@@ -55,13 +55,24 @@ class Tokenizers:
 
         Looking for the live ones is slow, and happens only with ``search``. None if nothing has changed.
         """
-        base = getattr(sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None)
+        base = getattr(
+            sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None
+        )
         if base is None:
             return None
         classes = _subclasses(base)
         try:
-            used = {id(item): item for user in users for item in _reachable(user, 2) if type(item) in classes}
-            others = gc.get_referrers(*classes) if search and not used else [ref() for ref in self._known]
+            used = {
+                id(item): item
+                for user in users
+                for item in _reachable(user, 2)
+                if type(item) in classes
+            }
+            others = (
+                gc.get_referrers(*classes)
+                if search and not used
+                else [ref() for ref in self._known]
+            )
             found = list(used.values()) or [item for item in others if type(item) in classes]
             state = [(id(item), (len(item.get_added_vocab()), _usage(item))) for item in found]
         except Exception:  # users' objects may object to being looked at
@@ -69,7 +80,9 @@ class Tokenizers:
         if state == self._saved or len(found) > _MAX_TOKENIZERS:
             return None
         self._known, self._saved = list(map(weakref.ref, found)), state
-        names = (_save(tokenizer, self._settings.run_dir, self._settings.share) for tokenizer in found)
+        names = (
+            _save(tokenizer, self._settings.run_dir, self._settings.share) for tokenizer in found
+        )
         return sorted(set(filter(None, names)))
 
 
@@ -81,7 +94,11 @@ def _describe(tokenizer: Any) -> tuple[Json, bytes]:
         "class": type(tokenizer).__name__,
         "size": len(vocabulary),
         "base_size": int(tokenizer.vocab_size),
-        "roles": {role: vocabulary.get(str(special[f"{role}_token"])) for role in _ROLES if f"{role}_token" in special},
+        "roles": {
+            role: vocabulary.get(str(special[f"{role}_token"]))
+            for role in _ROLES
+            if f"{role}_token" in special
+        },
         "special": sorted(index for index in tokenizer.all_special_ids if index is not None),
         "added": sorted(tokenizer.get_added_vocab().values()),
     }
@@ -102,14 +119,22 @@ def _usage(tokenizer: Any) -> str:
 def _backend(tokenizer: Any) -> Any | None:
     """Return the `tokenizers` object inside a fast tokenizer."""
     backend = vars(tokenizer).get("_tokenizer")
-    return backend if type(backend) is getattr(sys.modules.get("tokenizers"), "Tokenizer", None) else None
+    return (
+        backend
+        if type(backend) is getattr(sys.modules.get("tokenizers"), "Tokenizer", None)
+        else None
+    )
 
 
 def _pipeline(tokenizer: Any) -> bytes:
     """Return what tells apart two tokenizers with one vocabulary. The whole definition is slow to write out."""
     backend = _backend(tokenizer)
-    with contextlib.suppress(Exception):  # there is no backend, or one of its stages is written in Python
-        stages = (backend.normalizer, backend.pre_tokenizer, backend.post_processor) if backend else ()
+    with contextlib.suppress(
+        Exception
+    ):  # there is no backend, or one of its stages is written in Python
+        stages = (
+            (backend.normalizer, backend.pre_tokenizer, backend.post_processor) if backend else ()
+        )
         return b"".join(stage.__getstate__() for stage in stages if stage is not None)
     return b""
 
@@ -129,13 +154,18 @@ def _save(tokenizer: Any, run_dir: str, share: bool) -> str | None:
     except Exception:  # a custom tokenizer need not list its vocabulary
         return None
     name = (
-        "tokenizer-" + hashlib.sha256(json.dumps(body).encode() + text + usage + _pipeline(tokenizer)).hexdigest()[:16]
+        "tokenizer-"
+        + hashlib.sha256(
+            json.dumps(body).encode() + text + usage + _pipeline(tokenizer)
+        ).hexdigest()[:16]
     )
     path = record_path(run_dir, name)
     if not os.path.exists(path):
         draft = f"{path}.{os.urandom(4).hex()}"
         parts = {"vocabulary": text, "usage": usage, "definition": _definition(tokenizer)}
-        blobs = {key: Blob.raw(zlib.compress(part, 1)) for key, part in parts.items() if part is not None}
+        blobs = {
+            key: Blob.raw(zlib.compress(part, 1)) for key, part in parts.items() if part is not None
+        }
         write_record(draft, body, blobs, share)
         os.replace(draft, path)
     return name

@@ -38,12 +38,17 @@ _ONE_STREAM = (
     "it is one stream of tokens, with no rows. Mend the code that wrote it, "
     "or overwrite the tokens at the offsets that `replay scan` lists"
 )
-_ONE_SAMPLE = (
-    "it is one sample, with no rows. Remap the values that `replay scan` lists, or remove the mask with its image"
-)
+_ONE_SAMPLE = "it is one sample, with no rows. Remap the values that `replay scan` lists, or remove the mask with its image"
 FORMATS = (
     Format("Parquet", "parquet", (".parquet", ".pq"), (b"PAR1",), "pyarrow", streams=False),
-    Format("Arrow", "ipc", (".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1", b"\xff" * 4), "pyarrow", False),
+    Format(
+        "Arrow",
+        "ipc",
+        (".arrow", ".arrows", ".feather", ".ipc"),
+        (b"ARROW1", b"\xff" * 4),
+        "pyarrow",
+        False,
+    ),
     Format("JSON", "json_text", (".jsonl", ".ndjson", ".json")),
     Format("CSV", "delimited", (".csv", ".tsv", ".tab")),
     Format("text", "plain_text", (".txt", ".text")),
@@ -104,13 +109,17 @@ def format_of(request: ScanRequest) -> Format:
         head = stream.peek(256)[:256]
         text = as_text(stream).read(64).lstrip("\ufeff \t\n")
     if head.startswith(b"version https://git-lfs"):
-        raise ReplayError(f"{path} is a Git LFS pointer, not data. Fetch the file with `git lfs pull`.")
+        raise ReplayError(
+            f"{path} is a Git LFS pointer, not data. Fetch the file with `git lfs pull`."
+        )
     named = format_by_name(Path(suffix_of(request))) if request.format else format_by_name(path)
     flat = _BY_MODULE["flat"]
     is_said_to_be_flat = named is None and request.dtype and not request.among_others
     if named is flat or is_said_to_be_flat:  # any bytes can start it
         return _BY_MODULE["npy"] if head.startswith(_BY_MODULE["npy"].magic) else flat
-    if by_content := next((known for known in FORMATS if known.magic and head.startswith(known.magic)), None):
+    if by_content := next(
+        (known for known in FORMATS if known.magic and head.startswith(known.magic)), None
+    ):
         return by_content
     if named and not named.magic:
         return named
@@ -118,7 +127,9 @@ def format_of(request: ScanRequest) -> Format:
         return _BY_MODULE["json_text"]
     if named:
         remedy = "Check --format." if request.format else "Copy or write it again."
-        raise ReplayError(f"{path} is damaged: it does not start as {named.title} files do. {remedy}")
+        raise ReplayError(
+            f"{path} is damaged: it does not start as {named.title} files do. {remedy}"
+        )
     remedy = f"Name it, as in --format csv, or pass {TITLES} files."
     raise Unusable(path, "its format is not known", remedy)
 
@@ -128,13 +139,17 @@ def module_for(request: ScanRequest) -> ModuleType:
     known = format_of(request)
     path = request.path
     if not known.streams and _is_packed(path):
-        raise ReplayError(f"{path} is a compressed {known.title} file, which cannot be read in a stream. Unpack it.")
+        raise ReplayError(
+            f"{path} is a compressed {known.title} file, which cannot be read in a stream. Unpack it."
+        )
     try:
         return importlib.import_module(f"{__name__}.{known.module}")
     except ImportError:
         if known.needs is None:
             raise
-        raise Unusable(path, f"reading it needs {known.needs}", f"Run `pip install {known.needs}`.") from None
+        raise Unusable(
+            path, f"reading it needs {known.needs}", f"Run `pip install {known.needs}`."
+        ) from None
 
 
 def _is_packed(path: Path) -> bool:

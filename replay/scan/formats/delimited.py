@@ -20,7 +20,8 @@ _SEPARATORS = (",", "\t", ";", "|")
 _LINES_ABOVE_HEADER = 30
 _LONGEST_HEADER = 1 << 22
 _TOTAL = re.compile(
-    r"\W*(grand |sub-?)?(totals?|sums?|summe|gesamt\w*|somme|totale|totaal|suma|合計|合计|总计)\W*", re.I
+    r"\W*(grand |sub-?)?(totals?|sums?|summe|gesamt\w*|somme|totale|totaal|suma|合計|合计|总计)\W*",
+    re.I,
 )
 _LAST_LINE = "\x03end of file"  # only a quote that is never closed takes it into a cell
 
@@ -51,10 +52,14 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
         reader = RowReader(request, header.names)
         chosen = request.choose(header.names).columns
         if repeated := next((name for name in chosen if header.names.count(name) > 1), None):
-            raise request.bad_line(header.lines_above + 1, f"two columns are named {repeated!r}", "Rename one.")
+            raise request.bad_line(
+                header.lines_above + 1, f"two columns are named {repeated!r}", "Rename one."
+            )
         notes = []
         if table.has_title:
-            notes.append(f"Line {header.lines_above + 1} was taken for the header, and the lines above it for a title.")
+            notes.append(
+                f"Line {header.lines_above + 1} was taken for the header, and the lines above it for a title."
+            )
         marked = _mark_totals(table.records, header.names.index(chosen[0]))
         for is_totals, run in itertools.groupby(marked, lambda pair: pair[1]):
             for batch in batched(_row(record, header) for record, _ in run):
@@ -66,7 +71,9 @@ def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
     with _open_table(request) as table:
         assert table is not None
         records = itertools.compress(table.records, dropped)
-        copy_without_lines(request.path, sink, (line for record in records for line in record.lines))
+        copy_without_lines(
+            request.path, sink, (line for record in records for line in record.lines)
+        )
 
 
 @contextlib.contextmanager
@@ -105,7 +112,10 @@ def _find_header(top: list[str], request: ScanRequest) -> _Header | None:
         if not line.strip():
             continue
         line = line[:_LONGEST_HEADER]
-        splits = [_Header(above, separator, _names(line, separator)) for separator in (usual, *_SEPARATORS)]
+        splits = [
+            _Header(above, separator, _names(line, separator))
+            for separator in (usual, *_SEPARATORS)
+        ]
         splits.sort(key=lambda header: -len(header.names))
         if found := next((header for header in splits if request.find(header.names)), None):
             # Under a line that is just as wide, it is a row whose cell happens to say "text" or "label".
@@ -148,7 +158,9 @@ def _records(lines: Iterator[str], header: _Header, request: ScanRequest) -> Ite
             if cells and cells[-1].endswith(_LAST_LINE):
                 raise request.bad_line(first, "a quote opens a cell and is never closed")
             following = below + reader.line_num + 1
-            is_blank = not cells or (len(cells) == 1 and cells[0] != "" and not cells[0].strip(" \t\x1a"))
+            is_blank = not cells or (
+                len(cells) == 1 and cells[0] != "" and not cells[0].strip(" \t\x1a")
+            )
             if not is_blank:
                 yield _Record(cells, range(first, following))
             first = following
@@ -174,9 +186,15 @@ def _mark_totals(records: Iterable[_Record], column: int) -> Iterator[tuple[_Rec
         if is_sum or is_last:
             others = [cell for at, cell in enumerate(record.cells) if at != column and cell.strip()]
             is_named = any(len(cell) < 32 and _TOTAL.fullmatch(cell) for cell in others)
-            has_only_numbers = not any(math.isnan(_number_in(others, at)) for at in range(len(others)))
-            is_text = math.isnan(value) and any(cell.strip() for cell in record.cells[column : column + 1])
-            is_totals = (is_named and not is_text) or (is_sum and is_last and has_only_numbers and terms > 3)
+            has_only_numbers = not any(
+                math.isnan(_number_in(others, at)) for at in range(len(others))
+            )
+            is_text = math.isnan(value) and any(
+                cell.strip() for cell in record.cells[column : column + 1]
+            )
+            is_totals = (is_named and not is_text) or (
+                is_sum and is_last and has_only_numbers and terms > 3
+            )
         yield record, is_totals
         if is_totals:
             since_totals = 0

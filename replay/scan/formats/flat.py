@@ -25,7 +25,9 @@ def parse_dtype(name: str) -> np.dtype:
         dtype = np.dtype(name)
         if dtype.kind in "iuf":
             return dtype
-    raise ReplayError(f"--dtype {name} is not a type of number. Give NumPy's name for it, such as uint16 or int32.")
+    raise ReplayError(
+        f"--dtype {name} is not a type of number. Give NumPy's name for it, such as uint16 or int32."
+    )
 
 
 def read(request: ScanRequest) -> Iterator[Chunk]:
@@ -45,7 +47,9 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
             dtype = parse_dtype(request.dtype)
         else:
             dtype = _infer_dtype(data, request)
-            notes += (f"Flat files were read as {dtype}, the type that fits their values. --dtype sets another.",)
+            notes += (
+                f"Flat files were read as {dtype}, the type that fits their values. --dtype sets another.",
+            )
         while data:
             if len(data) % dtype.itemsize:
                 raise ReplayError(
@@ -53,7 +57,9 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
                     "Give its type with --dtype, or copy it again."
                 )
             tokens = np.frombuffer(data, dtype)
-            yield Chunk(len(tokens), None, from_array(tokens), fraction(), notes=notes, row_kind="stream")
+            yield Chunk(
+                len(tokens), None, from_array(tokens), fraction(), notes=notes, row_kind="stream"
+            )
             data = stream.read(_BATCH_BYTES)
 
 
@@ -63,7 +69,11 @@ def _infer_dtype(data: bytes, request: ScanRequest) -> np.dtype:
     Read too wide, neighbours merge into huge numbers. Read too narrow, ids still look like ids, with zeros between.
     """
     if data.startswith((b"PK\x03\x04", b"\x80\x02")):
-        raise Unusable(request.path, "it is a zip archive or a pickle, not flat tokens", "Pass the data's file.")
+        raise Unusable(
+            request.path,
+            "it is a zip archive or a pickle, not flat tokens",
+            "Pass the data's file.",
+        )
     for width in (8, 4, 2, 1):
         dtype = _with_sign(width, request.criterion)
         values = np.frombuffer(data, dtype or f"<i{width}", len(data) // width)
@@ -76,7 +86,9 @@ def _infer_dtype(data: bytes, request: ScanRequest) -> np.dtype:
         if share > _RULED_OUT:
             break
     reason = "a flat file does not state the type of its numbers, and its values leave that open"
-    raise Unusable(request.path, reason, "Give the type that your code reads it as, such as --dtype uint16.")
+    raise Unusable(
+        request.path, reason, "Give the type that your code reads it as, such as --dtype uint16."
+    )
 
 
 def _with_sign(width: int, criterion: Criterion) -> np.dtype | None:

@@ -16,7 +16,9 @@ _FORMATS = ("PNG", "BMP", "GIF", "TIFF")
 def read(request: ScanRequest) -> Iterator[Chunk]:
     request.refuse_if_column_needed()
     if request.criterion.kind != "range":
-        raise Unusable(request.path, "an image holds no sequence", "Pass the data that holds the tokens.")
+        raise Unusable(
+            request.path, "an image holds no sequence", "Pass the data that holds the tokens."
+        )
     try:
         with Image.open(request.path, formats=_FORMATS) as image:
             if getattr(image, "n_frames", 1) > 1:
@@ -28,6 +30,8 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
         colours = pixels[..., :-1] if has_alpha else pixels
         if (colours != colours[..., :1]).any():
             remedy = "Pass masks that hold class numbers, or scan your DataLoader with crash.scan(loader)."
-            raise Unusable(request.path, "it is a colour image, not a mask of class numbers", remedy)
+            raise Unusable(
+                request.path, "it is a colour image, not a mask of class numbers", remedy
+            )
         pixels = colours[..., 0]
     yield Chunk(1, None, from_array(pixels[None]), 1)

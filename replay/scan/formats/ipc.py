@@ -19,7 +19,9 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
             schema, batches = _open(stream)
             if schema.names == ["indices"] and request.among_others:
                 return  # the order of a shuffle or a split, which `datasets` keeps beside the rows
-            yield from _read_batches(batches, TableReader(schema, request), stream, request.path.stat().st_size)
+            yield from _read_batches(
+                batches, TableReader(schema, request), stream, request.path.stat().st_size
+            )
     except (pa.ArrowException, UnicodeDecodeError, MemoryError) as error:
         raise request.damaged(error) from None
 
@@ -50,7 +52,9 @@ def _open(stream: IO[bytes]) -> tuple[Any, Iterator[Any]]:
     return reader.schema, iter(reader)
 
 
-def _read_batches(batches: Iterator[Any], reader: TableReader, stream: IO[bytes], size: int) -> Iterator[Chunk]:
+def _read_batches(
+    batches: Iterator[Any], reader: TableReader, stream: IO[bytes], size: int
+) -> Iterator[Chunk]:
     fraction_read = 0.0
     for batch in batches:
         columns = [batch.column(batch.schema.names.index(path[0])) for path in reader.paths]

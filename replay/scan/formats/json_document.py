@@ -114,7 +114,9 @@ class _Cursor:
                     continue
                 if is_full and _ran_off_the_end(error, self._buffer):
                     raise self._request.too_long(self.line) from None
-                line = self.line + self._buffer.count("\n", self._at, getattr(error, "pos", self._at))
+                line = self.line + self._buffer.count(
+                    "\n", self._at, getattr(error, "pos", self._at)
+                )
                 raise self._request.bad_line(line, parse_problem(error)) from None
             if end - self._at > LONGEST_ROW:
                 raise self._request.too_long(self.line)
@@ -128,7 +130,9 @@ class _Cursor:
         """Read the next value in one piece."""
         return self.item(), {}
 
-    def entries(self, read: Callable[[], tuple[Item, dict[Any, _Entry]]]) -> Iterator[tuple[Any, _Entry]]:
+    def entries(
+        self, read: Callable[[], tuple[Item, dict[Any, _Entry]]]
+    ) -> Iterator[tuple[Any, _Entry]]:
         """Yield the entries of the array or object that comes next, each with its number or key."""
         closing = {"[": "]", "{": "}"}[self.peek()]
         container = previous_end = self.consumed
@@ -146,7 +150,12 @@ class _Cursor:
             has_comma = self.skip(",")
             self.peek()
             next_start = self.consumed if has_comma else end
-            yield key, _Entry(item, _Place(container, number, previous_end, start, end, next_start), inner)
+            yield (
+                key,
+                _Entry(
+                    item, _Place(container, number, previous_end, start, end, next_start), inner
+                ),
+            )
             previous_end = end
             if not has_comma:
                 self.expect(closing)
@@ -183,7 +192,9 @@ class _ObjectReader:
         return Item(value, line, cursor.consumed - start), entries
 
     def _value(self) -> tuple[Item, dict[Any, _Entry]]:
-        if not self._is_measured and self._cursor.consumed > min(_READ_CHARACTERS, _MOST_CHARACTERS):
+        if not self._is_measured and self._cursor.consumed > min(
+            _READ_CHARACTERS, _MOST_CHARACTERS
+        ):
             self._is_measured = True
             self._refuse_if_too_large()
         return self._cursor.whole()
@@ -193,8 +204,12 @@ class _ObjectReader:
         with reading_text(self._request.path) as (text, _):
             sizes = map(len, iter(lambda: text.read(_READ_CHARACTERS), ""))
             if any(size > _MOST_CHARACTERS for size in itertools.accumulate(sizes)):
-                problem = f"is one JSON object, larger than the limit of {_MOST_CHARACTERS >> 20} MiB"
-                raise ReplayError(f"{self._request.path} {problem}. Save it as JSON Lines or Parquet.")
+                problem = (
+                    f"is one JSON object, larger than the limit of {_MOST_CHARACTERS >> 20} MiB"
+                )
+                raise ReplayError(
+                    f"{self._request.path} {problem}. Save it as JSON Lines or Parquet."
+                )
 
 
 def document_rows(text: IO[str], request: ScanRequest) -> Iterator[DocumentRow]:
@@ -206,7 +221,9 @@ def document_rows(text: IO[str], request: ScanRequest) -> Iterator[DocumentRow]:
         if opening == "[":
             yield from (entry.row for _, entry in cursor.entries(cursor.whole))
         elif opening != "{":
-            raise request.bad_line(line, f"not valid JSON (it starts with {opening!r}, not '[' or '{{')")
+            raise request.bad_line(
+                line, f"not valid JSON (it starts with {opening!r}, not '[' or '{{')"
+            )
         elif is_first:
             members = _ObjectReader(cursor, request).members()
             value = {key: member.item.value for key, member in members.items()}
@@ -216,13 +233,19 @@ def document_rows(text: IO[str], request: ScanRequest) -> Iterator[DocumentRow]:
         cursor.skip(",")
         has_more = bool(cursor.peek())
         if opening == "{":
-            whole = DocumentRow(item, [_Place(start, 0, start, start, cursor.consumed, cursor.consumed)])
+            whole = DocumentRow(
+                item, [_Place(start, 0, start, start, cursor.consumed, cursor.consumed)]
+            )
             # With more to follow, it is one of several rows that each span lines, as jq prints them.
-            yield from _object_rows(members, whole, request) if is_first and not has_more else [whole]
+            yield from (
+                _object_rows(members, whole, request) if is_first and not has_more else [whole]
+            )
         is_first = False
 
 
-def _object_rows(members: dict[str, _Entry], whole: DocumentRow, request: ScanRequest) -> Iterable[DocumentRow]:
+def _object_rows(
+    members: dict[str, _Entry], whole: DocumentRow, request: ScanRequest
+) -> Iterable[DocumentRow]:
     """One object may be a table's columns, a wrapper around its rows, rows by their keys, or a single row."""
     if choice := request.find(members):
         main = members[choice.columns[0]]
@@ -230,10 +253,20 @@ def _object_rows(members: dict[str, _Entry], whole: DocumentRow, request: ScanRe
             return _rows_of_columns(main, members)
         return [whole]
     names, table = whole.item.value.get("columns"), members.get("data")
-    is_split = isinstance(names, list) and table is not None and bool(table.entries)  # pandas' orient="split"
-    if table and is_split and all(isinstance(entry.item.value, list) for entry in table.entries.values()):
+    is_split = (
+        isinstance(names, list) and table is not None and bool(table.entries)
+    )  # pandas' orient="split"
+    if (
+        table
+        and is_split
+        and all(isinstance(entry.item.value, list) for entry in table.entries.values())
+    ):
         return _rows_of_split(list(map(str, names)), table, members.get("index"))
-    lists = [member for member in members.values() if isinstance(member.item.value, list) and member.entries]
+    lists = [
+        member
+        for member in members.values()
+        if isinstance(member.item.value, list) and member.entries
+    ]
     wrapped = [member for member in lists if _is_row(member.item.value[0], request)]
     if wrapped:
         return (entry.row for member in wrapped for entry in member.entries.values())
@@ -248,7 +281,9 @@ def _is_row(value: Any, request: ScanRequest) -> bool:
 
 def _rows_of_columns(main: _Entry, members: dict[str, _Entry]) -> Iterator[DocumentRow]:
     keys = main.entries.keys()
-    columns = {name: member.entries for name, member in members.items() if member.entries.keys() == keys}
+    columns = {
+        name: member.entries for name, member in members.items() if member.entries.keys() == keys
+    }
     for key, entry in main.entries.items():
         record = {name: column[key].item.value for name, column in columns.items()}
         places = [column[key].place for column in columns.values()]
@@ -266,11 +301,15 @@ def _rows_of_split(names: list[str], table: _Entry, index: _Entry | None) -> Ite
 def _is_column(main: Any, document: dict[str, Any], request: ScanRequest) -> bool:
     """Whether a member has an entry for each sample, and is not one sample's own sequence."""
     if isinstance(main, dict):  # pandas' default, with the index for keys
-        return all(isinstance(other, dict) and other.keys() == main.keys() for other in document.values())
+        return all(
+            isinstance(other, dict) and other.keys() == main.keys() for other in document.values()
+        )
     if is_chat(main):
         return False
     are_numbers = not any(isinstance(value, (list, str)) for value in main)
-    return not (are_numbers and (request.criterion.holds_tokens or request.criterion.kind != "range"))
+    return not (
+        are_numbers and (request.criterion.holds_tokens or request.criterion.kind != "range")
+    )
 
 
 def copy_document(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:

@@ -46,7 +46,9 @@ def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
         codec = leaves[0].compression
         options = {
             "compression": {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4"}.get(codec, codec),
-            "use_deprecated_int96_timestamps": any(leaf.physical_type == "INT96" for leaf in leaves),
+            "use_deprecated_int96_timestamps": any(
+                leaf.physical_type == "INT96" for leaf in leaves
+            ),
         }
         with pq.ParquetWriter(sink, file.schema_arrow, **options) as writer:
             done = 0
@@ -80,6 +82,8 @@ def _batch_rows(group: Any, stored: str, request: ScanRequest) -> int:
     values = sum(leaf.num_values for leaf in wanted)
     size = sum(leaf.total_uncompressed_size for leaf in wanted)
     if max(values, size) > LONGEST_ROW * max(group.num_rows, 1):
-        problem = f"has rows whose {stored} is longer than the limit of {LONGEST_ROW:,} bytes or values"
+        problem = (
+            f"has rows whose {stored} is longer than the limit of {LONGEST_ROW:,} bytes or values"
+        )
         raise ReplayError(f"{request.path} {problem}. Split them up, or remove them.")
     return rows_per_batch(group.num_rows, max(values, size // 8))

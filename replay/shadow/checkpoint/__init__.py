@@ -28,7 +28,11 @@ _TENSORS_KEPT = 3  # a loop over experts asks for the same few again and again
 
 class Checkpoint:
     def __init__(
-        self, path: Path, model: ModelRecord, trusted: bool = False, modules: Mapping[str, Module] | None = None
+        self,
+        path: Path,
+        model: ModelRecord,
+        trusted: bool = False,
+        modules: Mapping[str, Module] | None = None,
     ) -> None:
         """``modules`` are the rebuilt model's, which transformers needs to convert names. Raises ReplayError."""
         self._path = path
@@ -60,14 +64,18 @@ class Checkpoint:
             try:
                 values = stored.read().to(tensor.dtype)
             except Exception as error:
-                raise Unreplayable(f"{name} cannot be read from {self._path} ({brief(error)})") from None
+                raise Unreplayable(
+                    f"{name} cannot be read from {self._path} ({brief(error)})"
+                ) from None
         self._recent[name] = values
         return values
 
     def compare(self, call: CallRecord) -> CheckpointMatch:
         chosen = self.for_call(call)
         parameters = {name: row for name, row in self._rows.items() if row.role == "parameter"}
-        missing = [name for name, row in parameters.items() if row.names[0] not in chosen._fit.tensors]
+        missing = [
+            name for name, row in parameters.items() if row.names[0] not in chosen._fit.tensors
+        ]
         # A call samples a few of the trained weights. Frozen ones are as they were when the model was described.
         frozen = [sample for sample in self._at_start if not self._rows[sample.name].trained]
         with self._reading():

@@ -29,7 +29,9 @@ class Fit:
     prefix: str  # of the stored names
     is_adapter: bool = False
     tensors: Tensors = field(default_factory=dict)
-    misshapen: Tensors = field(default_factory=dict)  # these have the name, and another shape or kind of number
+    misshapen: Tensors = field(
+        default_factory=dict
+    )  # these have the name, and another shape or kind of number
 
 
 @dataclass(eq=False)
@@ -44,9 +46,13 @@ class _Part:
 class Matcher:
     def __init__(self, model: ModelRecord, modules: Mapping[str, Module]) -> None:
         self._classes = model.classes
-        self._rows = {name: row for row in model.tensors if row.role != "constant" for name in row.names}
+        self._rows = {
+            name: row for row in model.tensors if row.role != "constant" for name in row.names
+        }
         self._has_float8 = any("float8" in row.dtype for row in model.tensors)
-        self._adapter_tensors = {name: found for name in self._rows if (found := adapter_tensor(name, model.classes))}
+        self._adapter_tensors = {
+            name: found for name in self._rows if (found := adapter_tensor(name, model.classes))
+        }
         self._pretrained = _outermost_pretrained(modules)
         self._parts = {name: self._part(name) for name in self._part_names()}
         self._parts_with: dict[str, list[_Part]] = defaultdict(list)
@@ -62,7 +68,9 @@ class Matcher:
     def _part_names(self) -> list[str]:
         """A lone layer is left out: a `weight` of the right shape is too little to go by."""
         parents = {name.rpartition(".")[0] for name in self._classes}
-        shallow = [name for name in self._classes if name in parents and name.count(".") < _PART_DEPTH]
+        shallow = [
+            name for name in self._classes if name in parents and name.count(".") < _PART_DEPTH
+        ]
         return list(dict.fromkeys(["", *self._pretrained, *shallow]))
 
     def _part(self, module: str) -> _Part:
@@ -93,7 +101,9 @@ class Matcher:
             for prefix, rest in _splits(key):
                 stored_under[prefix] += 1
                 plain = plain_name(rest)
-                for part in dict.fromkeys([*self._parts_with.get(rest, ()), *self._parts_with.get(plain, ())]):
+                for part in dict.fromkeys(
+                    [*self._parts_with.get(rest, ()), *self._parts_with.get(plain, ())]
+                ):
                     fit = fits.setdefault((prefix, part), Fit(state, prefix))
                     row = part.rows.get(rest) or part.rows[plain]
                     if rest in part.rows or row.names[0] not in fit.tensors:
@@ -131,6 +141,8 @@ def _under(module: str, rows: dict[str, TensorRow]) -> dict[str, TensorRow]:
 def _outermost_pretrained(modules: Mapping[str, Module]) -> dict[str, Module]:
     found: dict[str, Module] = {}
     for name, module in modules.items():
-        if is_pretrained_model(module) and not any(outer == "" or name.startswith(f"{outer}.") for outer in found):
+        if is_pretrained_model(module) and not any(
+            outer == "" or name.startswith(f"{outer}.") for outer in found
+        ):
             found[name] = module
     return found

@@ -17,23 +17,33 @@ from .search import Search
 from .stored import StateDict, Unreadable
 
 
-def best_fits(path: Path, model: ModelRecord, trusted: bool, modules: Mapping[str, Module] | None) -> list[Fit]:
+def best_fits(
+    path: Path, model: ModelRecord, trusted: bool, modules: Mapping[str, Module] | None
+) -> list[Fit]:
     """The fits that hold the most parameters, of which there is at least one. Raises ReplayError."""
     try:
         if not os.path.exists(path):
-            raise ReplayError(f"{path} does not exist. Give --weights a checkpoint's file or folder.")
+            raise ReplayError(
+                f"{path} does not exist. Give --weights a checkpoint's file or folder."
+            )
         return _Opening(model, trusted, modules).best_fits(path)
     except Unreadable as refusal:
         raise ReplayError(str(refusal)) from None
     except OSError as error:
-        raise ReplayError(f"cannot read {error.filename}: {error.strerror}. Check that you can list it.") from None
+        raise ReplayError(
+            f"cannot read {error.filename}: {error.strerror}. Check that you can list it."
+        ) from None
 
 
 class _Opening:
-    def __init__(self, model: ModelRecord, trusted: bool, modules: Mapping[str, Module] | None) -> None:
+    def __init__(
+        self, model: ModelRecord, trusted: bool, modules: Mapping[str, Module] | None
+    ) -> None:
         self._trusted, self._is_rebuilt = trusted, modules is not None
         self._matcher = Matcher(model, modules or {})
-        self._parameters = {row.names[0]: row for row in model.tensors if row.role == "parameter" and row.names}
+        self._parameters = {
+            row.names[0]: row for row in model.tensors if row.role == "parameter" and row.names
+        }
         self._bases: dict[Path, Fit | None] = {}
 
     def best_fits(self, path: Path) -> list[Fit]:

@@ -35,7 +35,9 @@ class Distances:
             self._known[tensor, sample] = _distance(tensor, sample, sample.offset)
         return self._known[tensor, sample]
 
-    def nearest(self, fits: list[Fit], at_call: Sequence[WeightSample], at_start: Sequence[WeightSample]) -> Fit:
+    def nearest(
+        self, fits: list[Fit], at_call: Sequence[WeightSample], at_start: Sequence[WeightSample]
+    ) -> Fit:
         """The fit whose values are closest to the call's, then to those when the model was first seen."""
         at_call, at_start = (spread(_telling(fits, samples)) for samples in (at_call, at_start))
 

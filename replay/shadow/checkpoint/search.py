@@ -32,7 +32,9 @@ class Search:
                 cause = f"it holds {len(saves)} checkpoints, and at most {_MAX_SAVES} are searched"
                 raise Unreadable(self._path, cause, "Give the one that you mean")
             yield self._read(saves)
-            folders = [child for folder in folders for child in _subfolders(folder)][: _MAX_SAVES * 4]
+            folders = [child for folder in folders for child in _subfolders(folder)][
+                : _MAX_SAVES * 4
+            ]
 
     def _read(self, saves: list[Path]) -> list[StateDict]:
         states = []
@@ -59,7 +61,9 @@ def _whole_save(path: Path) -> Path:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=natural_order)
+    return sorted(
+        (path for path in folder.iterdir() if not path.name.startswith(".")), key=natural_order
+    )
 
 
 def _indexes(folder: Path) -> list[Path]:
@@ -80,14 +84,20 @@ def _saves_in(folder: Path) -> list[Path]:
     files = []
     for path in _entries(folder):
         is_shard = path.name in listed or bool(indexes and NUMBERED_SHARD.search(path.name))
-        if WEIGHTS_FILE.search(path.name) and not (is_shard or TRAINING_STATE.match(path.name) or path.is_dir()):
+        if WEIGHTS_FILE.search(path.name) and not (
+            is_shard or TRAINING_STATE.match(path.name) or path.is_dir()
+        ):
             files.append(path)
     return [*files, *_usable(indexes, bool(files))]
 
 
 def _usable(indexes: list[Path], has_other_weights: bool) -> list[Path]:
     """A download of one format may bring the other format's index, and an unsharded save leaves an old one behind."""
-    with_shards = [index for index in indexes if any(os.path.exists(index.parent / name) for name in _listed(index))]
+    with_shards = [
+        index
+        for index in indexes
+        if any(os.path.exists(index.parent / name) for name in _listed(index))
+    ]
     return with_shards if with_shards or has_other_weights else indexes
 
 
@@ -96,7 +106,11 @@ def _subfolders(folder: Path) -> list[Path]:
         others = [path for path in _entries(folder) if path.is_dir() and not zero.recognises(path)]
         children = [tagged, *others]
     else:
-        children = [path for path in _entries(folder) if path.is_dir() and not TRAINING_STATE.match(path.name)]
+        children = [
+            path
+            for path in _entries(folder)
+            if path.is_dir() and not TRAINING_STATE.match(path.name)
+        ]
     return [child for child in children if os.access(child, os.R_OK | os.X_OK)]
 
 

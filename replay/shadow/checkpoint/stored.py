@@ -27,7 +27,9 @@ class StateDict:
 
     path: Path
     tensors: Tensors
-    left_out: Unreadable | None = field(default=None, repr=False)  # why some of it is not in ``tensors``
+    left_out: Unreadable | None = field(
+        default=None, repr=False
+    )  # why some of it is not in ``tensors``
 
 
 class Unreadable(Exception):
@@ -48,14 +50,18 @@ def brief(error: BaseException) -> str:
 
 def natural_order(path: Path) -> list[tuple[str, int]]:
     """A key that sorts rank 2 before rank 10."""
-    return [(text, int(number or -1)) for text, number in re.findall(r"([^0-9]*)([0-9]*)", path.name)]
+    return [
+        (text, int(number or -1)) for text, number in re.findall(r"([^0-9]*)([0-9]*)", path.name)
+    ]
 
 
 def listed_file(listing: Path, name: str) -> Path:
     """The file that an index names. The name is data, so it may not lead out of the index's folder."""
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:
-        raise Unreadable(listing, f"it names {name}, which is outside its folder", "Keep the shards beside it")
+        raise Unreadable(
+            listing, f"it names {name}, which is outside its folder", "Keep the shards beside it"
+        )
     if not (listing.parent / relative).is_file():
         raise Damaged(listing, f"it names {name}, which is missing")
     return listing.parent / relative

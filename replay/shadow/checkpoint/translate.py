@@ -33,13 +33,17 @@ def as_transformers_loads(tensors: Tensors, model: Module, wanted: Collection[st
     """The tensors that `from_pretrained` would put into ``model``, by their names there."""
     try:
         plan = plan_loading(model, wanted, tensors)
-    except Exception:  # these functions are private to transformers; names that need no converting still load
+    except (
+        Exception
+    ):  # these functions are private to transformers; names that need no converting still load
         return {}
     result = {target: tensors[source] for target, source in plan.renamed.items()}
     for conversion in plan.conversions:
         try:
             outlines = conversion.run(lambda name: _outline(tensors[name]))
-        except Exception:  # the sources are incomplete, or of another size: the report then lists it as lacking
+        except (
+            Exception
+        ):  # the sources are incomplete, or of another size: the report then lists it as lacking
             continue
         for name, outline in outlines.items():
             read = functools.partial(_converted, conversion, tensors, name)

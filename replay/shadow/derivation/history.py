@@ -34,7 +34,9 @@ _MOST_EXECUTIONS = 200_000
 _DEEPEST_INPUT = 4
 _EXACT_UP_TO = {torch.bfloat16: 2**8, torch.float16: 2**11}
 _NARROW_DTYPES = (torch.int8, torch.uint8, torch.int16, *_EXACT_UP_TO)
-_NOT_MODEL_CODE = frozenset(("torch", "numpy", "sympy", package_of(__name__), *sys.stdlib_module_names))
+_NOT_MODEL_CODE = frozenset(
+    ("torch", "numpy", "sympy", package_of(__name__), *sys.stdlib_module_names)
+)
 
 
 class HistoryTooLong(BaseException):
@@ -105,7 +107,9 @@ class _Activation:
 class History:
     """Observes one pass. ``user_lines`` holds the user's source, which a capture's code lacks."""
 
-    def __init__(self, engine: Engine, modules: dict[str, Module], user_lines: Mapping[tuple[str, int], str]) -> None:
+    def __init__(
+        self, engine: Engine, modules: dict[str, Module], user_lines: Mapping[tuple[str, int], str]
+    ) -> None:
         self.last_op: LastOp | None = None
         self.inputs: dict[TreePath, Any] = {}
         self.outputs: list[Tensor] = []
@@ -138,7 +142,11 @@ class History:
 
     def _name_model_tensors(self) -> None:
         for prefix, module in self._modules.items():
-            for key, tensor in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+            for key, tensor in (
+                *module._parameters.items(),
+                *module._buffers.items(),
+                *vars(module).items(),
+            ):
                 if not isinstance(tensor, Tensor):
                     continue
                 name = f"{prefix}.{key}" if prefix else key
@@ -180,7 +188,9 @@ class History:
             state.op = facts.name
             state.parents = parents
             state.execution = self._current()
-            state.takes_numbers = facts.name.startswith("lift") or _holds_a_number(list(named.values()))
+            state.takes_numbers = facts.name.startswith("lift") or _holds_a_number(
+                list(named.values())
+            )
             if written:
                 self._last_writes[self.memory_of(tensor)] = state
                 state.written_input = self._input_memory.get(self.memory_of(tensor))
@@ -211,7 +221,9 @@ class History:
         if self._held_bytes > _MOST_BYTES_HELD or self._count > _MOST_EXECUTIONS:
             raise HistoryTooLong
         self._held.append(tensor)
-        state = TensorState(self._count, tuple(tensor.shape), self._describe(tensor), is_exact, None)
+        state = TensorState(
+            self._count, tuple(tensor.shape), self._describe(tensor), is_exact, None
+        )
         if is_exact and tensor.dtype in _EXACT_UP_TO:
             with torchapi.unobserved():
                 span = extremes(tensor)
@@ -251,7 +263,9 @@ class History:
         if is_comprehension or not _is_model_code(code.co_filename, module):
             return None
         if code not in self._statements:
-            self._statements[code] = statements_of(code, lambda number: self._text_of(code, module, number))
+            self._statements[code] = statements_of(
+                code, lambda number: self._text_of(code, module, number)
+            )
         self._running.append(_Activation(self._statements[code], self._current()))
         return self._on_line
 
@@ -279,7 +293,9 @@ class History:
             for name in activation.current.statement.assigns:
                 activation.assigned[name] = activation.current
         self._count += 1
-        execution = Execution(self._count, library_source(frame, statement.number), statement, activation.caller)
+        execution = Execution(
+            self._count, library_source(frame, statement.number), statement, activation.caller
+        )
         activation.current = execution
         with torchapi.unobserved():
             reads = (self._read(activation, name, frame) for name in statement.reads)
@@ -288,14 +304,21 @@ class History:
     def _read(self, activation: _Activation, name: Name, frame: FrameType) -> Read | None:
         """Return what a dotted name holds, as far as it leads to a tensor or to numbers."""
         known, value, owner = look_up(name, frame.f_locals, frame.f_globals)
-        is_measured = activation.current is not None and name in activation.current.statement.measures
+        is_measured = (
+            activation.current is not None and name in activation.current.statement.measures
+        )
         if isinstance(value, Tensor):
             state = self.state_of(value)
             return Read(".".join(known), state.shown, state, is_measured)
         shown = describe_numbers(value)
         if shown is None:
             return None
-        read = Read(".".join(known), shown, is_measured=is_measured, assigned_by=activation.assigned.get(known))
+        read = Read(
+            ".".join(known),
+            shown,
+            is_measured=is_measured,
+            assigned_by=activation.assigned.get(known),
+        )
         read.root = self._roots.get(id(value))
         if read.assigned_by or read.root:
             return read

@@ -46,6 +46,8 @@ class Derivation:
     index_line: DerivationLine | None = None  # the last one that changed the index's values
     rounds_to: str | None = None  # a dtype on the index's way that is too coarse for it
     indexed: str | None = None  # the indexed tensor, as the failing line names it
-    bound_line: DerivationLine | None = None  # the one that sets its size, unless it came with that size
+    bound_line: DerivationLine | None = (
+        None  # the one that sets its size, unless it came with that size
+    )
     layer: str | None = None  # the module whose parameter has the bound as its size
     writes: list[InputWrite] = field(default_factory=list)

@@ -21,7 +21,17 @@ _LONGEST_TEXT = 200
 _LAYER_OPS = {"addmm": (-1, 2), "mm": (-1, 1), "bmm": (-1, 1), "convolution": (1, 1)}
 _RESHAPING_OPS = frozenset(
     (
-        *("view", "_unsafe_view", "reshape", "expand", "unsqueeze", "squeeze", "t", "transpose", "permute"),
+        *(
+            "view",
+            "_unsafe_view",
+            "reshape",
+            "expand",
+            "unsqueeze",
+            "squeeze",
+            "t",
+            "transpose",
+            "permute",
+        ),
         *("alias", "detach", "clone"),
     )
 )
@@ -39,7 +49,9 @@ def derive_fault(history: History, limit: Limit) -> Derivation:
         return Derivation()
     index = _Walk(history, "index")
     index.follow(states[operand])
-    derivation = Derivation(index_roots=index.roots, index_names=_names_of(states[operand], failing))
+    derivation = Derivation(
+        index_roots=index.roots, index_names=_names_of(states[operand], failing)
+    )
     derivation.rounds_to = next(filter(None, (state.rounds_to for state in index.states)), None)
     derivation.writes = list(_writes_to_inputs(history, index))
     if computed_at := _last_computed_at(states[operand]):
@@ -49,7 +61,9 @@ def derive_fault(history: History, limit: Limit) -> Derivation:
     indexed = _indexed_tensor([*states[:operand], *states[operand + 1 :]], limit)
     if indexed is not None and limit.bound is not None:
         derivation.indexed = _name_in(failing, indexed)
-        derivation.layer = bound.follow_size(indexed, limit.bound, by_convention=limit.name == "target")
+        derivation.layer = bound.follow_size(
+            indexed, limit.bound, by_convention=limit.name == "target"
+        )
         derivation.bound_roots = bound.roots
         if bound.sized_at:
             derivation.bound_line = bound.line(bound.sized_at)
@@ -80,7 +94,11 @@ def _writes_to_inputs(history: History, index: _Walk) -> Iterator[InputWrite]:
 def derive_output(history: History, size: int) -> Derivation:
     """Return how the first of a call's outputs that scores ``size`` choices got that size."""
     for output in history.outputs:
-        if output.is_floating_point() and output.dim() > 1 and size in (output.shape[1], output.shape[-1]):
+        if (
+            output.is_floating_point()
+            and output.dim() > 1
+            and size in (output.shape[1], output.shape[-1])
+        ):
             walk = _Walk(history, "bound")
             layer = walk.follow_size(history.state_of(output), size, by_convention=True)
             return Derivation(walk.lines(without=set()), bound_roots=walk.roots, layer=layer)
@@ -97,7 +115,9 @@ def _position_of(operand: Tensor, tensors: list[Tensor], history: History) -> in
 
 def _indexed_tensor(others: list[TensorState], limit: Limit) -> TensorState | None:
     if limit.kind == "count":
-        return next((state for state in reversed(others) if math.prod(state.shape) == limit.bound), None)
+        return next(
+            (state for state in reversed(others) if math.prod(state.shape) == limit.bound), None
+        )
     return others[0] if others and limit.kind == "index" else None
 
 
@@ -112,7 +132,9 @@ def _copied_from(state: TensorState) -> list[TensorState]:
 def _name_in(execution: Execution | None, state: TensorState) -> str | None:
     chain = _copied_from(state)
     reads = execution.reads if execution else []
-    return next((read.name for read in reads if read.tensor in chain and not read.is_measured), None)
+    return next(
+        (read.name for read in reads if read.tensor in chain and not read.is_measured), None
+    )
 
 
 def _names_of(state: TensorState, execution: Execution | None) -> list[str]:
@@ -124,12 +146,18 @@ def _names_of(state: TensorState, execution: Execution | None) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _line(execution: Execution, part: DerivationPart, tensors: Collection[TensorState]) -> DerivationLine:
+def _line(
+    execution: Execution, part: DerivationPart, tensors: Collection[TensorState]
+) -> DerivationLine:
     """Return a line with its numbers, the tensors that it measures, and those of ``tensors`` that it reads."""
     text = execution.statement.text
     if text and len(text) > _LONGEST_TEXT:
         text = f"{text[:_LONGEST_TEXT]}..."
-    reads = [read for read in execution.reads if read.tensor is None or read.is_measured or read.tensor in tensors]
+    reads = [
+        read
+        for read in execution.reads
+        if read.tensor is None or read.is_measured or read.tensor in tensors
+    ]
     return DerivationLine(execution.source, text, {read.name: read.shown for read in reads}, part)
 
 
@@ -181,7 +209,9 @@ class _Walk:
             state = parent
         self.states[state] = None
         if state.root:
-            self._add_root(replace(state.root, kind="size") if state.root.kind == "input" else state.root)
+            self._add_root(
+                replace(state.root, kind="size") if state.root.kind == "input" else state.root
+            )
             return state.root.name.rpartition(".")[0] if state.root.kind == "parameter" else None
         if state.execution and not is_ambiguous:
             self.sized_at = state.execution

@@ -36,7 +36,9 @@ class Address:
 
 def compares_on_its_line(frame: FrameType) -> bool:
     """Whether a comparison follows on the line that ``frame`` is running."""
-    line = [(start, end) for start, end, number in frame.f_code.co_lines() if number == frame.f_lineno]
+    line = [
+        (start, end) for start, end, number in frame.f_code.co_lines() if number == frame.f_lineno
+    ]
     for instruction in dis.get_instructions(frame.f_code):
         follows = instruction.offset > frame.f_lasti and instruction.opname == "COMPARE_OP"
         if follows and any(start <= instruction.offset < end for start, end in line):

@@ -14,7 +14,9 @@ from ..engine.tape import Tape
 from ..engine.unknown import unknown
 
 
-def pretend_cluster(tape: Tape, rank: int, world_size: int) -> contextlib.AbstractContextManager[object]:
+def pretend_cluster(
+    tape: Tape, rank: int, world_size: int
+) -> contextlib.AbstractContextManager[object]:
     if world_size == 1 or not torch.distributed.is_available():
         return contextlib.nullcontext()
 
@@ -33,5 +35,7 @@ def pretend_cluster(tape: Tape, rank: int, world_size: int) -> contextlib.Abstra
 
     answers: dict[str, Any] = {"get_rank": answer(rank), "get_world_size": answer(world_size)}
     answers |= {"is_initialized": lambda: True, "barrier": lambda *args, **kwargs: None}
-    answers |= dict.fromkeys(("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast"), receive)
+    answers |= dict.fromkeys(
+        ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast"), receive
+    )
     return patch.multiple(torch.distributed, **answers)

@@ -17,7 +17,9 @@ import torch
 from ...cuda.rules import rules_of_gpu
 from ...store.records import Gpu
 
-_IDLE = re.compile(r"synchronize|init|empty_cache|ipc_collect|_sleep|(manual_)?seed(_all)?|(re)?set_\w+")
+_IDLE = re.compile(
+    r"synchronize|init|empty_cache|ipc_collect|_sleep|(manual_)?seed(_all)?|(re)?set_\w+"
+)
 _COUNTERS = re.compile(
     r"(max_)?memory_(allocated|reserved|cached|usage)|utilization|temperature|power_draw|clock_rate"
     r"|get_sync_debug_mode|initial_seed"
@@ -85,12 +87,25 @@ class LegacyCudaType(type):
 
 def _legacy_cuda_type(name: str) -> LegacyCudaType:
     host_type = getattr(torch, name)
-    return LegacyCudaType(name, (), {"host_type": host_type, "dtype": host_type.dtype, "is_cuda": True})
+    return LegacyCudaType(
+        name, (), {"host_type": host_type, "dtype": host_type.dtype, "is_cuda": True}
+    )
 
 
 LEGACY_TYPES = {
     f"{kind}Tensor": _legacy_cuda_type(f"{kind}Tensor")
-    for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+    for kind in (
+        "Float",
+        "Double",
+        "Half",
+        "BFloat16",
+        "Long",
+        "Int",
+        "Short",
+        "Char",
+        "Byte",
+        "Bool",
+    )
 }
 
 
@@ -110,7 +125,9 @@ def pretend_cuda(gpu: Gpu | None) -> Iterator[None]:
     """Patch `torch.cuda` for one pass. Without ``gpu``, only calls that need none are answered."""
     answers: dict[str, Any] = dict(LEGACY_TYPES)
     answers |= dict.fromkeys(_functions_named(_IDLE), _nothing)
-    answers |= dict.fromkeys(("device", "device_of", "stream", "Stream", "current_stream", "default_stream"), Stream)
+    answers |= dict.fromkeys(
+        ("device", "device_of", "stream", "Stream", "current_stream", "default_stream"), Stream
+    )
     answers |= {"Event": Event, "current_device": lambda: (gpu and gpu.index) or 0}
     with contextlib.ExitStack() as stack:
         if gpu:
@@ -122,7 +139,9 @@ def pretend_cuda(gpu: Gpu | None) -> Iterator[None]:
             stack.enter_context(patch.multiple(torch.cuda.profiler, start=_nothing, stop=_nothing))
             stack.enter_context(patch.multiple(torch, Stream=Stream, Event=Event, create=True))
             if accelerator := sys.modules.get("torch.accelerator"):
-                stack.enter_context(patch.multiple(accelerator, **_as_accelerator(vars(accelerator), answers)))
+                stack.enter_context(
+                    patch.multiple(accelerator, **_as_accelerator(vars(accelerator), answers))
+                )
         stack.enter_context(patch.multiple(torch.cuda, **answers))
         yield
 
@@ -146,7 +165,11 @@ def _as_accelerator(functions: dict[str, Any], answers: dict[str, Any]) -> dict[
 def _about(gpu: Gpu) -> dict[str, Any]:
     major, minor = (*(gpu.capability or ()), 8, 0)[:2]
     card = types.SimpleNamespace(
-        name=gpu.name or "", major=major, minor=minor, total_memory=_MEMORY, multi_processor_count=108
+        name=gpu.name or "",
+        major=major,
+        minor=minor,
+        total_memory=_MEMORY,
+        multi_processor_count=108,
     )
     facts = {
         "device_count": (gpu.index or 0) + 1,

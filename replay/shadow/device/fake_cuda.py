@@ -45,7 +45,13 @@ _RANDOM_FACTORIES = (torch.rand, torch.randn, torch.randint, torch.randperm)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 # Each takes its data at this position, and reads the tensors in a list without any op.
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
-_TAKE_THE_DEVICE_OF_THEIR_FIRST = (Tensor.new_tensor, Tensor.new, torch.as_tensor, torch.tensor, torch.asarray)
+_TAKE_THE_DEVICE_OF_THEIR_FIRST = (
+    Tensor.new_tensor,
+    Tensor.new,
+    torch.as_tensor,
+    torch.tensor,
+    torch.asarray,
+)
 
 
 def _getter(name: str) -> Any:
@@ -59,12 +65,16 @@ _DEVICE_ONLY: dict[Any, Callable[..., Any]] = {
     Tensor.share_memory_: lambda tensor: tensor,
     Tensor.record_stream: lambda tensor, stream: None,
 }
-_METADATA = frozenset((*map(_getter, ("shape", "dtype", "ndim")), Tensor.size, Tensor.dim, Tensor.numel))
+_METADATA = frozenset(
+    (*map(_getter, ("shape", "dtype", "ndim")), Tensor.size, Tensor.dim, Tensor.numel)
+)
 
 
 def _is_asked_by_torch() -> bool:
     """Whether torch's own code made the call that the mode is handling."""
-    asker = next(frame for frame in stack(sys._getframe(1)) if frame.f_code.co_name != "__torch_function__")
+    asker = next(
+        frame for frame in stack(sys._getframe(1)) if frame.f_code.co_name != "__torch_function__"
+    )
     return str(asker.f_globals.get("__name__")).startswith("torch.")
 
 
@@ -124,7 +134,9 @@ class FakeCudaMode(TorchFunctionMode):
         }
 
     @hands_on
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         placement = self._placement
         if function in _METADATA:
@@ -147,7 +159,9 @@ class FakeCudaMode(TorchFunctionMode):
             return self._read(function, args, kwargs)
         if function in _DROPOUTS and self._engine.load_weight and not self._engine.on_host:
             self.skipped_dropout |= bool(kwargs.get("training", True) and kwargs.get("p", 0.5))
-            return args[0]  # a GPU's mask cannot be drawn again, and an unknown one would waste the weights
+            return args[
+                0
+            ]  # a GPU's mask cannot be drawn again, and an unknown one would waste the weights
         if function in _FROM_DATA:
             args = _with_tensors_stacked(args, _FROM_DATA[function], placement)
         if function in _NUMBER_READS and _is_hidden_from_dispatch():
@@ -162,7 +176,10 @@ class FakeCudaMode(TorchFunctionMode):
         if function in _TAKE_THE_DEVICE_OF_THEIR_FIRST and args and isinstance(args[0], Tensor):
             return self._moved(args[0], function(*args, **kwargs), placement.is_on_device(args[0]))
         run = self._special.get(function, function)
-        if getattr(function, "namespace", None) == "higher_order" and function.name() in higher_order.STAND_INS:
+        if (
+            getattr(function, "namespace", None) == "higher_order"
+            and function.name() in higher_order.STAND_INS
+        ):
             with self:  # its functions are the model's own code
                 return higher_order.STAND_INS[function.name()](self._engine, *args, **kwargs)
         if isinstance(function, CustomOp):
@@ -177,7 +194,10 @@ class FakeCudaMode(TorchFunctionMode):
         placement.lower_dtype = torchapi.autocast_dtype("cuda") if placement.device else None
         try:
             if cast := placement.autocast(getattr(function, "__name__", ""), args, kwargs):
-                (args, kwargs), placement.lower_dtype = cast, None  # the ops inside it are not cast again
+                (args, kwargs), placement.lower_dtype = (
+                    cast,
+                    None,
+                )  # the ops inside it are not cast again
             return run(*args, **kwargs)
         finally:
             placement.lower_dtype = None
@@ -228,12 +248,16 @@ class FakeCudaMode(TorchFunctionMode):
     @hands_on
     def _type(self, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if dtype is None:
-            return tensor.type().replace("torch.", "torch.cuda." if self._placement.is_on_device(tensor) else "torch.")
+            return tensor.type().replace(
+                "torch.", "torch.cuda." if self._placement.is_on_device(tensor) else "torch."
+            )
         if isinstance(dtype, LegacyCudaType):
             dtype = f"torch.cuda.{dtype.__name__}"
         if not isinstance(dtype, str):
             return tensor.type(dtype, *args, **kwargs)
-        return self._moved(tensor, tensor.type(dtype.replace(".cuda", ""), *args, **kwargs), ".cuda" in dtype)
+        return self._moved(
+            tensor, tensor.type(dtype.replace(".cuda", ""), *args, **kwargs), ".cuda" in dtype
+        )
 
     @hands_on
     def _read(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -245,7 +269,9 @@ class FakeCudaMode(TorchFunctionMode):
         with torchapi.unobserved():
             if engine.contents(tensor) is None:
                 engine.tape.add_guard(tensor, Tensor.tolist)
-                engine.tape.reusable &= function not in _ARRAY_READS  # an array can be written through
+                engine.tape.reusable &= (
+                    function not in _ARRAY_READS
+                )  # an array can be written through
             else:
                 refuse_spared([tensor])
                 engine.guesses.note_number()

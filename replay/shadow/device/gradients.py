@@ -19,7 +19,14 @@ _DATA: Any = Tensor.data
 _GRAD: Any = Tensor.grad
 _CUT_OFF = frozenset(
     (
-        *(Tensor.detach, torch.detach, _DATA.__get__, torch.zeros_like, torch.ones_like, torch.empty_like),
+        *(
+            Tensor.detach,
+            torch.detach,
+            _DATA.__get__,
+            torch.zeros_like,
+            torch.ones_like,
+            torch.empty_like,
+        ),
         *(torch.full_like, torch.rand_like, torch.randn_like),
         *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full, Tensor.new_tensor),
     )
@@ -45,7 +52,9 @@ def pass_on(function: Any, args: Any, kwargs: Any, result: Any) -> None:
     outputs = tensors_in(args[0] if function is Tensor.__setitem__ else result)
     if not outputs or function in _CUT_OFF or not torch.is_grad_enabled():
         return
-    if any(map(needs_grad, tensors_in(args[:1] if function in _TAKE_ONLY_A_DTYPE else (args, kwargs)))):
+    if any(
+        map(needs_grad, tensors_in(args[:1] if function in _TAKE_ONLY_A_DTYPE else (args, kwargs)))
+    ):
         for output in outputs:
             if output.is_floating_point():
                 set_needs_grad(output)
@@ -78,7 +87,9 @@ class BackwardPasses:
         batch: tuple[int, ...] = ()
         if options.get("is_grads_batched"):
             batch = tensors_in(options["grad_outputs"])[0].shape[:1]
-        return tuple(unknown([*batch, *tensor.shape], tensor.dtype) for tensor in tensors_in(inputs))
+        return tuple(
+            unknown([*batch, *tensor.shape], tensor.dtype) for tensor in tensors_in(inputs)
+        )
 
     def _gradient(self, tensor: Tensor) -> Tensor | None:
         if tensor.grad is None and self._has_run and needs_grad(tensor):

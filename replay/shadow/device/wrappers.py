@@ -28,7 +28,10 @@ def shares_of(arguments: Arguments, split: Split | None, placement: Placement) -
         return [arguments]
     chunks = {id(tensor): tensor.chunk(split.replicas, split.dim) for tensor in tensors}
     count = min(map(len, chunks.values()), default=1)
-    return [_rebuilt(arguments, lambda t, n=n: chunks[id(t)][n] if id(t) in chunks else t) for n in range(count)]
+    return [
+        _rebuilt(arguments, lambda t, n=n: chunks[id(t)][n] if id(t) in chunks else t)
+        for n in range(count)
+    ]
 
 
 def _rebuilt(value: Any, change: Any) -> Any:
@@ -47,7 +50,9 @@ def cast_like_fsdp(modules: dict[str, Module], casts: dict[str, str]) -> None:
     """Its mixed precision casts a module's parameters, and the floats among its inputs."""
     for name, dtype_name in casts.items():
         dtype = getattr(torch, dtype_name)
-        modules[name].register_forward_pre_hook(functools.partial(_cast, dtype), with_kwargs=True, prepend=True)
+        modules[name].register_forward_pre_hook(
+            functools.partial(_cast, dtype), with_kwargs=True, prepend=True
+        )
         for module in modules[name].modules():
             for key, parameter in module._parameters.items():
                 if isinstance(parameter, Unknown) and parameter.is_floating_point():
@@ -56,5 +61,9 @@ def cast_like_fsdp(modules: dict[str, Module], casts: dict[str, str]) -> None:
                     set_needs_grad(cast, needs_grad(parameter))
 
 
-def _cast(dtype: torch.dtype, _module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    return _rebuilt((args, kwargs), lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+def _cast(
+    dtype: torch.dtype, _module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    return _rebuilt(
+        (args, kwargs), lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
+    )

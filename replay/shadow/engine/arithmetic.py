@@ -15,7 +15,12 @@ from ...cuda.limit import NeverFalls
 from .unknown import Range
 
 Known = Range | None
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # narrower ones may saturate or lack a sign
+_FLOATS = (
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+)  # narrower ones may saturate or lack a sign
 
 
 class Counts(tuple[float, float]):
@@ -83,8 +88,12 @@ def fit(known: Known | Structured, dtype: torch.dtype) -> Known:
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
-    is_long = isinstance(number, int) and abs(number) < 2**63  # a detour through a double would round it twice
-    given = torch.tensor(number if is_long else float(number), dtype=torch.long if is_long else torch.float64)
+    is_long = (
+        isinstance(number, int) and abs(number) < 2**63
+    )  # a detour through a double would round it twice
+    given = torch.tensor(
+        number if is_long else float(number), dtype=torch.long if is_long else torch.float64
+    )
     return float(given.to(dtype))
 
 

@@ -57,7 +57,9 @@ def _held(mask: Any) -> list[Implication]:
     return []
 
 
-def _of_comparison(test: str, subject: Any, other: Any, range_of: Callable[[Any], Known]) -> list[Implication]:
+def _of_comparison(
+    test: str, subject: Any, other: Any, range_of: Callable[[Any], Known]
+) -> list[Implication]:
     if not isinstance(subject, Unknown) or subject.is_floating_point():
         return []
     dtype = torch.result_type(subject, other)
@@ -73,7 +75,9 @@ def _of_comparison(test: str, subject: Any, other: Any, range_of: Callable[[Any]
     ]
 
 
-def implications_of(name: str, named: dict[str, Any], range_of: Callable[[Any], Known]) -> list[Implication]:
+def implications_of(
+    name: str, named: dict[str, Any], range_of: Callable[[Any], Known]
+) -> list[Implication]:
     """What the mask that the op called ``name`` makes implies."""
     subject, other = named.get("self"), named.get("other")
     if name in _OPPOSITE:
@@ -93,7 +97,9 @@ def narrowed(known: Known, value: Any, mask: Tensor, when: bool) -> Known:
         return None
     for fact in _held(mask):
         subject = fact.subject()
-        is_unchanged = subject is not None and subject is value and fact.writes == subject.contents.writes
+        is_unchanged = (
+            subject is not None and subject is value and fact.writes == subject.contents.writes
+        )
         if fact.when is when and is_unchanged:
             low, high = max(known[0], fact.range[0]), min(known[1], fact.range[1])
             if low <= high:

@@ -43,7 +43,14 @@ from .op_facts import OpFacts as OpFacts
 from .placement import Placement
 from .ranges import RANGES, Call, dtype_range, fit, union
 from .shapes import TensorMeta, Unreplayable, hands_on, map_leaves, predict, tensors_in
-from .sparing import FEWEST_SPARED_ELEMENTS, ValuesNeeded, is_spared, is_worth_sparing, mark_spared, refuse_spared
+from .sparing import (
+    FEWEST_SPARED_ELEMENTS,
+    ValuesNeeded,
+    is_spared,
+    is_worth_sparing,
+    mark_spared,
+    refuse_spared,
+)
 from .stand_ins import Answer, Fallback
 from .tape import Tape
 from .unknown import Contents, Range, Unknown
@@ -71,7 +78,9 @@ def extremes(tensor: Tensor) -> Range | None:
 class Engine(torchapi.TorchDispatchMode):
     """The dispatch mode of one pass. Every op of the model goes through it."""
 
-    def __init__(self, ledger: Ledger, guesses: Guesses, tape: Tape, on_host: bool, gpu: int = 0) -> None:
+    def __init__(
+        self, ledger: Ledger, guesses: Guesses, tape: Tape, on_host: bool, gpu: int = 0
+    ) -> None:
         self.placement = Placement(None if on_host else gpu)
         self.zeroes_empty = False  # otherwise `torch.empty` holds a filler
         self.used_filler = False
@@ -80,12 +89,18 @@ class Engine(torchapi.TorchDispatchMode):
         self.writes: Counter[int] = Counter()  # by the storage of a real tensor
         super().__init__()
         self.ledger, self.guesses, self.tape = ledger, guesses, tape
-        self.on_host = on_host  # the job ran on the CPU, so all its draws came from the recorded generator
+        self.on_host = (
+            on_host  # the job ran on the CPU, so all its draws came from the recorded generator
+        )
         self.generator_in_step = True  # the CPU generator is where the job's was
         self.drawing_on_host = False
         self.load_weight: Callable[[Unknown], Tensor | None] | None = None
-        self.observer: Callable[[OpFacts, Any, Any, Callable[[], Any]], Any] | None = None  # it runs each op
-        self._overwritten: dict[int, tuple[Contents, Tensor]] = {}  # real storages that hold unknown values
+        self.observer: Callable[[OpFacts, Any, Any, Callable[[], Any]], Any] | None = (
+            None  # it runs each op
+        )
+        self._overwritten: dict[
+            int, tuple[Contents, Tensor]
+        ] = {}  # real storages that hold unknown values
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -103,7 +118,11 @@ class Engine(torchapi.TorchDispatchMode):
 
     def range_of(self, value: Any) -> Range | None:
         if not isinstance(value, Tensor):
-            return (+value, +value) if isinstance(value, (int, float)) and math.isfinite(value) else None
+            return (
+                (+value, +value)
+                if isinstance(value, (int, float)) and math.isfinite(value)
+                else None
+            )
         contents = self.contents(value)
         if contents is None:
             self.tape.add_guard(value, extremes)
@@ -133,9 +152,14 @@ class Engine(torchapi.TorchDispatchMode):
                 args, kwargs = map_leaves(self._loaded, (args, kwargs), Unknown)
             if self.placement.lower_dtype and not facts.written and facts.name in POLICIES:
                 with self:
-                    args, kwargs = self.placement.autocast(facts.name, args, kwargs) or (args, kwargs)
+                    args, kwargs = self.placement.autocast(facts.name, args, kwargs) or (
+                        args,
+                        kwargs,
+                    )
             if self.observer:
-                result = self.observer(facts, args, kwargs, lambda: self._dispatch(op, facts, args, kwargs))
+                result = self.observer(
+                    facts, args, kwargs, lambda: self._dispatch(op, facts, args, kwargs)
+                )
             else:
                 result = self._dispatch(op, facts, args, kwargs)
             if facts.written:
@@ -143,7 +167,9 @@ class Engine(torchapi.TorchDispatchMode):
                 self._count_writes(tensors_in([named.get(name) for name in facts.written]))
             if self.placement.device and not facts.is_view and not facts.written:
                 inputs = tensors_in((args, kwargs))
-                self.placement.put(tensors_in(result), any(map(self.placement.is_on_device, inputs)))
+                self.placement.put(
+                    tensors_in(result), any(map(self.placement.is_on_device, inputs))
+                )
             if facts.is_foreign:
                 self.step_over(op.name(), dict(zip(facts.arguments, args), **kwargs))
             elif calls_asserting_ops(facts):
@@ -164,10 +190,16 @@ class Engine(torchapi.TorchDispatchMode):
                     if self.contents(tensor) is None and tensor.dim() == 1 and has_indices(tensor):
                         self.tape.add_guard(tensor, _end_of_offsets)
                         end = _end_of_offsets(tensor)
-                    given.append(KernelArgument(name if name.isidentifier() else "", tuple(tensor.shape), end))
+                    given.append(
+                        KernelArgument(
+                            name if name.isidentifier() else "", tuple(tensor.shape), end
+                        )
+                    )
         self.ledger.note_kernel_call(kernel, tuple(given))
 
-    def run_on_stand_ins(self, function: Any, args: Any, kwargs: Any, is_torchs: bool) -> Answer | None:
+    def run_on_stand_ins(
+        self, function: Any, args: Any, kwargs: Any, is_torchs: bool
+    ) -> Answer | None:
         """What ``function`` gives, where no meta kernel says. None if that cannot be found out."""
         spans = {}
         for tensor in tensors_in((args, kwargs)):
@@ -178,7 +210,9 @@ class Engine(torchapi.TorchDispatchMode):
         answer = Fallback(function, args, kwargs, spans).answer(is_torchs)
         if answer and not answer.is_steady:
             self.guesses.note_number()
-            self.guesses.unsized = self.guesses.unsized or getattr(function, "__name__", "an op").partition(".")[0]
+            self.guesses.unsized = (
+                self.guesses.unsized or getattr(function, "__name__", "an op").partition(".")[0]
+            )
         return answer
 
     def unknowns_of(self, answer: Answer) -> Any:
@@ -207,9 +241,15 @@ class Engine(torchapi.TorchDispatchMode):
         contents = self.contents(target)
         if contents is None:
             whole = torch.empty(0, dtype=target.dtype).set_(target.untyped_storage())
-            written = whole[whole != filler_of(whole.dtype)] if self.used_filler and filler_of(whole.dtype) else whole
+            written = (
+                whole[whole != filler_of(whole.dtype)]
+                if self.used_filler and filler_of(whole.dtype)
+                else whole
+            )
             self.tape.reusable &= not self.tape.is_live(target)
-            contents = Contents(whole.numel(), extremes(written), unwritten=whole.numel() - written.numel())
+            contents = Contents(
+                whole.numel(), extremes(written), unwritten=whole.numel() - written.numel()
+            )
             contents.on_host = not self.placement.is_on_device(target)
             self._overwritten[torchapi.storage_id(target)] = contents, target
         return contents
@@ -235,38 +275,59 @@ class Engine(torchapi.TorchDispatchMode):
                 raise ValuesNeeded
             return self._spare(op, args, kwargs, inputs)
         if rule:
-            on_host = self.placement.device is not None and not any(map(self.placement.is_on_device, inputs))
+            on_host = self.placement.device is not None and not any(
+                map(self.placement.is_on_device, inputs)
+            )
             for limit in rule.limits(args, kwargs):
-                is_exact, known = self.contents(limit.operand) is None, functools.partial(self.range_of, limit.operand)
-                exact &= self.ledger.judge(rule.rule, limit, is_exact, known, bool(self.guesses), self.tape, on_host)
+                is_exact, known = (
+                    self.contents(limit.operand) is None,
+                    functools.partial(self.range_of, limit.operand),
+                )
+                exact &= self.ledger.judge(
+                    rule.rule, limit, is_exact, known, bool(self.guesses), self.tape, on_host
+                )
         if facts.is_random:
             exact = self._draws_exactly(exact, kwargs, inputs)
-        if exact and self.may_spare and not rule and _may_be_spared(op, facts, args, kwargs, inputs):
+        if (
+            exact
+            and self.may_spare
+            and not rule
+            and _may_be_spared(op, facts, args, kwargs, inputs)
+        ):
             return self._spare(op, args, kwargs, inputs)
         if exact and not self._is_too_large(op, facts, args, kwargs, inputs):
             try:
                 return self._run_exactly(op, facts, args, kwargs, inputs)
             except (RuntimeError, IndexError) as error:
                 # The rule has passed what the CPU refuses, or the CPU lacks this kernel. Shapes decide.
-                lacking = isinstance(error, NotImplementedError) or any(t.dtype in _HALF for t in inputs)
+                lacking = isinstance(error, NotImplementedError) or any(
+                    t.dtype in _HALF for t in inputs
+                )
                 if not (rule or lacking or facts.is_foreign):
                     raise
         return self._run_on_shapes(op, facts, args, kwargs, inputs)
 
     def _draws_exactly(self, exact: bool, kwargs: Any, inputs: list[Tensor]) -> bool:
         from_host = bool(inputs) and not any(map(self.placement.is_on_device, inputs))
-        on_host = (self.on_host or self.drawing_on_host or from_host) and kwargs.get("generator") is None
+        on_host = (self.on_host or self.drawing_on_host or from_host) and kwargs.get(
+            "generator"
+        ) is None
         if on_host and exact and self.generator_in_step:
             self.tape.reusable = False
             return True
         self.generator_in_step &= not on_host
         return False
 
-    def _is_too_large(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> bool:
+    def _is_too_large(
+        self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]
+    ) -> bool:
         if facts.is_view or facts.written or self.load_weight:
             return False
         metas = _results_if_large(op, args, kwargs, inputs, 1 << 20)
-        large = any(math.prod(o.shape) * o.dtype.itemsize > _MAX_EXACT_BYTES[o.dtype.is_floating_point] for o in metas)
+        large = any(
+            math.prod(o.shape) * o.dtype.itemsize > _MAX_EXACT_BYTES[o.dtype.is_floating_point]
+            for o in metas
+        )
         self.generator_in_step &= not (large and facts.is_random)
         return large
 
@@ -278,7 +339,9 @@ class Engine(torchapi.TorchDispatchMode):
         return result
 
     @hands_on
-    def _run_exactly(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+    def _run_exactly(
+        self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]
+    ) -> Any:
         if any(self.contents(tensor) is not None for tensor in inputs):
             return op(*args, **kwargs)
         referred = self.tape.refer((args, kwargs))
@@ -303,7 +366,9 @@ class Engine(torchapi.TorchDispatchMode):
         arguments = list(meta.shape), args[-1] if value is None else value
         return self._dispatch(full, facts_of(full), arguments, {"dtype": meta.dtype})
 
-    def _run_on_shapes(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+    def _run_on_shapes(
+        self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]
+    ) -> Any:
         if facts.name == "_local_scalar_dense":
             return self.read_scalar(args[0])
         if facts.name in HOST_TESTS:
@@ -324,12 +389,17 @@ class Engine(torchapi.TorchDispatchMode):
             result = self.unknowns_of(answer)
             self._set_ranges(facts, named, tensors_in(result))
         outputs = tensors_in(result)
-        if any(map(_keeps_stand_in, outputs)) and not (facts.is_random or any(map(is_spared, outputs))):
+        if any(map(_keeps_stand_in, outputs)) and not (
+            facts.is_random or any(map(is_spared, outputs))
+        ):
             self._carry_stand_ins(op, args, kwargs, inputs, outputs)
         return result
 
     def _shapes(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any) -> Answer:
-        makes_sparse = kwargs.get("layout") not in (None, torch.strided)  # which a meta tensor would not keep
+        makes_sparse = kwargs.get("layout") not in (
+            None,
+            torch.strided,
+        )  # which a meta tensor would not keep
         if makes_sparse and (answer := self.run_on_stand_ins(op, args, kwargs, is_torchs=True)):
             return answer
         try:
@@ -349,22 +419,36 @@ class Engine(torchapi.TorchDispatchMode):
         self.placement.put([view], self.placement.is_on_device(base))
         return view
 
-    def _ranges(self, facts: OpFacts, named: dict[str, Any], outputs: list[Tensor]) -> list[Range | None]:
+    def _ranges(
+        self, facts: OpFacts, named: dict[str, Any], outputs: list[Tensor]
+    ) -> list[Range | None]:
         rule = RANGES.get(facts.name)
-        operands = [value for value in named.values() if isinstance(value, Unknown) and value.is_floating_point()]
-        hopeless = all(t.is_floating_point() for t in outputs) and any(t.contents.range is None for t in operands)
-        if rule is None or (hopeless and not facts.is_random and facts.name not in ("copy", "fill", "zero", "histc")):
+        operands = [
+            value
+            for value in named.values()
+            if isinstance(value, Unknown) and value.is_floating_point()
+        ]
+        hopeless = all(t.is_floating_point() for t in outputs) and any(
+            t.contents.range is None for t in operands
+        )
+        if rule is None or (
+            hopeless and not facts.is_random and facts.name not in ("copy", "fill", "zero", "histc")
+        ):
             return [None] * len(outputs)
         found = rule(Call(named, self.range_of))
         return [
             fit(known, t.dtype)
-            for known, t in zip(found if isinstance(found, list) else [found] * len(outputs), outputs)
+            for known, t in zip(
+                found if isinstance(found, list) else [found] * len(outputs), outputs
+            )
         ]
 
     def _set_ranges(self, facts: OpFacts, named: dict[str, Any], outputs: list[Any]) -> None:
         for output, known in zip(outputs, self._ranges(facts, named, outputs)):
             output.contents.range = known
-            output.contents.is_permutation = facts.name == "randperm" or (facts.name == "sort" and output is outputs[1])
+            output.contents.is_permutation = facts.name == "randperm" or (
+                facts.name == "sort" and output is outputs[1]
+            )
             if output.dtype is torch.bool:
                 output.implications = implications_of(facts.name, named, self.range_of)
 
@@ -374,7 +458,9 @@ class Engine(torchapi.TorchDispatchMode):
         """Keeps guessed integers consistent with each other, as counts that must add up to a total."""
         if any(tensor.numel() > _MAX_STAND_IN_ELEMENTS for tensor in (*inputs, *outputs)):
             return
-        if self.guesses.lean and any(isinstance(t, Unknown) and not _keeps_stand_in(t) for t in inputs):
+        if self.guesses.lean and any(
+            isinstance(t, Unknown) and not _keeps_stand_in(t) for t in inputs
+        ):
             return
         try:
             plain_args, plain_kwargs = map_leaves(self.stand_in, (args, kwargs), Tensor)
@@ -385,7 +471,15 @@ class Engine(torchapi.TorchDispatchMode):
             if _keeps_stand_in(output):
                 output.stand_in = value
 
-    def _write(self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, named: dict[str, Any], metas: Any) -> Any:
+    def _write(
+        self,
+        op: torchapi.Op,
+        facts: OpFacts,
+        args: Any,
+        kwargs: Any,
+        named: dict[str, Any],
+        metas: Any,
+    ) -> Any:
         targets = [tensor for name in facts.written for tensor in tensors_in(named.get(name))]
         if torch.Tag.inplace_view in op.tags and facts.name != "set":
             self.reshape(targets[0], metas)
@@ -405,7 +499,9 @@ class Engine(torchapi.TorchDispatchMode):
             if contents.unwritten:
                 self._write_to_unwritten(contents, facts, named, target)
             else:
-                contents.range = known if target.numel() == contents.size else union(contents.range, known)
+                contents.range = (
+                    known if target.numel() == contents.size else union(contents.range, known)
+                )
         if not any(target.is_floating_point() for target in targets) and not facts.is_random:
             self._carry_stand_ins(op, args, kwargs, tensors_in((args, kwargs)), [])
         if metas is None:
@@ -413,7 +509,11 @@ class Engine(torchapi.TorchDispatchMode):
         returned = [named.get(name) for name in facts.written]
         if isinstance(metas, TensorMeta) and torchapi.returns_argument(op):
             return returned[0]
-        return tuple(returned) if torchapi.returns_argument(op) else map_leaves(Unknown, metas, TensorMeta)
+        return (
+            tuple(returned)
+            if torchapi.returns_argument(op)
+            else map_leaves(Unknown, metas, TensorMeta)
+        )
 
     def reshape(self, tensor: Tensor, meta: TensorMeta) -> None:
         """Give ``tensor`` another shape in place. If it grows, its values are unknown."""
@@ -441,23 +541,37 @@ class Engine(torchapi.TorchDispatchMode):
                 tensor.data = torch.empty(source.shape, dtype=source.dtype)
                 self._overwritten[torchapi.storage_id(tensor)] = contents, tensor
 
-    def _write_to_unwritten(self, contents: Contents, facts: OpFacts, named: dict[str, Any], target: Tensor) -> None:
+    def _write_to_unwritten(
+        self, contents: Contents, facts: OpFacts, named: dict[str, Any], target: Tensor
+    ) -> None:
         """Until every cell is written, ``range`` is that of the written ones."""
         given = (named.get(name) for name in ("src", "values", "value", "source"))
-        written = fit(self.range_of(next((value for value in given if value is not None), None)), target.dtype)
+        written = fit(
+            self.range_of(next((value for value in given if value is not None), None)), target.dtype
+        )
         if facts.is_random:
             written = self._ranges(facts, named, [target])[0]
         is_first = contents.unwritten == contents.size and contents.writes == 1
         contents.range = written if is_first else union(contents.range, written)
-        contents.unwritten = max(0, contents.unwritten - cells_surely_written(facts.name, named, target))
+        contents.unwritten = max(
+            0, contents.unwritten - cells_surely_written(facts.name, named, target)
+        )
 
     @hands_on
     def _run_sized_by_data(
-        self, op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, named: dict[str, Any], sizers: list[Tensor]
+        self,
+        op: torchapi.Op,
+        facts: OpFacts,
+        args: Any,
+        kwargs: Any,
+        named: dict[str, Any],
+        sizers: list[Tensor],
     ) -> Any:
         for sizer in sizers:
             if self.contents(sizer) is None:
-                self.tape.add_guard(sizer, _count_true if sizer.dtype is torch.bool else Tensor.tolist)
+                self.tape.add_guard(
+                    sizer, _count_true if sizer.dtype is torch.bool else Tensor.tolist
+                )
             elif self.range_of(sizer) not in ((0, 0), (1, 1)):
                 self.guesses.note_number()
         if facts.name in ("index", "masked_select"):
@@ -468,7 +582,9 @@ class Engine(torchapi.TorchDispatchMode):
             return result
         if any(tensor.numel() > _MAX_SHAPE_GUESS_ELEMENTS for tensor in tensors_in(args)):
             raise Unreplayable(f"the size of {facts.name}'s result depends on the weights")
-        values = op(*map_leaves(self.stand_in, args, Tensor), **map_leaves(self.stand_in, kwargs, Tensor))
+        values = op(
+            *map_leaves(self.stand_in, args, Tensor), **map_leaves(self.stand_in, kwargs, Tensor)
+        )
         result = map_leaves(lambda value: Unknown(TensorMeta.of(value)), values, Tensor)
         if facts.name == "_pack_padded_sequence":
             self.tape.reusable = False
@@ -485,16 +601,24 @@ class Engine(torchapi.TorchDispatchMode):
         known, plausible = self.range_of(tensor), self.stand_in(tensor).item()
         if known and known[0] == known[1]:
             return type(plausible)(known[0])
-        return self._branch(plausible) if isinstance(plausible, bool) else self.guesses.number(plausible, known)
+        return (
+            self._branch(plausible)
+            if isinstance(plausible, bool)
+            else self.guesses.number(plausible, known)
+        )
 
     def _branch(self, plausible: bool) -> bool:
         return self.guesses.branch(plausible, len(self.ledger.checks) + len(self.ledger.undecided))
 
 
-def _results_if_large(op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tensor], least: int) -> list[TensorMeta]:
+def _results_if_large(
+    op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tensor], least: int
+) -> list[TensorMeta]:
     """Empty where they plainly have fewer than ``least`` elements, or where their size depends on the data."""
     sizes = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], int)]
-    ceiling = math.prod(max(t.numel(), 1) for t in inputs) * math.prod(max(n, 1) for size in sizes for n in size)
+    ceiling = math.prod(max(t.numel(), 1) for t in inputs) * math.prod(
+        max(n, 1) for size in sizes for n in size
+    )
     metas: list[TensorMeta] = []
     if ceiling >= least:
         with contextlib.suppress(Exception):
@@ -503,20 +627,32 @@ def _results_if_large(op: torchapi.Op, args: Any, kwargs: Any, inputs: list[Tens
 
 
 def has_indices(value: Any) -> bool:
-    return any(tensor.dtype in (torch.int64, torch.int32) and tensor.numel() for tensor in tensors_in(value))
+    return any(
+        tensor.dtype in (torch.int64, torch.int32) and tensor.numel()
+        for tensor in tensors_in(value)
+    )
 
 
 def _end_of_offsets(vector: Tensor) -> int | None:
     """Its last value, if it rises from 0 or more as offsets do."""
-    if vector.layout is not torch.strided or len(vector) < 2 or vector[0] < 0 or (vector.diff() < 0).any():
+    if (
+        vector.layout is not torch.strided
+        or len(vector) < 2
+        or vector[0] < 0
+        or (vector.diff() < 0).any()
+    ):
         return None
     return int(vector[-1])
 
 
-def _may_be_spared(op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> bool:
+def _may_be_spared(
+    op: torchapi.Op, facts: OpFacts, args: Any, kwargs: Any, inputs: list[Tensor]
+) -> bool:
     if facts.is_view or facts.written or len(inputs) < 2 or not only_computes(facts, args, kwargs):
         return False
-    return is_worth_sparing(_results_if_large(op, args, kwargs, inputs, FEWEST_SPARED_ELEMENTS), inputs)
+    return is_worth_sparing(
+        _results_if_large(op, args, kwargs, inputs, FEWEST_SPARED_ELEMENTS), inputs
+    )
 
 
 def _keeps_stand_in(tensor: Tensor) -> bool:
@@ -533,7 +669,9 @@ def _count_true(mask: Tensor) -> int:
 
 
 @hands_on
-def _masked_meta(facts: OpFacts, named: dict[str, Any], stand_in: Callable[[Tensor], Tensor]) -> TensorMeta:
+def _masked_meta(
+    facts: OpFacts, named: dict[str, Any], stand_in: Callable[[Tensor], Tensor]
+) -> TensorMeta:
     table = named["self"]
     if facts.name == "masked_select":
         mask = stand_in(named["mask"])
@@ -543,8 +681,12 @@ def _masked_meta(facts: OpFacts, named: dict[str, Any], stand_in: Callable[[Tens
     for index in named["indices"]:
         if is_mask(index):
             if index.shape != table.shape[len(indices) : len(indices) + index.dim()]:
-                raise IndexError(f"a mask of shape {list(index.shape)} does not fit a tensor of {list(table.shape)}")
-            indices += [torch.empty(_count_true(stand_in(index)), dtype=torch.long, device="meta")] * index.dim()
+                raise IndexError(
+                    f"a mask of shape {list(index.shape)} does not fit a tensor of {list(table.shape)}"
+                )
+            indices += [
+                torch.empty(_count_true(stand_in(index)), dtype=torch.long, device="meta")
+            ] * index.dim()
         else:
             indices.append(index)
     return predict(torch.ops.aten.index.Tensor, (table, indices), {})

@@ -96,10 +96,14 @@ class Guesses:
         """Values within ``known`` for a tensor that has none."""
         low, high = known if known and known[1] - known[0] <= 1 << 32 else (0, 1)
         if like.dtype.is_floating_point or like.dtype.is_complex:
-            return (torch.rand(like.shape, generator=self._generator) * (high - low) + low).to(like.dtype)
+            return (torch.rand(like.shape, generator=self._generator) * (high - low) + low).to(
+                like.dtype
+            )
         if self.lean:
             return torch.full(like.shape, high if self.lean > 0 else low).to(like.dtype)
-        return torch.randint(int(low), int(high) + 1, like.shape, generator=self._generator).to(like.dtype)
+        return torch.randint(int(low), int(high) + 1, like.shape, generator=self._generator).to(
+            like.dtype
+        )
 
     def met(self) -> set[tuple[str, bool]]:
         """Each line at which this run guessed, and whether it guessed a number there."""
@@ -113,7 +117,11 @@ class Guesses:
                 continue
             for answer in (False, True):
                 if given != {answer}:
-                    others.append(Guesses({**self.forced, key: answer}, self.lean, self.seed, checks=self.checks))
+                    others.append(
+                        Guesses(
+                            {**self.forced, key: answer}, self.lean, self.seed, checks=self.checks
+                        )
+                    )
         has_new_numbers = any((line, True) not in explored for line in self.numbers)
         if has_new_numbers and not (self.lean or self.seed):
             for lean, seed in ((0, 1), (1, 0), (-1, 0)):

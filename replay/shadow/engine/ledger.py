@@ -29,15 +29,23 @@ class Ledger:
 
     module_names: dict[int, str]
     stop_at_fault: bool = True
-    checks: list[Passed] = field(default_factory=list)  # those that passed, and then the fault's site
+    checks: list[Passed] = field(
+        default_factory=list
+    )  # those that passed, and then the fault's site
     faults: list[Finding] = field(default_factory=list)
     undecided: list[Undecided] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
     # All of it in order: a number in ``checks``, an undecided op, or None for a kernel that may hide asserting ops.
     trail: list[int | Undecided | None] = field(default_factory=list)
-    skipped: list[tuple[str, bool]] = field(default_factory=list)  # what was stepped over, and whether it may assert
-    copies: dict[int, list[int]] = field(default_factory=dict)  # of each check, in the layers that repeat its own
-    hiding_lines: set[str | None] = field(default_factory=set)  # that called the kernels in ``trail``
+    skipped: list[tuple[str, bool]] = field(
+        default_factory=list
+    )  # what was stepped over, and whether it may assert
+    copies: dict[int, list[int]] = field(
+        default_factory=dict
+    )  # of each check, in the layers that repeat its own
+    hiding_lines: set[str | None] = field(
+        default_factory=set
+    )  # that called the kernels in ``trail``
     kernel_calls: dict[KernelCall, None] = field(default_factory=dict)  # an ordered set
     failed: Limit | None = None
     renamed: str | None = None  # the op that the user called, where it arrives as another
@@ -63,10 +71,23 @@ class Ledger:
             tape.reusable = False
         if passed or not limit.unchecked:
             tape.add_check(limit, len(self.checks), always=not passed)
-            self._add(Passed(site, limit.bound, extremes, guessed, True, limit.operand.numel(), total_of(limit)), limit)
+            self._add(
+                Passed(
+                    site,
+                    limit.bound,
+                    extremes,
+                    guessed,
+                    True,
+                    limit.operand.numel(),
+                    total_of(limit),
+                ),
+                limit,
+            )
         if passed:
             return True
-        finding = replace(describe_breach(limit, extremes, site), after_guess=guessed, on_host=on_host)
+        finding = replace(
+            describe_breach(limit, extremes, site), after_guess=guessed, on_host=on_host
+        )
         if limit.unchecked:
             self.warnings.append(finding)
             return False
@@ -80,16 +101,25 @@ class Ledger:
     def _place(self) -> tuple[str | None, str | None]:
         """The innermost running module of the model, and the user's line."""
         frame = sys._getframe()
-        known = (module for module in map(id, running_modules(frame)) if module in self.module_names)
+        known = (
+            module for module in map(id, running_modules(frame)) if module in self.module_names
+        )
         return self.module_names.get(next(known, 0)), user_source(frame, "")
 
-    def _judge_range(self, rule: Rule, limit: Limit, known: Range | None, site: Site, guessed: bool) -> None:
+    def _judge_range(
+        self, rule: Rule, limit: Limit, known: Range | None, site: Site, guessed: bool
+    ) -> None:
         if known and limit.allowed.covers(*known):
-            self._add(Passed(site, limit.bound, Extremes(*known), guessed, False, limit.operand.numel()), limit)
+            self._add(
+                Passed(site, limit.bound, Extremes(*known), guessed, False, limit.operand.numel()),
+                limit,
+            )
         elif not limit.unchecked:
             narrow = Extremes(*known) if known and known[1] - known[0] < 2**31 else None
             shape = tuple(limit.operand.shape)
-            self.undecided.append(Undecided(site, limit.bound, narrow, shape, rule.needs_recording, guessed))
+            self.undecided.append(
+                Undecided(site, limit.bound, narrow, shape, rule.needs_recording, guessed)
+            )
             self.trail.append(self.undecided[-1])
 
     def _add(self, check: Passed, limit: Limit) -> None:
@@ -108,6 +138,10 @@ class Ledger:
         self.kernel_calls[KernelCall(kernel, *self._place(), arguments)] = None
 
 
-def _stop(op: str, operand: torch.Tensor, bound: int | None, value: Any, position: list[int]) -> None:
+def _stop(
+    op: str, operand: torch.Tensor, bound: int | None, value: Any, position: list[int]
+) -> None:
     """The debugger opens here. The arguments are the fault; `up` leads through the model's frames."""
-    raise WouldAssert(f"{op} would assert: operand{position} = {value}" + (f", bound {bound}" if bound else ""))
+    raise WouldAssert(
+        f"{op} would assert: operand{position} = {value}" + (f", bound {bound}" if bound else "")
+    )

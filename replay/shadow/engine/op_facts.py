@@ -12,12 +12,39 @@ from torch import Tensor
 from ... import torchapi
 
 _SIZED_BY_DATA = frozenset(
-    ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount", "_pack_padded_sequence")
+    (
+        "nonzero",
+        "masked_select",
+        "_unique2",
+        "unique_dim",
+        "unique_consecutive",
+        "bincount",
+        "_pack_padded_sequence",
+    )
 )
 # Their kernels call asserting ops, on CUDA if not here. The job's recorder sees those, and a replay does not.
 _INDEX_INSIDE = (
-    *("_unique", "unique_", "isin", "median", "nanmedian", "mode", "topk", "sort", "kthvalue", "randperm"),
-    *("linalg_", "_linalg_", "_embedding_bag", "_ctc", "masked_select", "_pack_padded", "mkldnn_rnn"),
+    *(
+        "_unique",
+        "unique_",
+        "isin",
+        "median",
+        "nanmedian",
+        "mode",
+        "topk",
+        "sort",
+        "kthvalue",
+        "randperm",
+    ),
+    *(
+        "linalg_",
+        "_linalg_",
+        "_embedding_bag",
+        "_ctc",
+        "masked_select",
+        "_pack_padded",
+        "mkldnn_rnn",
+    ),
     *("_sparse", "_coalesce", "_to_sparse", "_to_dense", "_unsafe_index", "_unsafe_masked"),
 )
 # In deterministic mode, torch computes these by indexing on CUDA alone.
@@ -41,7 +68,11 @@ class OpFacts:
 @functools.cache
 def facts_of(op: torchapi.Op) -> OpFacts:
     name = torchapi.op_name(op)
-    is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name and "rnn" not in name
+    is_random = (
+        torch.Tag.nondeterministic_seeded in op.tags
+        and "attention" not in name
+        and "rnn" not in name
+    )
     names, written = torchapi.argument_names(op), torchapi.written_arguments(op)
     return OpFacts(
         name.rstrip("_"),
@@ -63,7 +94,9 @@ def calls_asserting_ops(facts: OpFacts) -> bool:
 def only_computes(facts: OpFacts, args: Any, kwargs: Any) -> bool:
     """Whether the op's values go nowhere but into the values of its result."""
     is_read = facts.name == "_local_scalar_dense" or facts.name in HOST_TESTS
-    return not (is_read or facts.is_random or facts.is_foreign or is_sized_by_data(facts, args, kwargs))
+    return not (
+        is_read or facts.is_random or facts.is_foreign or is_sized_by_data(facts, args, kwargs)
+    )
 
 
 def is_mask(index: Tensor | None) -> bool:
@@ -73,7 +106,9 @@ def is_mask(index: Tensor | None) -> bool:
 def is_sized_by_data(facts: OpFacts, args: Any, kwargs: Any) -> bool:
     if facts.name == "index":
         return any(map(is_mask, args[1]))
-    return facts.name in _SIZED_BY_DATA or (facts.name == "repeat_interleave" and kwargs.get("output_size") is None)
+    return facts.name in _SIZED_BY_DATA or (
+        facts.name == "repeat_interleave" and kwargs.get("output_size") is None
+    )
 
 
 def sizing_operands(facts: OpFacts, named: dict[str, Any]) -> list[Tensor]:

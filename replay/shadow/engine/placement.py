@@ -22,7 +22,9 @@ class Placement:
         self.device = None if gpu is None else torch.device("cuda", gpu)
         # Autocast's dtype for the arriving ops. The function mode sets it, as the dispatcher hides it.
         self.lower_dtype: torch.dtype | None = None
-        self._on_device: dict[int, StorageWeakRef] = {}  # a weak reference keeps a storage's id from being reused
+        self._on_device: dict[
+            int, StorageWeakRef
+        ] = {}  # a weak reference keeps a storage's id from being reused
 
     def is_on_device(self, tensor: Tensor) -> bool:
         if self.device is None:
@@ -40,21 +42,36 @@ class Placement:
             elif tensor.layout is not torch.strided:
                 continue
             elif on_device:
-                self._on_device[torchapi.storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
+                self._on_device[torchapi.storage_id(tensor)] = StorageWeakRef(
+                    tensor.untyped_storage()
+                )
             else:
                 self._on_device.pop(torchapi.storage_id(tensor), None)
 
-    def autocast(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    def autocast(
+        self, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]] | None:
         """The arguments of the op called ``name`` as CUDA's autocast casts them. None where it does not apply."""
         lower = self.lower_dtype
-        if lower is None or name not in POLICIES or kwargs.get("out") is not None or kwargs.get("dtype") is not None:
+        if (
+            lower is None
+            or name not in POLICIES
+            or kwargs.get("out") is not None
+            or kwargs.get("dtype") is not None
+        ):
             return None
         floats = [tensor for tensor in tensors_in((args, kwargs)) if self._is_eligible(tensor)]
         policy, dtype = POLICIES[name], lower
-        if policy == "float32" or (policy == "widest" and any(tensor.dtype is torch.float32 for tensor in floats)):
+        if policy == "float32" or (
+            policy == "widest" and any(tensor.dtype is torch.float32 for tensor in floats)
+        ):
             dtype = torch.float32
         eligible = set(map(id, floats))
         return map_leaves(lambda t: t.to(dtype) if id(t) in eligible else t, (args, kwargs), Tensor)
 
     def _is_eligible(self, tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and tensor.dtype is not torch.float64 and self.is_on_device(tensor)
+        return (
+            tensor.is_floating_point()
+            and tensor.dtype is not torch.float64
+            and self.is_on_device(tensor)
+        )

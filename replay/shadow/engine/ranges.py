@@ -126,7 +126,9 @@ def _binary(combine: Combine) -> RangeRule:
 def _scaled_sum(base: Known, term: Known, factor: float, dtype: torch.dtype) -> Known:
     """The range of ``base + factor * term``."""
     if not dtype.is_floating_point:  # a step that wraps does no harm, if the result fits
-        return fit(corners(operator.add, base, corners(operator.mul, term, (factor, factor))), dtype)
+        return fit(
+            corners(operator.add, base, corners(operator.mul, term, (factor, factor))), dtype
+        )
     scaled = corners(operator.mul, term, as_computed((factor, factor), dtype))
     if abs(factor) != 1:  # a kernel may round the product, or fuse it with the sum
         scaled = as_computed(loosened(scaled, dtype, 1), dtype)
@@ -158,10 +160,17 @@ def _divide(call: Call, mode: str | None = None) -> Known:
     if divisor is None or divisor[0] <= 0 <= divisor[1]:
         return None
     if not dtype.is_floating_point:
-        return fit(corners(operator.floordiv if mode == "floor" else _truncated_quotient, dividend, divisor), dtype)
+        return fit(
+            corners(
+                operator.floordiv if mode == "floor" else _truncated_quotient, dividend, divisor
+            ),
+            dtype,
+        )
     quotient = corners(operator.truediv, dividend, divisor)
     if not getattr(call.get("other"), "ndim", 0):  # CUDA multiplies by a number's reciprocal
-        reciprocal = as_computed((1 / divisor[1], 1 / divisor[0]), torch.promote_types(dtype, torch.float32))
+        reciprocal = as_computed(
+            (1 / divisor[1], 1 / divisor[0]), torch.promote_types(dtype, torch.float32)
+        )
         quotient = union(quotient, corners(operator.mul, dividend, reciprocal))
     if mode is None:
         return as_computed(quotient, dtype)
@@ -171,7 +180,9 @@ def _divide(call: Call, mode: str | None = None) -> Known:
     if mode == "trunc":
         return math.trunc(quotient[0]), math.trunc(quotient[1])
     low, high = math.floor(quotient[0]), math.floor(quotient[1])
-    can_be_negative = dividend[0] < 0 if divisor[0] > 0 else dividend[1] > 0  # though too small to tell from 0
+    can_be_negative = (
+        dividend[0] < 0 if divisor[0] > 0 else dividend[1] > 0
+    )  # though too small to tell from 0
     return min(low, -1) if can_be_negative else low, high
 
 
@@ -182,7 +193,9 @@ def _remainder(call: Call, follows_dividend: bool = False) -> Known:
         return None
     if max(map(abs, dividend)) > _LARGEST_QUOTIENT * divisor[0]:
         return None
-    top = divisor[1] if dtype.is_floating_point else divisor[1] - 1  # a float can round up to the divisor
+    top = (
+        divisor[1] if dtype.is_floating_point else divisor[1] - 1
+    )  # a float can round up to the divisor
     if dividend[0] >= 0:
         return 0, min(top, dividend[1])
     return -top if follows_dividend else 0, top
@@ -378,7 +391,9 @@ _ENTRIES: dict[str, RangeRule] = {
     "lift_fresh_copy upsample_nearest1d upsample_nearest2d": Call.same,
     "_unique2 unique_dim unique_consecutive": _unique,
     "cat stack": _joined,
-    "where": lambda c: union(c.where("self", "condition", True), c.where("other", "condition", False)),
+    "where": lambda c: union(
+        c.where("self", "condition", True), c.where("other", "condition", False)
+    ),
     "masked_fill": lambda c: union(c.where("self", "mask", False), c.range("value")),
     "constant_pad_nd": lambda c: union(c.same(), c.of(c.get("value", 0))),
     "tril triu": lambda c: union(c.same(), (0, 0)),

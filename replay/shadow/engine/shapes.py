@@ -89,7 +89,9 @@ def _key(value: Any) -> Any:
         return TensorMeta.of(value)
     if isinstance(value, (list, tuple)):
         return tuple(map(_key, value))
-    return (value, type(value)) if isinstance(value, (int, float)) else value  # 1, 1.0 and True promote differently
+    return (
+        (value, type(value)) if isinstance(value, (int, float)) else value
+    )  # 1, 1.0 and True promote differently
 
 
 def predict(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,7 +118,10 @@ def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         def to_meta(tensor: Tensor) -> Tensor:
             shape, stride, dtype = TensorMeta.of(tensor)
             return torch.empty_strided(
-                shape, stride, dtype=floats if floats and dtype.is_floating_point else dtype, device="meta"
+                shape,
+                stride,
+                dtype=floats if floats and dtype.is_floating_point else dtype,
+                device="meta",
             )
 
         named = map_leaves(to_meta, kwargs, Tensor)
@@ -127,7 +132,9 @@ def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     try:
         return run(None)
     except NotImplementedError:
-        raise Unreplayable(f"{op.name()} has no shape function, and does not run on stand-in values") from None
+        raise Unreplayable(
+            f"{op.name()} has no shape function, and does not run on stand-in values"
+        ) from None
     except (RuntimeError, AssertionError, TypeError) as error:
         # CUDA's autocast and mixed-precision kernels accept dtypes that the CPU's do not.
         floats = [tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()]
@@ -143,14 +150,24 @@ def _grouped_mm(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     """Its meta kernel takes only aligned bfloat16."""
     named = dict(zip(torchapi.argument_names(op), args), **kwargs)
     left, right = args[:2]
-    groups = [len(named["offs"])] if left.dim() == right.dim() == 2 else left.shape[:1] * (left.dim() == right.dim())
-    return TensorMeta.dense([*groups, left.shape[-2], right.shape[-1]], named.get("out_dtype") or left.dtype)
+    groups = (
+        [len(named["offs"])]
+        if left.dim() == right.dim() == 2
+        else left.shape[:1] * (left.dim() == right.dim())
+    )
+    return TensorMeta.dense(
+        [*groups, left.shape[-2], right.shape[-1]], named.get("out_dtype") or left.dtype
+    )
 
 
-def _ctc_loss(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[TensorMeta, TensorMeta]:
+def _ctc_loss(
+    op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[TensorMeta, TensorMeta]:
     """It has no meta kernel, and its CPU kernel can crash on a bad target."""
     frames, batch = args[0].shape[:2]
-    return TensorMeta.dense([batch], args[0].dtype), TensorMeta.dense([batch, frames, 1], args[0].dtype)
+    return TensorMeta.dense([batch], args[0].dtype), TensorMeta.dense(
+        [batch, frames, 1], args[0].dtype
+    )
 
 
 def _histc(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorMeta:

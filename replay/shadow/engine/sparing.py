@@ -23,7 +23,9 @@ class ValuesNeeded(BaseException):
 
 def is_worth_sparing(results: list[TensorMeta], inputs: list[Tensor]) -> bool:
     """For an op that spreads its inputs out, as a broadcast or an outer product does."""
-    if len(results) != 1 or not (results[0].dtype is torch.bool or results[0].dtype.is_floating_point):
+    if len(results) != 1 or not (
+        results[0].dtype is torch.bool or results[0].dtype.is_floating_point
+    ):
         return False
     size = math.prod(results[0].shape)
     return size >= FEWEST_SPARED_ELEMENTS and all(tensor.numel() < size for tensor in inputs)
@@ -41,7 +43,10 @@ def refuse_spared(tensors: Iterable[object]) -> None:
 def mark_spared(outputs: list[Unknown], inputs: list[Tensor]) -> None:
     """Floats that mix with the weights' own would have been unknown anyway."""
     weighted = any(
-        isinstance(t, Unknown) and t.is_floating_point() and not (t.contents.range or t.contents.spared) for t in inputs
+        isinstance(t, Unknown)
+        and t.is_floating_point()
+        and not (t.contents.range or t.contents.spared)
+        for t in inputs
     )
     for output in outputs:
         output.contents.spared = not (weighted and output.is_floating_point())

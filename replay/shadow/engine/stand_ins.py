@@ -52,7 +52,9 @@ class Answer(NamedTuple):
 class Fallback:
     """Runs one call on stand-ins. ``spans`` has the range of each unknown operand, by its id."""
 
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, spans: dict[int, Range | None]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, spans: dict[int, Range | None]
+    ) -> None:
         self._function = function
         self._arguments = (args, kwargs)
         self._spans = spans
@@ -63,7 +65,11 @@ class Fallback:
         if any(tensor.is_nested for tensor in self._tensors):
             return None
         elements = sum(map(_stored_elements, self._tensors))
-        if is_torchs and elements > _MOST_UNSHRUNK_ELEMENTS and (answer := self._from_small_sizes()):
+        if (
+            is_torchs
+            and elements > _MOST_UNSHRUNK_ELEMENTS
+            and (answer := self._from_small_sizes())
+        ):
             return answer
         if elements > _MOST_ELEMENTS:
             return None
@@ -78,9 +84,13 @@ class Fallback:
             metas = [map_leaves(TensorMeta.of, result, Tensor) for result in ran]
         except RuntimeError:  # a nested tensor has no shape
             return None
-        outlines = [map_leaves(lambda meta: (meta.shape, meta.dtype), meta, TensorMeta) for meta in metas]
+        outlines = [
+            map_leaves(lambda meta: (meta.shape, meta.dtype), meta, TensorMeta) for meta in metas
+        ]
         is_steady = all(outline == outlines[0] for outline in outlines)
-        if not is_torchs:  # a filter that no stand-in passed, or a number that was read from the values
+        if (
+            not is_torchs
+        ):  # a filter that no stand-in passed, or a number that was read from the values
             is_empty = any(not tensor.numel() for tensor in tensors_in(ran[0]))
             is_steady &= len(ran) > 1 and not is_empty and not _numbers_in(ran[0])
         trials = zip(*map(tensors_in, ran))
@@ -109,11 +119,16 @@ class Fallback:
         return _REFUSED
 
     def _from_small_sizes(self) -> Answer | None:
-        large = sorted({size for tensor in self._tensors for size in tensor.shape if size > _LARGEST_KEPT_SIZE})
+        large = sorted(
+            {size for tensor in self._tensors for size in tensor.shape if size > _LARGEST_KEPT_SIZE}
+        )
         names_a_size = any(number in large for number in _numbers_in(self._arguments))
         if names_a_size or len(large) > len(_SMALL_SIZES[0]) or any(map(_is_sparse, self._tensors)):
             return None
-        shrunk = [{size: min(size, small) for size, small in zip(large, smalls)} for smalls in _SMALL_SIZES]
+        shrunk = [
+            {size: min(size, small) for size, small in zip(large, smalls)}
+            for smalls in _SMALL_SIZES
+        ]
         first, second = (self._at_sizes(sizes, is_torchs=True) for sizes in shrunk)
         if not (first and second and first.is_steady and second.is_steady) or any(first.sparse):
             return None
@@ -139,7 +154,9 @@ def _numbers_in(value: Any) -> list[float]:
 
 
 def _is_sparse(tensor: Tensor) -> bool:
-    return tensor.layout is not torch.strided or (isinstance(tensor, Unknown) and bool(tensor.sparse))
+    return tensor.layout is not torch.strided or (
+        isinstance(tensor, Unknown) and bool(tensor.sparse)
+    )
 
 
 def _stored_elements(tensor: Tensor) -> int:

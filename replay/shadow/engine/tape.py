@@ -92,23 +92,34 @@ class Tape:
     def is_live(self, tensor: Tensor) -> bool:
         return self.usable and _storage(tensor) in self._live
 
-    def add_op(self, op: torchapi.Op, referred: Any, inputs: list[Tensor], result: Any, sized_by_data: bool) -> None:
+    def add_op(
+        self, op: torchapi.Op, referred: Any, inputs: list[Tensor], result: Any, sized_by_data: bool
+    ) -> None:
         if not self.usable:
             return
         outputs = tensors_in(result)
         reads, writes = set(map(_storage, inputs)), set(map(_storage, outputs))
-        self._bytes += sum(t.numel() * t.element_size() for t in outputs if _storage(t) not in reads)
+        self._bytes += sum(
+            t.numel() * t.element_size() for t in outputs if _storage(t) not in reads
+        )
         if self._bytes > _MAX_BYTES:
             self.abandon()
             return
         live = bool(reads & self._live)
         if not outputs and result is not None:  # item(), equal() and the like
             if live:
-                self._entries.append(_Entry(op, referred[0], referred[1], [], reads, set(), result, "guard"))
+                self._entries.append(
+                    _Entry(op, referred[0], referred[1], [], reads, set(), result, "guard")
+                )
             return
         self._live |= writes if live else set()
-        entry = _Entry(op, referred[0], referred[1], [self._new_slot(t) for t in outputs], reads, writes)
-        entry.counts, entry.dtypes = _counts(op, inputs), frozenset(output.dtype for output in outputs)
+        entry = _Entry(
+            op, referred[0], referred[1], [self._new_slot(t) for t in outputs], reads, writes
+        )
+        entry.counts, entry.dtypes = (
+            _counts(op, inputs),
+            frozenset(output.dtype for output in outputs),
+        )
         self._entries.append(entry)
         if sized_by_data:
             for output in outputs:
@@ -116,7 +127,16 @@ class Tape:
 
     def add_guard(self, tensor: Tensor, read: Callable[[Tensor], Any]) -> None:
         if self.is_live(tensor):
-            entry = _Entry(read, (self.refer(tensor),), {}, [], {_storage(tensor)}, set(), read(tensor), "guard")
+            entry = _Entry(
+                read,
+                (self.refer(tensor),),
+                {},
+                [],
+                {_storage(tensor)},
+                set(),
+                read(tensor),
+                "guard",
+            )
             self._entries.append(entry)
 
     def add_check(self, limit: Limit, number: int, always: bool = False) -> None:
@@ -127,7 +147,9 @@ class Tape:
                 return Limit(**{**rule, "operand": operand})
 
             reads = {_storage(limit.operand)}
-            self._entries.append(_Entry(rebind, (self.refer(limit.operand),), {}, [], reads, set(), number, "check"))
+            self._entries.append(
+                _Entry(rebind, (self.refer(limit.operand),), {}, [], reads, set(), number, "check")
+            )
 
     def abandon(self) -> None:
         self.usable = self.reusable = False
@@ -135,15 +157,23 @@ class Tape:
 
     def finish(self) -> None:
         """Keep only what the checks and guards depend on."""
-        self._entries, needed = _slice(self._entries, [entry.role != "op" for entry in self._entries])
-        self._constants = {slot: pair for slot, pair in self._constants.items() if pair[1] in needed}
+        self._entries, needed = _slice(
+            self._entries, [entry.role != "op" for entry in self._entries]
+        )
+        self._constants = {
+            slot: pair for slot, pair in self._constants.items() if pair[1] in needed
+        }
         self._alive, self._slots = [], {}
-        self._overwrites = any(entry.role == "op" and _may_write(entry.function) for entry in self._entries)
+        self._overwrites = any(
+            entry.role == "op" and _may_write(entry.function) for entry in self._entries
+        )
 
     @property
     def size(self) -> int:
         """The bytes that it keeps alive, roughly."""
-        constants = sum(tensor.numel() * tensor.element_size() for tensor, _ in self._constants.values())
+        constants = sum(
+            tensor.numel() * tensor.element_size() for tensor, _ in self._constants.values()
+        )
         return constants + _BYTES_AN_ENTRY * len(self._entries)
 
     def checks(self, inputs: dict[str, Tensor]) -> Iterator[Check]:
@@ -164,7 +194,11 @@ class Tape:
 
     def up_to(self, check: int) -> Tape:
         """The tape as if the replay had stopped at the check with this number."""
-        places = (n for n, entry in enumerate(self._entries) if entry.role == "check" and entry.expected == check)
+        places = (
+            n
+            for n, entry in enumerate(self._entries)
+            if entry.role == "check" and entry.expected == check
+        )
         shorter = copy.copy(self)
         shorter._entries = self._entries[: next(places) + 1]
         return shorter
@@ -196,7 +230,11 @@ class Tape:
 
         def fill(argument: Any) -> Any:
             if type(argument) is not Slot:
-                return map_leaves(fill, argument, Slot) if isinstance(argument, (list, tuple, dict)) else argument
+                return (
+                    map_leaves(fill, argument, Slot)
+                    if isinstance(argument, (list, tuple, dict))
+                    else argument
+                )
             if argument.number not in values:
                 values[argument.number] = given[argument.number].clone()
             return values[argument.number]
@@ -241,7 +279,12 @@ def _counts(op: torchapi.Op, inputs: list[Tensor]) -> bool:
 
 
 def _is_position_buffer(tensor: Tensor) -> bool:
-    if tensor.is_floating_point() or tensor.dtype is torch.bool or tensor.dim() == 0 or tensor.shape[-1] < 3:
+    if (
+        tensor.is_floating_point()
+        or tensor.dtype is torch.bool
+        or tensor.dim() == 0
+        or tensor.shape[-1] < 3
+    ):
         return False
     return bool((tensor.diff() == 1).all())
 

@@ -31,8 +31,12 @@ class Unknown(Tensor):
     """A tensor without values. It claims the CPU, so that ``labels.to(h.device)`` stays exact."""
 
     contents: Contents
-    stand_in: Tensor | None = None  # plausible integers, for where a shape depends on them. Never evidence.
-    column_ranges: list[Range] | None = None  # of a nonzero() result, whose columns have different bounds
+    stand_in: Tensor | None = (
+        None  # plausible integers, for where a shape depends on them. Never evidence.
+    )
+    column_ranges: list[Range] | None = (
+        None  # of a nonzero() result, whose columns have different bounds
+    )
     implications: list[Any] = []  # of a mask: see conditions.py
     sparse: tuple[Tensor, ...] = ()  # if the job's is sparse: its stand-ins, for fallback.py
     weight_names: tuple[str, ...] = ()  # under which a checkpoint may hold it
@@ -54,7 +58,11 @@ class Unknown(Tensor):
         return map_leaves(Unknown, predict(op, args, kwargs or {}), TensorMeta)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        known = f", within {self.contents.range[0]}..{self.contents.range[1]}" if self.contents.range else ""
+        known = (
+            f", within {self.contents.range[0]}..{self.contents.range[1]}"
+            if self.contents.range
+            else ""
+        )
         return f"Unknown(shape={list(self.shape)}, dtype={self.dtype}{known})"
 
     def __format__(self, spec: str) -> str:
@@ -63,7 +71,9 @@ class Unknown(Tensor):
 
 def unknown(shape: Any, dtype: str | torch.dtype) -> Unknown:
     resolved = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    return Unknown(TensorMeta.dense(shape, resolved if isinstance(resolved, torch.dtype) else torch.float32))
+    return Unknown(
+        TensorMeta.dense(shape, resolved if isinstance(resolved, torch.dtype) else torch.float32)
+    )
 
 
 def unknown_parameter(shape: Any, dtype: str | torch.dtype) -> Unknown:

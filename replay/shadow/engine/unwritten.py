@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .unknown import Unknown
 
-EMPTY_OPS = frozenset(("empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"))
+EMPTY_OPS = frozenset(
+    ("empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided")
+)
 _WRITE_EVERY_CELL = ("copy", "fill", "zero", "random", "bernoulli", "geometric")
 _FILLERS = {torch.int64: 0x2AAA_AAAA_AAAA_AAAA, torch.int32: 0x2AAA_AAAA, torch.int16: 0x7AAA}
 

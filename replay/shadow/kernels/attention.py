@@ -19,7 +19,9 @@ from ..engine.unknown import Unknown, unknown
 
 
 @hands_on
-def attention(engine: Engine, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def attention(
+    engine: Engine, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     """The real result if all that goes into it is known, and otherwise its shape."""
     operands = (query, key, value)
     if not any(isinstance(t, Unknown) and not t.contents.spared for t in operands):
@@ -32,7 +34,9 @@ def attention(engine: Engine, query: Tensor, key: Tensor, value: Tensor, *args: 
         return F.scaled_dot_product_attention(*operands, *args, **kwargs)
     if engine.on_host and drops:
         engine.generator_in_step = False
-    return unknown(_attention_shape(query, key, value, kwargs.get("enable_gqa", False)), query.dtype)
+    return unknown(
+        _attention_shape(query, key, value, kwargs.get("enable_gqa", False)), query.dtype
+    )
 
 
 def _attention_shape(query: Tensor, key: Tensor, value: Tensor, shares_heads: bool) -> list[int]:

@@ -54,7 +54,9 @@ class CustomOp:
         engine.step_over(self.name, arguments)
         for tensor in tensors_in([arguments.get(name) for name in self.written]):
             engine.forget_values(tensor)
-        return map_leaves(lambda like: unknown(like.shape, like.dtype), self.fake(*args, **kwargs), Tensor)
+        return map_leaves(
+            lambda like: unknown(like.shape, like.dtype), self.fake(*args, **kwargs), Tensor
+        )
 
     def _by_name(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         function = self.body or self.fake

@@ -44,7 +44,9 @@ def launches_skipped(engine: Engine) -> Iterator[None]:
             stack.enter_context(patch.object(triton.KernelInterface, "__getitem__", launcher))
         stack.enter_context(kernels_replaced(attention))
         namespace = type(torch.ops.aten)
-        stack.enter_context(patch.object(namespace, "__getattr__", _or_a_stand_in(namespace.__getattr__)))
+        stack.enter_context(
+            patch.object(namespace, "__getattr__", _or_a_stand_in(namespace.__getattr__))
+        )
         yield
 
 
@@ -56,7 +58,11 @@ def _or_a_stand_in(look_up: Callable[[Any, str], Any]) -> Callable[[Any, str], A
             return look_up(namespace, name)
         except AttributeError:
             asker = sys._getframe(1)
-            if name.startswith("__") or user_frame(asker) is not asker or name not in asker.f_code.co_names:
+            if (
+                name.startswith("__")
+                or user_frame(asker) is not asker
+                or name not in asker.f_code.co_names
+            ):
                 raise
         return CustomOp(f"{namespace.name}::{name}")
 

@@ -19,7 +19,9 @@ from .rebuild import Shadow
 _SIZE_NAMES = ("vocab_size", "num_labels", "num_classes", "n_classes", "type_vocab_size")
 
 
-def edit_inputs(tree: Json, tensors: dict[str, Tensor], edits: tuple[Edit, ...]) -> tuple[Json, dict[str, Tensor]]:
+def edit_inputs(
+    tree: Json, tensors: dict[str, Tensor], edits: tuple[Edit, ...]
+) -> tuple[Json, dict[str, Tensor]]:
     """Return a call's tree and tensors as the edits leave them."""
     if not edits:
         return tree, tensors
@@ -54,7 +56,9 @@ def _resize(tree: Json, tensors: dict[str, Tensor], edit: Resize) -> None:
                 _store(node, path, tensors, tensors[node["key"]].index_select(axis.dim, taken))
 
 
-def _with_values_edited(node: Tree, path: TreePath, tensors: dict[str, Tensor], edit: ValueEdit) -> Tree:
+def _with_values_edited(
+    node: Tree, path: TreePath, tensors: dict[str, Tensor], edit: ValueEdit
+) -> Tree:
     is_named = any(is_within(path, pattern) for pattern in edit.paths)
     if not isinstance(node, dict):
         is_number = type(node) in (int, float)
@@ -83,7 +87,11 @@ def edit_model(shadow: Shadow, edits: tuple[Edit, ...]) -> None:
 def _grow(shadow: Shadow, edit: Grow) -> None:
     layers = [shadow.modules[name] for name in edit.layers if name in shadow.modules]
     weights = {id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)}
-    tied = [module for module in shadow.modules.values() if weights & set(map(id, module._parameters.values()))]
+    tied = [
+        module
+        for module in shadow.modules.values()
+        if weights & set(map(id, module._parameters.values()))
+    ]
     for module in tied:
         _grow_tensors(module, edit, only_biases=False)
     if not edit.settings:
@@ -91,11 +99,15 @@ def _grow(shadow: Shadow, edit: Grow) -> None:
     for name in edit.layers:  # a head's bias may sit on a module around it
         parts = name.split(".")
         for depth in range(len(parts)):
-            _grow_tensors(shadow.modules.get(".".join(parts[:depth]), shadow.root), edit, only_biases=True)
+            _grow_tensors(
+                shadow.modules.get(".".join(parts[:depth]), shadow.root), edit, only_biases=True
+            )
     owners: list[Any] = [*shadow.modules.values(), *shadow.configs]
     for owner in owners:
         for name in _SIZE_NAMES:
-            if (name in vars(owner) or owner in shadow.configs) and getattr(owner, name, None) == edit.old:
+            if (name in vars(owner) or owner in shadow.configs) and getattr(
+                owner, name, None
+            ) == edit.old:
                 setattr(owner, name, edit.new)
 
 

@@ -38,7 +38,9 @@ def to_tensor(blob: Blob) -> Tensor:
 
 
 def tensors_of(blobs: dict[str, Blob]) -> dict[str, Tensor]:
-    return {key: to_tensor(blob) for key, blob in blobs.items() if not key.startswith(("rng.", "code"))}
+    return {
+        key: to_tensor(blob) for key, blob in blobs.items() if not key.startswith(("rng.", "code"))
+    }
 
 
 def input_tensors(tree: Tree, blobs: dict[str, Blob]) -> dict[str, Tensor]:
@@ -67,20 +69,28 @@ def transformers_class(name: str) -> type | None:
         "transformers.modeling_outputs",
         "transformers.tokenization_utils_base",
     )
-    if not (stock or module == "transformers.feature_extraction_utils" or _is_modeling_file(module)):
+    if not (
+        stock or module == "transformers.feature_extraction_utils" or _is_modeling_file(module)
+    ):
         return None
     try:
         cls = getattr(importlib.import_module(module), qualified, None)
     except ImportError:
         return None
-    if isinstance(cls, type) and any(b.__name__ in _SAFE_BASES or b.__name__.endswith("Cache") for b in cls.__mro__):
+    if isinstance(cls, type) and any(
+        b.__name__ in _SAFE_BASES or b.__name__.endswith("Cache") for b in cls.__mro__
+    ):
         return cls
     return None
 
 
 def _is_modeling_file(module: str) -> bool:
     parts = module.split(".")
-    return len(parts) == 4 and parts[:2] == ["transformers", "models"] and parts[3] == f"modeling_{parts[2]}"
+    return (
+        len(parts) == 4
+        and parts[:2] == ["transformers", "models"]
+        and parts[3] == f"modeling_{parts[2]}"
+    )
 
 
 class Decoder:
@@ -92,7 +102,9 @@ class Decoder:
         modules: Mapping[str, torch.nn.Module] | None = None,
     ) -> None:
         self._modules = modules or {}
-        self.placed: list[tuple[Tensor, bool]] = []  # each tensor so far, and whether it was on the GPU
+        self.placed: list[
+            tuple[Tensor, bool]
+        ] = []  # each tensor so far, and whether it was on the GPU
         self._tensors, self._find_class, self._shape_only = tensors, find_class, shape_only
 
     def decode(self, node: Any) -> Any:
@@ -103,10 +115,18 @@ class Decoder:
         if kind == "tensor":
             return self._tensor(node)
         if kind in ("list", "tuple", "slice"):
-            return _sequence(kind, cls, [self.decode(item) for item in node["items"] * node.get("times", 1)])
+            return _sequence(
+                kind, cls, [self.decode(item) for item in node["items"] * node.get("times", 1)]
+            )
         if kind == "dict":
-            keys = map(self.decode, node["keys"]) if "keys" in node else (key for key, _ in node["pairs"])
-            return _mapping(cls, {key: self.decode(value) for key, (_, value) in zip(keys, node["pairs"])})
+            keys = (
+                map(self.decode, node["keys"])
+                if "keys" in node
+                else (key for key, _ in node["pairs"])
+            )
+            return _mapping(
+                cls, {key: self.decode(value) for key, (_, value) in zip(keys, node["pairs"])}
+            )
         if kind == "object":
             return _instance(cls, {key: self.decode(value) for key, value in node["state"]})
         if kind == "float":
@@ -117,14 +137,24 @@ class Decoder:
             return torch.Generator()
         if kind == "module" and node["value"] in self._modules:
             return self._modules[node["value"]]
-        if kind == "dtype" and isinstance(dtype := getattr(torch, node["value"], None), torch.dtype):
+        if kind == "dtype" and isinstance(
+            dtype := getattr(torch, node["value"], None), torch.dtype
+        ):
             return dtype
         if kind == "enum" and cls is not None and issubclass(cls, enum.Enum):
             return cls[node["value"]]
-        return cls if kind == "class" and cls is not None else LeftOut(f"an input of type {node.get('value', kind)}")
+        return (
+            cls
+            if kind == "class" and cls is not None
+            else LeftOut(f"an input of type {node.get('value', kind)}")
+        )
 
     def _tensor(self, node: Json) -> Any:
-        tensor = self._tensors[node["key"]] if "key" in node else self._shape_only(node["shape"], node["dtype"])
+        tensor = (
+            self._tensors[node["key"]]
+            if "key" in node
+            else self._shape_only(node["shape"], node["dtype"])
+        )
         self.placed.append((tensor, "device" in node))
         return tensor.numpy() if "key" in node and node.get("numpy") else tensor
 
@@ -135,7 +165,11 @@ def _sequence(kind: str, cls: type | None, items: list[Any]) -> Any:
     if cls is torch.Size:
         return torch.Size(items)
     if kind == "tuple":
-        return tuple.__new__(cls, items) if cls is not None and issubclass(cls, tuple) else tuple(items)
+        return (
+            tuple.__new__(cls, items)
+            if cls is not None and issubclass(cls, tuple)
+            else tuple(items)
+        )
     if cls is not None and issubclass(cls, list):
         list.extend(made := list.__new__(cls), items)
         return made
@@ -155,7 +189,9 @@ def _mapping(cls: type | None, items: dict[Any, Any]) -> Any:
 
 
 def _instance(cls: type | None, state: dict[Any, Any]) -> Any:
-    made: Any = types.SimpleNamespace() if cls in (None, types.SimpleNamespace) else object.__new__(cls)
+    made: Any = (
+        types.SimpleNamespace() if cls in (None, types.SimpleNamespace) else object.__new__(cls)
+    )
     if type(made).__dictoffset__:
         object.__getattribute__(made, "__dict__").update(state)
     else:

@@ -53,7 +53,9 @@ def _set_state(instance: Any, state: tuple[dict[str, Any], dict[str, Any], list[
     attributes, slots, items = state
     if isinstance(instance, Module):
         cls: Any = next(
-            b for b in type(instance).__mro__ if b.__module__.startswith("torch.") and "__setstate__" in vars(b)
+            b
+            for b in type(instance).__mro__
+            if b.__module__.startswith("torch.") and "__setstate__" in vars(b)
         )
         cls.__setstate__(instance, attributes)
         return
@@ -64,12 +66,19 @@ def _set_state(instance: Any, state: tuple[dict[str, Any], dict[str, Any], list[
     if isinstance(instance, list):
         list.extend(instance, items)
     elif items:
-        base: Any = collections.OrderedDict if isinstance(instance, collections.OrderedDict) else dict
+        base: Any = (
+            collections.OrderedDict if isinstance(instance, collections.OrderedDict) else dict
+        )
         for key, value in items:
             base.__setitem__(instance, key, value)
 
 
-_PROVIDED = {"new": _new, "set state": _set_state, "kernel module": KernelModule, "custom op": CustomOp}
+_PROVIDED = {
+    "new": _new,
+    "set state": _set_state,
+    "kernel module": KernelModule,
+    "custom op": CustomOp,
+}
 _MADE_ANEW = {"idle": _Idle, "generator": torch.Generator, "stream": Stream, "event": Event}
 
 

@@ -43,7 +43,9 @@ class Shadow:
     functions: list[types.FunctionType] = field(default_factory=list)
     patched: list[tuple[type, str, Any]] = field(default_factory=list)
     imports: dict[str, types.ModuleType] = field(default_factory=dict)
-    steps: list[Callable[..., Any]] = field(default_factory=list)  # compiled functions that run the model
+    steps: list[Callable[..., Any]] = field(
+        default_factory=list
+    )  # compiled functions that run the model
     others: list[Module] = field(default_factory=list)  # further models that those run
     outlines: dict[str, Outline] = field(default_factory=dict)
     on_host: set[int] = field(default_factory=set)  # ids of the constants that were not on the GPU
@@ -51,9 +53,13 @@ class Shadow:
 
     def __post_init__(self) -> None:
         self.modules = dict(self.root.named_modules())
-        self.names = {id(m): name for root in (*self.others, self.root) for name, m in root.named_modules()}
+        self.names = {
+            id(m): name for root in (*self.others, self.root) for name, m in root.named_modules()
+        }
         configs = (vars(module).get("config") for module in self.modules.values())
-        self.configs = list({id(config): config for config in configs if defines(config, "to_dict")}.values())
+        self.configs = list(
+            {id(config): config for config in configs if defines(config, "to_dict")}.values()
+        )
         for module in self.modules.values():
             _use_cpu_kernels(module)
             _enable_output_capturing(module)
@@ -67,7 +73,9 @@ def rebuild(model: ModelRecord, trusted: bool) -> Shadow:
     values = tensors_of(blobs)
     tensors = [_tensor(row, values) for row in model.tensors]
     constants = [tensor for row, tensor in zip(model.tensors, tensors) if row.key is not None]
-    shadow = _shadow_of(model, bytes(blobs["code"].data) if "code" in blobs else None, trusted, tensors, constants)
+    shadow = _shadow_of(
+        model, bytes(blobs["code"].data) if "code" in blobs else None, trusted, tensors, constants
+    )
     shadow.outlines = {outline.module: outline for outline in model.outlines}
     shadow.on_host = {id(tensor) for row, tensor in zip(model.tensors, tensors) if row.on_host}
     cast_like_fsdp(shadow.modules, model.input_casts)
@@ -75,7 +83,11 @@ def rebuild(model: ModelRecord, trusted: bool) -> Shadow:
 
 
 def _shadow_of(
-    model: ModelRecord, code: bytes | None, trusted: bool, tensors: list[Tensor], constants: list[Tensor]
+    model: ModelRecord,
+    code: bytes | None,
+    trusted: bool,
+    tensors: list[Tensor],
+    constants: list[Tensor],
 ) -> Shadow:
     try:
         return _from_pickle(model, code, trusted, tensors, constants)
@@ -87,8 +99,12 @@ def _shadow_of(
         except ImportError as error:
             raise _not_installed(error) from None
         except Exception as error:
-            why = f"{refusal}, and its class and config do not give the same model ({_brief(error)})"
-            remedy = refusal.remedy if code else "diagnose it with the job's version of transformers"
+            why = (
+                f"{refusal}, and its class and config do not give the same model ({_brief(error)})"
+            )
+            remedy = (
+                refusal.remedy if code else "diagnose it with the job's version of transformers"
+            )
             raise CannotRebuild(why, remedy) from None
 
 
@@ -115,10 +131,18 @@ def _tensor(row: TensorRow, values: dict[str, Tensor]) -> Tensor:
 
 
 def _from_pickle(
-    model: ModelRecord, code: bytes | None, trusted: bool, tensors: list[Tensor], constants: list[Tensor]
+    model: ModelRecord,
+    code: bytes | None,
+    trusted: bool,
+    tensors: list[Tensor],
+    constants: list[Tensor],
 ) -> Shadow:
     if code is None:
-        why = f"its code could not be saved ({model.code_problem})" if model.code_problem else "its code is not stored"
+        why = (
+            f"its code could not be saved ({model.code_problem})"
+            if model.code_problem
+            else "its code is not stored"
+        )
         raise CannotRebuild(why, "capture the job with --guard, which needs no replay")
     if not (trusted or trust.is_signed(code, model.signature)):
         raise CannotRebuild(
@@ -126,7 +150,9 @@ def _from_pickle(
             "pass --trust if you trust whoever made this capture",
         )
     if model.python != "{}.{}".format(*sys.version_info):
-        raise CannotRebuild(f"its code is for Python {model.python}", f"diagnose it with Python {model.python}")
+        raise CannotRebuild(
+            f"its code is for Python {model.python}", f"diagnose it with Python {model.python}"
+        )
 
     try:
         loader = SkeletonLoader(code, tensors)
@@ -150,7 +176,11 @@ def _from_pickle(
             f"its code does not load here ({_brief(error)})", "diagnose it with the job's libraries"
         ) from None
     # New hooks must not take the ids of the pickled ones.
-    hooks = [key for module in shadow.modules.values() for key in (*module._forward_hooks, *module._forward_pre_hooks)]
+    hooks = [
+        key
+        for module in shadow.modules.values()
+        for key in (*module._forward_hooks, *module._forward_pre_hooks)
+    ]
     handle = torch.utils.hooks.RemovableHandle
     handle.next_id = max([handle.next_id, *hooks]) + 1
     return shadow
@@ -159,10 +189,17 @@ def _from_pickle(
 class _NoWeights(TorchFunctionMode):
     """Skips the initialisation of parameters, which are on the meta device by then."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         target = args[0] if args else (kwargs or {}).get("tensor")
         name = getattr(function, "__name__", "")
-        if isinstance(target, Tensor) and name.endswith("_") and not name.endswith("__") and target.is_meta:
+        if (
+            isinstance(target, Tensor)
+            and name.endswith("_")
+            and not name.endswith("__")
+            and target.is_meta
+        ):
             return target
         return function(*args, **(kwargs or {}))
 
@@ -184,7 +221,10 @@ def _from_config(model: ModelRecord, stored: StoredConfig, tensors: list[Tensor]
     # Only names that transformers exports are looked up, so the capture cannot choose code to import.
     cls: Any = getattr(transformers, model.classes[""].partition(":")[2])
     config_class: Any = getattr(transformers, stored.class_name)
-    if not (issubclass(cls, transformers.PreTrainedModel) and issubclass(config_class, transformers.PretrainedConfig)):
+    if not (
+        issubclass(cls, transformers.PreTrainedModel)
+        and issubclass(config_class, transformers.PretrainedConfig)
+    ):
         raise TypeError("not a transformers model")
     config = config_class.from_dict(_offline(stored.values))
     config._attn_implementation = _cpu_attention(stored.attention, cls)
@@ -192,11 +232,15 @@ def _from_config(model: ModelRecord, stored: StoredConfig, tensors: list[Tensor]
         config._experts_implementation = stored.experts
     with contextlib.ExitStack() as stack:
         stack.enter_context(parameters_on_meta())
-        stack.enter_context(patch.object(transformers.PreTrainedModel, "init_weights", lambda self: None))
+        stack.enter_context(
+            patch.object(transformers.PreTrainedModel, "init_weights", lambda self: None)
+        )
         stack.enter_context(_NoWeights())
         root: Module = cls(config)
     _fill(root, model, tensors)
-    if _is_flash(stored.attention):  # only now, since the constructor would look for the real kernel
+    if _is_flash(
+        stored.attention
+    ):  # only now, since the constructor would look for the real kernel
         config._attn_implementation = flash_attention.IMPLEMENTATION
     return root
 
@@ -204,9 +248,13 @@ def _from_config(model: ModelRecord, stored: StoredConfig, tensors: list[Tensor]
 def _fill(root: Module, model: ModelRecord, tensors: list[Tensor]) -> None:
     """Put the recorded tensors in, and refuse a model that differs from the fingerprint."""
     modules = dict(root.named_modules())
-    classes = {name: name_of_class.rpartition(":")[2] for name, name_of_class in model.classes.items()}
+    classes = {
+        name: name_of_class.rpartition(":")[2] for name, name_of_class in model.classes.items()
+    }
     for name in classes.keys() | modules.keys():
-        if type(modules.get(name)).__qualname__ != classes.get(name) and not _renamed_attention(classes.get(name)):
+        if type(modules.get(name)).__qualname__ != classes.get(name) and not _renamed_attention(
+            classes.get(name)
+        ):
             raise ValueError(f"{name or 'the model'} is not a {classes.get(name)}")
     recorded = {name: tensor for row, tensor in zip(model.tensors, tensors) for name in row.names}
     for prefix, module in modules.items():
@@ -214,10 +262,14 @@ def _fill(root: Module, model: ModelRecord, tensors: list[Tensor]) -> None:
             for key, tensor in holder.items():
                 name = f"{prefix}.{key}" if prefix else key
                 ours = recorded.pop(name, None)
-                if holder is module._parameters and getattr(ours, "shape", None) != getattr(tensor, "shape", None):
+                if holder is module._parameters and getattr(ours, "shape", None) != getattr(
+                    tensor, "shape", None
+                ):
                     raise ValueError(f"{name} has another shape")
                 holder[key] = tensor if ours is None else ours
-    if missing := [name for name, tensor in recorded.items() if isinstance(tensor, torch.nn.Parameter)]:
+    if missing := [
+        name for name, tensor in recorded.items() if isinstance(tensor, torch.nn.Parameter)
+    ]:
         raise ValueError(f"{missing[0]} is missing")
     for _, owner, key, value in model.attributes:
         if type(vars(modules[str(owner)]).get(key, "")) in SCALARS and type(value) in SCALARS:
@@ -249,11 +301,17 @@ def _offline(values: Any) -> Any:
 
 
 def _is_flash(attention: object) -> bool:
-    return isinstance(attention, str) and "flash" in attention and flash_attention.can_replace_kernels()
+    return (
+        isinstance(attention, str)
+        and "flash" in attention
+        and flash_attention.can_replace_kernels()
+    )
 
 
 def _cpu_attention(name: str | None, cls: Any) -> str:
-    return "eager" if name in (None, "eager") or not getattr(cls, "_supports_sdpa", True) else "sdpa"
+    return (
+        "eager" if name in (None, "eager") or not getattr(cls, "_supports_sdpa", True) else "sdpa"
+    )
 
 
 def _enable_output_capturing(module: Module) -> None:

@@ -16,9 +16,13 @@ _DICTS = (dict, collections.OrderedDict)
 class Watched:
     """Where a change would show."""
 
-    objects: list[Any] = field(default_factory=list)  # dicts of attributes, cells, and instances with slots
+    objects: list[Any] = field(
+        default_factory=list
+    )  # dicts of attributes, cells, and instances with slots
     containers: list[Any] = field(default_factory=list)  # of data, whose lengths and keys count too
-    namespaces: list[dict[str, Any]] = field(default_factory=list)  # of each, only the entry in ``names`` counts
+    namespaces: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # of each, only the entry in ``names`` counts
     names: list[str] = field(default_factory=list)
 
     def add_entry(self, namespace: dict[str, Any], name: str) -> None:
@@ -36,7 +40,10 @@ class Snapshot:
         self._holders = tuple(holder for holder in holders if type(holder) not in _DICTS or holder)
         self._keyed = [container for container in watched.containers if isinstance(container, dict)]
         self._items = self._read()  # they are kept, so that no address is reused
-        self._addresses, self._lengths = _addresses_in(self._items), list(map(len, watched.containers))
+        self._addresses, self._lengths = (
+            _addresses_in(self._items),
+            list(map(len, watched.containers)),
+        )
 
     def _read(self) -> tuple[Any, ...]:
         items = gc.get_referents(*self._holders)  # all that they hold, in one call

@@ -32,7 +32,9 @@ class Baseline:
         self._constants = [(tensor, tensor.clone()) for tensor in shadow.constants]
         self._training: bool | str | None = None
         states: list[Any] = [vars(owner) for owner in (*shadow.modules.values(), *shadow.configs)]
-        states += {id(function.__globals__): function.__globals__ for function in shadow.functions}.values()
+        states += {
+            id(function.__globals__): function.__globals__ for function in shadow.functions
+        }.values()
         tables, data = [], []
         for state in states:
             for name, value in state.items():
@@ -79,12 +81,20 @@ def share_idle_hooks(shadow: Shadow) -> None:
     for module in shadow.modules.values():
         state = vars(module)
         for name in state.keys() & torchapi.MODULE_STATE:
-            if name not in _MODULE_TABLES and isinstance(state[name], (dict, set)) and not state[name]:
+            if (
+                name not in _MODULE_TABLES
+                and isinstance(state[name], (dict, set))
+                and not state[name]
+            ):
                 state[name] = shared.setdefault(name, state[name])
 
 
 def _has_same_values(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    return tensor.dtype == other.dtype and not torchapi.may_be_exposed(tensor) and torch.equal(tensor, other)
+    return (
+        tensor.dtype == other.dtype
+        and not torchapi.may_be_exposed(tensor)
+        and torch.equal(tensor, other)
+    )
 
 
 def apply_state(shadow: Shadow, call: CallRecord, decoder: Decoder) -> None:
@@ -96,9 +106,13 @@ def apply_state(shadow: Shadow, call: CallRecord, decoder: Decoder) -> None:
             holder = vars(module.config if kind == "config" else module)
             if kind == "buffer":
                 holder = module._buffers
-        if key in holder and not (kind == "config" and isinstance(node, (str, dict))):  # a name could fetch a kernel
+        if key in holder and not (
+            kind == "config" and isinstance(node, (str, dict))
+        ):  # a name could fetch a kernel
             holder[key] = value = decoder.decode(node)
-            if kind == "buffer" and isinstance(value, Unknown):  # it has changed, but a checkpoint may hold it
+            if kind == "buffer" and isinstance(
+                value, Unknown
+            ):  # it has changed, but a checkpoint may hold it
                 value.weight_names = (f"{owner}.{key}" if owner else key,)
 
 
@@ -110,8 +124,13 @@ def surroundings(shadow: Shadow, call: CallRecord, blobs: dict[str, Blob]) -> It
         dtype = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(call.autocast or "")
         if dtype:
             on_cpu = call.on_host or call.autocast_on_cpu
-            stack.enter_context(torch.autocast("cpu" if on_cpu else "cuda", dtype, cache_enabled=False))
-        before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+            stack.enter_context(
+                torch.autocast("cpu" if on_cpu else "cuda", dtype, cache_enabled=False)
+            )
+        before = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
         stack.callback(torchapi.set_deterministic, *before)
         torchapi.set_deterministic(call.deterministic, True)
         for cls, name, method in shadow.patched:

@@ -13,9 +13,15 @@ from ...frameworks.libraries import KERNEL_LIBRARIES, LIBRARIES, package_of
 
 OURS = package_of(__name__)  # inside a job, replay is loaded under another name
 # Their code keeps no state between layers, other than in the objects that it is given.
-_STATELESS = LIBRARIES | KERNEL_LIBRARIES | {OURS, "einops", "kernels", "huggingface_hub", "typing_extensions"}
+_STATELESS = (
+    LIBRARIES
+    | KERNEL_LIBRARIES
+    | {OURS, "einops", "kernels", "huggingface_hub", "typing_extensions"}
+)
 # With these, code can tell equal layers apart, or reach what it does not name.
-_PRYING_GLOBALS = frozenset(("id", "hash", "vars", "globals", "locals", "eval", "exec", "open", "__import__"))
+_PRYING_GLOBALS = frozenset(
+    ("id", "hash", "vars", "globals", "locals", "eval", "exec", "open", "__import__")
+)
 _PRYING_ATTRIBUTES = frozenset(
     (
         *("__dict__", "__getstate__", "__globals__", "data_ptr", "import_module", "deepcopy"),
@@ -37,7 +43,10 @@ def names_in(code: types.CodeType) -> Names:
     instructions = list(dis.get_instructions(code))
     global_names = {step.argval for step in instructions if step.opname.endswith("_GLOBAL")}
     imports = {step.argval for step in instructions if step.opname == "IMPORT_NAME"}
-    attributes = {*code.co_names, *(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())}
+    attributes = {
+        *code.co_names,
+        *(text for text in code.co_consts if isinstance(text, str) and text.isidentifier()),
+    }
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = names_in(constant)
@@ -45,7 +54,9 @@ def names_in(code: types.CodeType) -> Names:
             imports.update(inner.imports)
             attributes.update(inner.attributes)
     pries = bool(global_names & _PRYING_GLOBALS or attributes & _PRYING_ATTRIBUTES)
-    return Names(tuple(sorted(global_names)), tuple(sorted(imports)), tuple(sorted(attributes)), pries)
+    return Names(
+        tuple(sorted(global_names)), tuple(sorted(imports)), tuple(sorted(attributes)), pries
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,7 +65,9 @@ def is_stateless(module: str | None) -> bool:
     package = package_of(module)
     if package not in sys.stdlib_module_names or package not in sys.modules:
         return package in _STATELESS
-    return not is_user_file(getattr(sys.modules[package], "__file__", None) or "<built-in>", package)
+    return not is_user_file(
+        getattr(sys.modules[package], "__file__", None) or "<built-in>", package
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,6 +75,8 @@ def only_loads_between(code: types.CodeType, start: int, end: int) -> bool:
     """Whether the value loaded at offset ``start`` goes into the call at ``end``, and nowhere else."""
     between = [step for step in dis.get_instructions(code) if start < step.offset < end]
     if between and between[-1].opname.startswith("CALL"):  # a frame may point just behind its call
-        following = next(step.offset for step in dis.get_instructions(code) if step.offset > between[-1].offset)
+        following = next(
+            step.offset for step in dis.get_instructions(code) if step.offset > between[-1].offset
+        )
         between = between[:-1] if following > end else between
     return start < end and all(step.opname.startswith(_ONLY_LOAD) for step in between)

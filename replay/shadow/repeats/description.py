@@ -37,11 +37,34 @@ SCALARS = frozenset(
 _MAX_TOKENS = 50_000
 # Nothing that they hold can differ from one layer to the next. A draw from a model's own generator is unknown.
 _INERT = (
-    *(enum.Enum, logging.Logger, re.Pattern, torch.Generator, np.ufunc, np.dtype, np.number, np.bool_),
-    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(
+        enum.Enum,
+        logging.Logger,
+        re.Pattern,
+        torch.Generator,
+        np.ufunc,
+        np.dtype,
+        np.number,
+        np.bool_,
+    ),
+    *(
+        types.MethodDescriptorType,
+        types.WrapperDescriptorType,
+        types.GetSetDescriptorType,
+        types.MemberDescriptorType,
+    ),
     *(types.GenericAlias, types.UnionType, type(vars(Stamp)["storage"]), *torchapi.OP_TYPES),
 )
-_CONTAINERS = (list, tuple, dict, set, frozenset, collections.OrderedDict, collections.defaultdict, collections.deque)
+_CONTAINERS = (
+    list,
+    tuple,
+    dict,
+    set,
+    frozenset,
+    collections.OrderedDict,
+    collections.defaultdict,
+    collections.deque,
+)
 _CODE_HOLDERS = (types.FunctionType, types.MethodType, functools.partial, Module)
 _CACHED_FUNCTION = type(functools.cache(len))
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -59,16 +82,24 @@ class Surroundings:
     """What a description needs to know of the model."""
 
     layers: set[int] = field(default_factory=set)  # ids
-    varying: set[tuple[type, str]] = field(default_factory=set)  # scalar attributes that differ between twins
-    outlines: dict[int, str] = field(default_factory=dict)  # by a module's id: what stepping over it would use
+    varying: set[tuple[type, str]] = field(
+        default_factory=set
+    )  # scalar attributes that differ between twins
+    outlines: dict[int, str] = field(
+        default_factory=dict
+    )  # by a module's id: what stepping over it would use
 
 
 class Description:
     """``tokens`` are the description. It holds for as long as nothing in ``watched`` or ``stamps`` changes."""
 
-    def __init__(self, surroundings: Surroundings, real: RealTensors, layer: Module | None = None) -> None:
+    def __init__(
+        self, surroundings: Surroundings, real: RealTensors, layer: Module | None = None
+    ) -> None:
         self.tokens: list[Any] = []
-        self.settings: dict[Setting, tuple[type, Any]] = {}  # the varying attributes, which are not in ``tokens``
+        self.settings: dict[
+            Setting, tuple[type, Any]
+        ] = {}  # the varying attributes, which are not in ``tokens``
         self.modules: list[Module] = []
         self.tensors: list[Tensor] = []
         self.caches: list[Any] = []  # transformers' own, which are not looked into
@@ -152,7 +183,10 @@ class Description:
             raise Opaque
         self.tensors.append(tensor)
         self.kept.append(tensor.untyped_storage())
-        self.tokens += type(tensor), self._real.identity(tensor, stamp, for_one_call=self._layer is None)
+        self.tokens += (
+            type(tensor),
+            self._real.identity(tensor, stamp, for_one_call=self._layer is None),
+        )
         self._add_attributes(vars(tensor))
 
     def _add_module(self, module: Module) -> None:
@@ -162,7 +196,11 @@ class Description:
         self.watched.objects.append(state)
         if module is not self._layer:  # a layer's own hooks run, whether or not it is skipped
             self.watched.objects += module._forward_hooks, module._forward_pre_hooks
-            if id(module) in self._surroundings.layers or module._forward_hooks or module._forward_pre_hooks:
+            if (
+                id(module) in self._surroundings.layers
+                or module._forward_hooks
+                or module._forward_pre_hooks
+            ):
                 raise Opaque
         self.add(type(module))
         self.tokens.append(self._surroundings.outlines.get(id(module)))
@@ -189,7 +227,12 @@ class Description:
             self._add_container(instance)
         if isinstance(instance, collections.defaultdict):
             self.add(instance.default_factory)
-        slots = [slot for cls in type(instance).__mro__ if "__slots__" in vars(cls) for slot in vars(cls).values()]
+        slots = [
+            slot
+            for cls in type(instance).__mro__
+            if "__slots__" in vars(cls)
+            for slot in vars(cls).values()
+        ]
         self._add_attributes(state_of(instance))
         for slot in slots:
             if isinstance(slot, types.MemberDescriptorType):
@@ -211,19 +254,25 @@ class Description:
     def _add_patches(self, namespace: dict[str, Any]) -> None:
         """The job's own functions in a library's class."""
         for name, value in namespace.items():
-            if type(value) is types.FunctionType and (name == "forward" or not _is_stateless_function(value)):
+            if type(value) is types.FunctionType and (
+                name == "forward" or not _is_stateless_function(value)
+            ):
                 self.watched.add_entry(namespace, name)
                 self.add(value)
 
     def _add_function(self, function: types.FunctionType) -> None:
-        if package_of(function.__globals__.get("__name__")) == OURS and "__wrapped__" in vars(function):
+        if package_of(function.__globals__.get("__name__")) == OURS and "__wrapped__" in vars(
+            function
+        ):
             self.add(vars(function)["__wrapped__"])
             return
         self._add_itself(function.__code__)
         cells = [cell for cell in function.__closure__ or () if gc.get_referents(cell)]
         if _is_stateless_function(function):  # a decorator's wrapper may hold the job's own code
             for cell in cells:
-                if type(cell.cell_contents) in SCALARS or issubclass(type(cell.cell_contents), _CODE_HOLDERS):
+                if type(cell.cell_contents) in SCALARS or issubclass(
+                    type(cell.cell_contents), _CODE_HOLDERS
+                ):
                     self.add(cell.cell_contents)
                 else:
                     self.kept.append(cell.cell_contents)
@@ -249,7 +298,9 @@ class Description:
             raise Opaque
         self._add_named(sys.modules[name], attributes)
 
-    def _add_named(self, value: Any, attributes: tuple[str, ...], within: tuple[Any, ...] = ()) -> None:
+    def _add_named(
+        self, value: Any, attributes: tuple[str, ...], within: tuple[Any, ...] = ()
+    ) -> None:
         """Of a Python module, a function reaches only the attributes that it names."""
         if not issubclass(type(value), types.ModuleType):
             self.add(value)
@@ -284,16 +335,22 @@ def _is_stateless_function(function: types.FunctionType) -> bool:
 
 
 def _may_run_in_a_call(cls: type, name: str, value: object) -> bool:
-    if name in ("__repr__", "__hash__", "_abc_impl") or (name == "__init__" and issubclass(cls, Module)):
+    if name in ("__repr__", "__hash__", "_abc_impl") or (
+        name == "__init__" and issubclass(cls, Module)
+    ):
         return False
-    return not (name.startswith("__") and name.endswith("__")) or isinstance(value, types.FunctionType)
+    return not (name.startswith("__") and name.endswith("__")) or isinstance(
+        value, types.FunctionType
+    )
 
 
 def _has_only_visible_state(kind: type) -> bool:
     """False where some base is written in C, as an iterator, an array or a lock is."""
     for base in kind.__mro__:
         is_python = base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
-        is_python = is_python and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        is_python = is_python and not isinstance(
+            vars(base).get("__new__"), types.BuiltinFunctionType
+        )
         if not (is_python or base in (object, types.SimpleNamespace, *_CONTAINERS)):
             return False
     return True
@@ -304,11 +361,15 @@ def _refuse(description: Description, value: object) -> None:
 
 
 def _by_parts(*names: str) -> Callable[[Description, Any], None]:
-    return lambda description, value: description.add((*names, *(getattr(value, name) for name in names)))
+    return lambda description, value: description.add(
+        (*names, *(getattr(value, name) for name in names))
+    )
 
 
 _HANDLERS: dict[type, Callable[[Description, Any], None]] = {
-    **dict.fromkeys((list, dict, set, frozenset, collections.OrderedDict), Description._add_container),
+    **dict.fromkeys(
+        (list, dict, set, frozenset, collections.OrderedDict), Description._add_container
+    ),
     **dict.fromkeys((Tensor, torch.nn.Parameter), Description._add_real),
     **dict.fromkeys((staticmethod, classmethod), _by_parts("__func__")),
     Unknown: Description._add_unknown,
@@ -336,6 +397,9 @@ def _handler_for(kind: type) -> Callable[[Description, Any], None]:
         return _refuse
     if issubclass(kind, Module):
         return Description._add_module
-    if any((base.__module__, base.__name__) == ("transformers.cache_utils", "Cache") for base in kind.__mro__):
+    if any(
+        (base.__module__, base.__name__) == ("transformers.cache_utils", "Cache")
+        for base in kind.__mro__
+    ):
         return Description._add_cache
     return Description._add_instance

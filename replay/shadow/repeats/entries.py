@@ -35,9 +35,15 @@ class Entries:
 
     @classmethod
     def since(cls, mark: Mark, ledger: Ledger) -> Entries:
-        trail = [entry - mark.checks if isinstance(entry, int) else entry for entry in ledger.trail[mark.trail :]]
+        trail = [
+            entry - mark.checks if isinstance(entry, int) else entry
+            for entry in ledger.trail[mark.trail :]
+        ]
         return cls(
-            ledger.checks[mark.checks :], trail, ledger.warnings[mark.warnings :], ledger.skipped[mark.skipped :]
+            ledger.checks[mark.checks :],
+            trail,
+            ledger.warnings[mark.warnings :],
+            ledger.skipped[mark.skipped :],
         )
 
     def __bool__(self) -> bool:
@@ -49,8 +55,14 @@ class Entries:
     def renamed(self, names: Renaming) -> Entries:
         return Entries(
             [_moved(check, names) for check in self.checks],
-            [_moved(entry, names) if isinstance(entry, Undecided) else entry for entry in self.trail],
-            [replace(warning, module=names.get(warning.module, warning.module)) for warning in self.warnings],
+            [
+                _moved(entry, names) if isinstance(entry, Undecided) else entry
+                for entry in self.trail
+            ],
+            [
+                replace(warning, module=names.get(warning.module, warning.module))
+                for warning in self.warnings
+            ],
             [(names.get(name) or name, may_assert) for name, may_assert in self.skipped],
         )
 

@@ -50,7 +50,9 @@ class Layer:
 class Layers:
     def __init__(self, shadow: Shadow) -> None:
         self._names = shadow.names
-        self._kinds: weakref.WeakValueDictionary[tuple[Hashable, ...], Kind] = weakref.WeakValueDictionary()
+        self._kinds: weakref.WeakValueDictionary[tuple[Hashable, ...], Kind] = (
+            weakref.WeakValueDictionary()
+        )
         self.constants = frozenset(map(id, shadow.constants))
         groups = _twins(shadow.root)
         self.repeated = [Layer(module) for group in groups for module in group]
@@ -59,7 +61,9 @@ class Layers:
             self.surroundings.varying.update(_varying_attributes(group))
         for name, outline in shadow.outlines.items():
             if name in shadow.modules:
-                self.surroundings.outlines[id(shadow.modules[name])] = repr(outline._replace(module=""))
+                self.surroundings.outlines[id(shadow.modules[name])] = repr(
+                    outline._replace(module="")
+                )
 
     def state_of(self, layer: Layer, real: RealTensors) -> LayerState:
         for state in layer.states:
@@ -85,7 +89,10 @@ class Layers:
 
 def _twins(root: Module) -> list[list[Module]]:
     """The outermost modules that have the same classes in the same places as another."""
-    structures = {id(m): tuple((name, type(inner)) for name, inner in m.named_modules()) for m in root.modules()}
+    structures = {
+        id(m): tuple((name, type(inner)) for name, inner in m.named_modules())
+        for m in root.modules()
+    }
     counts = Counter(structures.values())
     groups: dict[Structure, list[Module]] = defaultdict(list)
     waiting, seen = list(root.children()), {id(root)}
@@ -101,7 +108,9 @@ def _twins(root: Module) -> list[list[Module]]:
 
 
 def _is_worth_skipping(module: Module) -> bool:
-    is_one_op = type(module).__module__.startswith("torch.") and next(module.children(), None) is None
+    is_one_op = (
+        type(module).__module__.startswith("torch.") and next(module.children(), None) is None
+    )
     return type(module).forward is not Module.forward and not is_one_op
 
 
@@ -110,5 +119,9 @@ def _varying_attributes(twins: list[Module]) -> Iterator[tuple[type, str]]:
         first, cls = vars(counterparts[0]), type(counterparts[0])
         for name in first.keys() - torchapi.MODULE_STATE:
             values = [vars(module).get(name) for module in counterparts]
-            if all(type(value) in SCALARS for value in values) and len(set(values)) > 1 and not hasattr(cls, name):
+            if (
+                all(type(value) in SCALARS for value in values)
+                and len(set(values)) > 1
+                and not hasattr(cls, name)
+            ):
                 yield cls, name

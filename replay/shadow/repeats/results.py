@@ -32,7 +32,11 @@ class Recipes:
 
     def __init__(self, given: list[Any], existing: Container[int], real: RealTensors) -> None:
         self._places = {id(value): place for place, value in enumerate(given)}
-        self._viewed = {id(value.contents): place for place, value in enumerate(given) if isinstance(value, Unknown)}
+        self._viewed = {
+            id(value.contents): place
+            for place, value in enumerate(given)
+            if isinstance(value, Unknown)
+        }
         self._existing, self._real = existing, real
 
     def of(self, value: Any) -> Recipe:
@@ -50,7 +54,9 @@ class Recipes:
             return _once(value, self._of_number(value))
         if kind is dict and all(type(key) in SCALARS for key in value):
             entries = {key: self.of(item) for key, item in value.items()}
-            return _once(value, lambda materials: {key: make(materials) for key, make in entries.items()})
+            return _once(
+                value, lambda materials: {key: make(materials) for key, make in entries.items()}
+            )
         if kind not in (tuple, list):
             raise Opaque
         items = [self.of(item) for item in value]
@@ -73,7 +79,9 @@ class Recipes:
         return _once(contents, lambda materials: Contents(**known))
 
     def _is_new_number(self, tensor: Tensor) -> bool:
-        return tensor.dim() == 0 and torchapi.base_of(tensor) is tensor and self._real.is_fixed(tensor)
+        return (
+            tensor.dim() == 0 and torchapi.base_of(tensor) is tensor and self._real.is_fixed(tensor)
+        )
 
     def _of_number(self, tensor: Tensor) -> Recipe:
         placement = self._real.engine.placement

@@ -28,7 +28,11 @@ from .results import Materials, Recipe, Recipes
 from .spies import CacheUse, Update, contents_of, slot_of
 from .tensors import RealTensors
 
-_CALL_A_FORWARD = (f"{OURS}.shadow.prepared_model", "torch.nn.modules.module", "transformers.modeling_layers")
+_CALL_A_FORWARD = (
+    f"{OURS}.shadow.prepared_model",
+    "torch.nn.modules.module",
+    "transformers.modeling_layers",
+)
 _MAX_FRUITLESS_NOTES = 6  # for one kind of layer
 
 
@@ -70,7 +74,11 @@ class Skipper:
     """It serves one pass."""
 
     def __init__(self, layers: Layers, engine: Engine) -> None:
-        self._layers, self._engine, self._real = layers, engine, RealTensors(engine, layers.constants)
+        self._layers, self._engine, self._real = (
+            layers,
+            engine,
+            RealTensors(engine, layers.constants),
+        )
         self._notes: dict[Hashable, list[_Notes]] = {}
         self._fruitless: Counter[Kind | None] = Counter()
         self._is_noting = False
@@ -78,14 +86,26 @@ class Skipper:
         self._line: str | None = None
         self.skipped = 0
 
-    def run(self, layer: Layer, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_noting or layer.follows_its_twin is False or torchapi.has_global_forward_hooks():
+    def run(
+        self,
+        layer: Layer,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if (
+            self._is_noting
+            or layer.follows_its_twin is False
+            or torchapi.has_global_forward_hooks()
+        ):
             return forward(*args, **kwargs)
         circumstances = self._circumstances()
         with torchapi.unobserved():
             call = self._described(layer, forward, args, kwargs)
             if call:
-                alike = self._notes.setdefault((call.state.kind, circumstances, *call.arguments.tokens), [])
+                alike = self._notes.setdefault(
+                    (call.state.kind, circumstances, *call.arguments.tokens), []
+                )
                 notes, slot = self._fitting(alike, call)
                 if notes and layer.follows_its_twin:
                     return self._repeat(notes, call, slot)
@@ -97,7 +117,11 @@ class Skipper:
         return forward(*args, **kwargs)
 
     def _described(
-        self, layer: Layer, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        layer: Layer,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> _Call | None:
         state = self._layers.state_of(layer, self._real)
         arguments = self._describe((args, *kwargs, *kwargs.values())) if state.kind else None
@@ -107,7 +131,11 @@ class Skipper:
 
     def _circumstances(self) -> Hashable:
         autocast = torchapi.autocast_dtype("cuda"), torchapi.autocast_dtype("cpu")
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()
+        modes = (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.are_deterministic_algorithms_enabled(),
+        )
         replay = bool(self._engine.guesses), self._engine.generator_in_step, torchapi.active_modes()
         return autocast, modes, replay, torch.get_default_dtype(), self._line_of_user()
 
@@ -160,7 +188,12 @@ class Skipper:
 
     def _run_and_note(self, call: _Call, alike: list[_Notes]) -> Any:
         ledger, state, arguments = self._engine.ledger, call.state, call.arguments
-        mark, snapshot, draws, use = Mark.of(ledger), Snapshot(arguments.watched), _random_state(), None
+        mark, snapshot, draws, use = (
+            Mark.of(ledger),
+            Snapshot(arguments.watched),
+            _random_state(),
+            None,
+        )
         with contextlib.ExitStack() as stack:
             reads = stack.enter_context(reads_noted(state))
             if arguments.caches:
@@ -176,13 +209,32 @@ class Skipper:
             stamps, existing = arguments.stamps, state.holds | arguments.numbers
             if update:
                 unchanged &= update.snapshot.is_current()
-                stamps, existing = stamps + update.described.stamps, existing | update.described.numbers
+                stamps, existing = (
+                    stamps + update.described.stamps,
+                    existing | update.described.numbers,
+                )
             if unchanged and self._real.are_current(stamps):
-                recipes = Recipes(_given(arguments, update.described if update else None), existing, self._real)
-                read = {s: state.settings[s] for s in {read.setting for read in reads} & state.settings.keys()}
+                recipes = Recipes(
+                    _given(arguments, update.described if update else None), existing, self._real
+                )
+                read = {
+                    s: state.settings[s]
+                    for s in {read.setting for read in reads} & state.settings.keys()
+                }
                 changes = recipes.of(update.changes() if update else None)
                 entries = Entries.since(mark, ledger)
-                alike.append(_Notes(call, read, mark, entries, _outline(result), recipes.of(result), update, changes))
+                alike.append(
+                    _Notes(
+                        call,
+                        read,
+                        mark,
+                        entries,
+                        _outline(result),
+                        recipes.of(result),
+                        update,
+                        changes,
+                    )
+                )
         return result
 
 

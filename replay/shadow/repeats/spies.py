@@ -38,14 +38,19 @@ class Update:
         if self.before.keys() - after.keys():
             raise Opaque
         return {
-            name: value for name, value in after.items() if name not in self.before or self.before[name] is not value
+            name: value
+            for name, value in after.items()
+            if name not in self.before or self.before[name] is not value
         }
 
 
 def slot_of(cache: Any, number: object) -> Any:
     """None unless `update` would go straight to one slot that exists."""
     state, update = state_of(cache), class_attribute(type(cache), "update")
-    is_stock = (update.__module__, update.__qualname__) == ("transformers.cache_utils", "Cache.update")
+    is_stock = (update.__module__, update.__qualname__) == (
+        "transformers.cache_utils",
+        "Cache.update",
+    )
     slots = state.get("layers")
     if not is_stock or "update" in state or state.get("offloading") or type(slots) is not list:
         return None
@@ -61,7 +66,9 @@ def contents_of(slot: Any) -> tuple[Any, ...]:
 class CacheUse:
     """What one layer does with the cache that it is given."""
 
-    def __init__(self, cache: Any, state: LayerState, reads: list[Read], describe: Describe) -> None:
+    def __init__(
+        self, cache: Any, state: LayerState, reads: list[Read], describe: Describe
+    ) -> None:
         self._cache, self._state, self._reads, self._describe = cache, state, reads, describe
         self._updating = False
         self.update: Update | None = None
@@ -90,7 +97,9 @@ class CacheUse:
         self._updating = True
         try:
             with torchapi.unobserved():
-                update = self._plain_update(args[2] if len(args) > 2 else kwargs.get("layer_idx"), sys._getframe(1))
+                update = self._plain_update(
+                    args[2] if len(args) > 2 else kwargs.get("layer_idx"), sys._getframe(1)
+                )
             self.did_more |= update is None or self.update is not None
             self.update = update
             return self._cache.update(*args, **kwargs)
@@ -103,9 +112,15 @@ class CacheUse:
         if slot is None or not self._reads:
             return None
         read = self._reads[-1]
-        is_argument = read.frame is caller and only_loads_between(caller.f_code, read.offset, caller.f_lasti)
+        is_argument = read.frame is caller and only_loads_between(
+            caller.f_code, read.offset, caller.f_lasti
+        )
         described = self._describe(contents_of(slot))
-        if not is_argument or self._state.settings.get(read.setting) != (int, number) or described is None:
+        if (
+            not is_argument
+            or self._state.settings.get(read.setting) != (int, number)
+            or described is None
+        ):
             return None
         self._reads.pop()
         return Update(read.setting, slot, dict(vars(slot)), described, Snapshot(described.watched))

@@ -62,6 +62,11 @@ class RealTensors:
         if id(tensor) not in self._constants or stamp.writes or not self.is_fixed(tensor):
             return stamp
         if stamp not in self._digests:
-            data = tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()
+            data = (
+                tensor.clone(memory_format=torch.contiguous_format)
+                .reshape(-1)
+                .view(torch.uint8)
+                .numpy()
+            )
             self._digests[stamp] = hashlib.sha256(data.data).digest(), tensor.untyped_storage()
         return stamp.meta, stamp.on_device, self._digests[stamp][0]

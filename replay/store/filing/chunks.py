@@ -27,7 +27,9 @@ def numbers_in(data: bytes, dtype: str) -> tuple[float, ...]:
     return struct.unpack(f"<{count}{_LETTERS[dtype]}", data)
 
 
-def extremes_of(values: Sequence[float], low: float, high: float, ignore: int | None) -> tuple[float, float]:
+def extremes_of(
+    values: Sequence[float], low: float, high: float, ignore: int | None
+) -> tuple[float, float]:
     """The lowest and the highest value, as `cuda.limit.extremes_on_device` gives them."""
     if ignore is not None and ignore in values:
         stand_in = int(min(low, high))
@@ -50,7 +52,14 @@ def judge(event: Measured, data: Iterator[bytes]) -> tuple[Passed, Breached | No
         lowest, highest = _extremes(operand, own)
         if not (finding.low <= lowest and highest <= finding.high):
             finding, rows = _breach(operand, own, lowest, highest)
-            breached = Breached(event.site, finding, list(operand.pieces), event.generating, event.library_caller, None)
+            breached = Breached(
+                event.site,
+                finding,
+                list(operand.pieces),
+                event.generating,
+                event.library_caller,
+                None,
+            )
             if rows:
                 breached.pieces.append(Piece("rows", "bool", (len(rows),), (len(rows),)))
                 pieces.append(rows)
@@ -73,10 +82,14 @@ def _extremes(operand: Operand, chunks: list[bytes]) -> Sequence[float]:
         return numbers_in(chunks[0], "float64" if operand.floating else "int64")[:2]
     if operand.has_extremes:
         return numbers_in(chunks[0] + chunks[1], operand.dtype if operand.floating else "int64")
-    return extremes_of(numbers_in(chunks[0], operand.dtype), finding.low, finding.high, finding.ignore)
+    return extremes_of(
+        numbers_in(chunks[0], operand.dtype), finding.low, finding.high, finding.ignore
+    )
 
 
-def _breach(operand: Operand, chunks: list[bytes], lowest: float, highest: float) -> tuple[Finding, bytes]:
+def _breach(
+    operand: Operand, chunks: list[bytes], lowest: float, highest: float
+) -> tuple[Finding, bytes]:
     """The whole finding, and a flag for each row where the device has not sent those."""
     finding = operand.finding
     rows = b""
@@ -85,7 +98,10 @@ def _breach(operand: Operand, chunks: list[bytes], lowest: float, highest: float
         first, count = struct.unpack("<2q", chunks[1])
     else:
         values = numbers_in(chunks[-1], operand.dtype)
-        offends = [not (finding.low <= value <= finding.high or value == finding.ignore) for value in values]
+        offends = [
+            not (finding.low <= value <= finding.high or value == finding.ignore)
+            for value in values
+        ]
         first, count = offends.index(True), sum(offends)
         value = values[first]
         rows = _offending_rows(operand, offends)
@@ -94,7 +110,9 @@ def _breach(operand: Operand, chunks: list[bytes], lowest: float, highest: float
         first, index = divmod(first, size)
         position.insert(0, index)
     count *= operand.repeats
-    return replace(finding, value=value, position=tuple(position), count=count, min=lowest, max=highest), rows
+    return replace(
+        finding, value=value, position=tuple(position), count=count, min=lowest, max=highest
+    ), rows
 
 
 def _offending_rows(operand: Operand, offends: list[bool]) -> bytes:

@@ -27,7 +27,11 @@ def extends(previous: Blob, current: Blob, may_slide: bool) -> bool:
     """
     grew = current.shape[1] == previous.shape[1] + 1
     slid = may_slide and current.shape[1] == previous.shape[1] and current != previous
-    if previous.shape[0] != current.shape[0] or not (grew or slid) or (current.shape[1] < 3 and not may_slide):
+    if (
+        previous.shape[0] != current.shape[0]
+        or not (grew or slid)
+        or (current.shape[1] < 3 and not may_slide)
+    ):
         return False
     token = len(current.data) // (current.shape[0] * current.shape[1])
     before = {row[token:] if slid else row for row in _rows(previous)}  # beam search reorders them

@@ -31,7 +31,9 @@ class FilingState(Record):
     contents: Contents
     next_entry: int = 0
     has_entry: bool = False  # that entry was in the log when this was saved
-    digests: dict[str, str] = field(default_factory=dict)  # of the models, by their descriptions' numbers
+    digests: dict[str, str] = field(
+        default_factory=dict
+    )  # of the models, by their descriptions' numbers
     phase: Phase | None = None
     global_step: int | None = None
     in_generate: bool = False
@@ -40,7 +42,9 @@ class FilingState(Record):
 class EventWriter:
     """Turns events into records, each under its step and phase."""
 
-    def __init__(self, folder: str, state: FilingState, share: bool = False, guard: bool = False) -> None:
+    def __init__(
+        self, folder: str, state: FilingState, share: bool = False, guard: bool = False
+    ) -> None:
         self.state = state
         self.retention = Retention(folder, state.contents, share, guard)
         self.steps = self.retention.steps
@@ -91,11 +95,15 @@ class EventWriter:
 
     def _described(self, event: events.Described, data: Iterator[bytes]) -> None:
         blobs, in_use = complete_model(event, data), set(map(str, event.in_use))
-        digests = {number: digest for number, digest in self.state.digests.items() if number in in_use}
+        digests = {
+            number: digest for number, digest in self.state.digests.items() if number in in_use
+        }
         self.state.digests = digests | {str(event.number): event.record.digest}
         self.retention.put_model(event.record, blobs)
         self.retention.remove_models_but(self.state.digests.values())
-        waiting = {number: model for number, model in self._in_first_call.items() if number in event.in_use}
+        waiting = {
+            number: model for number, model in self._in_first_call.items() if number in event.in_use
+        }
         self._in_first_call = waiting | {event.number: (event.record, blobs)}
 
     def _outlined(self, event: events.Outlined, data: Iterator[bytes]) -> None:
@@ -108,7 +116,9 @@ class EventWriter:
     def _called(self, event: events.Called, data: Iterator[bytes]) -> None:
         call = event.record
         self.steps.note_loading(event.loading)
-        blobs, digests, left_out = unpack(event.pieces, data, [call.inputs, *(change.value for change in call.state)])
+        blobs, digests, left_out = unpack(
+            event.pieces, data, [call.inputs, *(change.value for change in call.state)]
+        )
         call.left_out += left_out
         call.weights = [sample._replace(data=next(data).hex()) for sample in call.weights]
         step = self._step_of_call(event, blobs, digests)
@@ -121,7 +131,9 @@ class EventWriter:
         self.retention.put_call(step, event.number, call, blobs)
         self.last_blobs = blobs
 
-    def _step_of_call(self, event: events.Called, blobs: dict[str, Blob], digests: set[int]) -> Step:
+    def _step_of_call(
+        self, event: events.Called, blobs: dict[str, Blob], digests: set[int]
+    ) -> Step:
         """The phase and the global step follow it."""
         state, before = self.state, self.steps.current
         generating = _is_generating(event.generating, event.training)
@@ -130,21 +142,31 @@ class EventWriter:
         if generating or not event.record.grad:
             self.last_ids = decoding.token_ids(event.record.inputs, blobs)
         if previous and self.last_ids and event.cache_is_filled is None:
-            sampled = before is not None and any(op.op == "multinomial" for op in before.ops.values())
-            continues = decoding.extends(previous, self.last_ids, generating or sampled or state.phase == "generate")
-        step = self.steps.for_call(event.module, not event.record.target, event.training, digests, continues)
+            sampled = before is not None and any(
+                op.op == "multinomial" for op in before.ops.values()
+            )
+            continues = decoding.extends(
+                previous, self.last_ids, generating or sampled or state.phase == "generate"
+            )
+        step = self.steps.for_call(
+            event.module, not event.record.target, event.training, digests, continues
+        )
         phase: Phase = "train" if step.training else "eval"
         if generating or (continues and (step is before or event.cache_is_filled)):
             phase = "generate"
         state.phase, state.in_generate = phase, generating
-        state.global_step = event.trainer_step.training if phase == "train" else event.trainer_step.otherwise
+        state.global_step = (
+            event.trainer_step.training if phase == "train" else event.trainer_step.otherwise
+        )
         return step
 
     def _audited(self, event: events.Audited, data: Iterator[bytes]) -> None:
         ops = list(event.record.ops)
         for number, has_total in event.summarised:
             lowest, highest, total = _SUMMARY.unpack(next(data))
-            ops[number] = ops[number]._replace(lowest=lowest, highest=highest, total=total if has_total else None)
+            ops[number] = ops[number]._replace(
+                lowest=lowest, highest=highest, total=total if has_total else None
+            )
         event.record.ops = ops
         self.retention.put_audit(event.call, event.record)
 
@@ -164,7 +186,9 @@ class EventWriter:
             return
         new_lines = [_tally(step, op) for op in event.ops]
         if any(new_lines):
-            record = OpsRecord(phase=self.state.phase, global_step=self.state.global_step, written=site.time)
+            record = OpsRecord(
+                phase=self.state.phase, global_step=self.state.global_step, written=site.time
+            )
             record.resumed_from = site.resumed_from
             self.retention.put_ops(step, record)
 
@@ -192,7 +216,9 @@ class EventWriter:
         step = self.steps.for_op()
         if step is not before:
             is_eval = self.state.phase == "eval"
-            self.state.global_step = site.trainer_step.otherwise if is_eval else site.trainer_step.training
+            self.state.global_step = (
+                site.trainer_step.otherwise if is_eval else site.trainer_step.training
+            )
         return step
 
     def _phase_of_op(self, step: Step, generating: events.Generating) -> Phase | None:

@@ -18,7 +18,9 @@ def complete_model(event: Described, data: Iterator[bytes]) -> dict[str, Blob]:
     for row in (record.tensors[number] for number in event.constants):
         row.key = keys.setdefault(Blob.of(row.dtype, tuple(row.shape), next(data)), f"t{len(keys)}")
     probed = [next(data) for _ in event.probes]
-    record.weights = [probe._replace(data=chunk.hex()) for probe, chunk in zip(event.probes, probed)]
+    record.weights = [
+        probe._replace(data=chunk.hex()) for probe, chunk in zip(event.probes, probed)
+    ]
     record.weight_digest = hashlib.sha256(b"".join(probed)).hexdigest()[:16]
     contents = json.dumps([event.identity, to_json(record.tensors), [blob.digest for blob in keys]])
     record.digest = hashlib.sha256(contents.encode()).hexdigest()[:16]

@@ -7,7 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..format import LOADER_ENDED_MARKER
-from ..records import AuditRecord, CallRecord, FaultRecord, FetchRecord, FetchUse, ModelRecord, OpsRecord, StepRecord
+from ..records import (
+    AuditRecord,
+    CallRecord,
+    FaultRecord,
+    FetchRecord,
+    FetchUse,
+    ModelRecord,
+    OpsRecord,
+    StepRecord,
+)
 from ..ring import Ring, Slots
 from ..writer import Blob, record_path
 from .steps import Fetch, Queue, Step, Steps
@@ -36,7 +45,9 @@ class Contents:
 class Retention:
     """Puts a step's records into the ring, and drops the oldest steps to keep within the limits."""
 
-    def __init__(self, folder: str, contents: Contents, share: bool = False, guard: bool = False) -> None:
+    def __init__(
+        self, folder: str, contents: Contents, share: bool = False, guard: bool = False
+    ) -> None:
         self.contents = contents
         self.ring = Ring(folder, share, contents.slots)
         self.steps = Steps(contents.queue, discard=lambda fetch: self.ring.release(fetch.slot))
@@ -44,8 +55,14 @@ class Retention:
         self._marked_as_ended: bool | None = None
         self._kept = contents.kept
         self._models: set[str] = set()  # those that this process wrote, and so may remove
-        self._lasting: dict[str, tuple[list[str], list[str]]] = {}  # by label: record names, model digests
-        if self._kept and contents.queue.current and contents.queue.current.number == self._kept[-1].number:
+        self._lasting: dict[
+            str, tuple[list[str], list[str]]
+        ] = {}  # by label: record names, model digests
+        if (
+            self._kept
+            and contents.queue.current
+            and contents.queue.current.number == self._kept[-1].number
+        ):
             self._kept[-1] = contents.queue.current  # on the disk they were two
 
     def flush(self) -> None:
@@ -65,13 +82,18 @@ class Retention:
 
     def remove_models_but(self, in_use: Iterable[str]) -> None:
         lasting = (models for _, models in self._lasting.values())
-        for unused in self._models.difference(in_use, *(step.models for step in self._kept), *lasting):
+        for unused in self._models.difference(
+            in_use, *(step.models for step in self._kept), *lasting
+        ):
             self._models.remove(unused)
             self.ring.remove_named(f"model-{unused}")
 
     def put_audit(self, call: int, audit: AuditRecord) -> None:
         """Write it, or write it again now that its values have arrived."""
-        step = next((step for step in reversed(self._kept) if 0 <= call - step.first_call < step.calls), None)
+        step = next(
+            (step for step in reversed(self._kept) if 0 <= call - step.first_call < step.calls),
+            None,
+        )
         if step is None:
             return
         audit.step, audit.index = step.number, call - step.first_call
@@ -100,7 +122,9 @@ class Retention:
             self.contents.held.remove(fetch)
             self.steps.add(fetch)
 
-    def put_call(self, step: Step, number: int, call: CallRecord, blobs: Mapping[str, Blob]) -> None:
+    def put_call(
+        self, step: Step, number: int, call: CallRecord, blobs: Mapping[str, Blob]
+    ) -> None:
         self._place(call, step)
         self.make_room(blobs)
         full = len(step.call_slots) >= FIRST_CALLS + LATEST_CALLS

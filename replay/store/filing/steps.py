@@ -42,7 +42,11 @@ class Step:
     models: list[str] = field(default_factory=list)
 
     def slots(self) -> list[int]:
-        own = [*self.call_slots, *self.audit_slots.values(), *(fetch.slot for fetch in self.fetches)]
+        own = [
+            *self.call_slots,
+            *self.audit_slots.values(),
+            *(fetch.slot for fetch in self.fetches),
+        ]
         return own if self.ops_slot is None else [*own, self.ops_slot]
 
 
@@ -78,7 +82,11 @@ class Steps:
 
     def add(self, fetch: Fetch) -> None:
         """A loader that was read to its end without any model, as for statistics, makes way for the next one."""
-        unused = [other for other in self.waiting if other.loader != fetch.loader and not self.is_loading(other)]
+        unused = [
+            other
+            for other in self.waiting
+            if other.loader != fetch.loader and not self.is_loading(other)
+        ]
         self.forget(unused if len(unused) > 1 else [])
         self.waiting.append(fetch)
         self.forget(self.waiting[:-_MAX_WAITING])
@@ -89,15 +97,27 @@ class Steps:
             step = self._begin(None)
         return self._settle(step)
 
-    def for_call(self, module: int, outermost: bool, training: bool, digests: set[int], continues: bool) -> Step:
+    def for_call(
+        self, module: int, outermost: bool, training: bool, digests: set[int], continues: bool
+    ) -> Step:
         step, match = self.current, self._match(digests)
         if match and match.fresh and match in self.waiting:
             continues = False  # the loader has just handed these inputs over
         if step is not None and (continues or match in step.fetches):
             pass
-        elif step is not None and match and not step.called and not all(f.certain for f in step.fetches):
+        elif (
+            step is not None
+            and match
+            and not step.called
+            and not all(f.certain for f in step.fetches)
+        ):
             self._correct(step, match)
-        elif step is None or match or self._has_fresh() or self._is_over(step, module, outermost, training):
+        elif (
+            step is None
+            or match
+            or self._has_fresh()
+            or self._is_over(step, module, outermost, training)
+        ):
             step = self._begin(match)
         if match in step.fetches:
             match.certain = True
@@ -151,7 +171,9 @@ class Steps:
 
     def _take(self, step: Step, fetch: Fetch) -> None:
         passed_over = self._queue.passed_over
-        for skipped in [f for f in self.waiting if f.loader == fetch.loader and f.number < fetch.number]:
+        for skipped in [
+            f for f in self.waiting if f.loader == fetch.loader and f.number < fetch.number
+        ]:
             self.waiting.remove(skipped)
             passed_over.append(skipped)
         while len(passed_over) > _MAX_PASSED_OVER:

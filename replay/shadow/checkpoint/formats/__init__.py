@@ -46,7 +46,11 @@ def _explained(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         cause = error.strerror or brief(error)
-        raise Unreadable(Path(error.filename or path), cause, "Check that you can read the file") from None
+        raise Unreadable(
+            Path(error.filename or path), cause, "Check that you can read the file"
+        ) from None
     except Exception as error:
         cause = f"it is not laid out as replay expects ({type(error).__name__}: {brief(error)})"
-        raise Unreadable(path, cause, "Save the weights with torch.save(model.state_dict(), FILE)") from None
+        raise Unreadable(
+            path, cause, "Save the weights with torch.save(model.state_dict(), FILE)"
+        ) from None

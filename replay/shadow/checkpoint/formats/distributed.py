@@ -34,9 +34,16 @@ def recognises(folder: Path) -> bool:
 
 def read(folder: Path) -> StateDict:
     # Ranks that save without collectives each write a listing of their own.
-    listings = [folder / METADATA] if (folder / METADATA).is_file() else sorted(folder.glob(f"__*{METADATA}"))
+    listings = (
+        [folder / METADATA]
+        if (folder / METADATA).is_file()
+        else sorted(folder.glob(f"__*{METADATA}"))
+    )
     if not listings:
-        raise Damaged(folder, f"it lacks the hidden file {METADATA}, which is written last and which `cp *` skips")
+        raise Damaged(
+            folder,
+            f"it lacks the hidden file {METADATA}, which is written last and which `cp *` skips",
+        )
     chunks: dict[str, dict[tuple[int, ...], _Chunk]] = {}
     sizes: dict[str, dict[tuple[int, ...], int]] = {}
     entries: dict[str, dict[str, Any]] = {}
@@ -48,21 +55,31 @@ def read(folder: Path) -> StateDict:
             if entry.origin.endswith(".TensorStorageMetadata"):
                 entries[name] = entry.state
                 blocks = (block.state for block in entry.state["chunks"])
-                sizes.setdefault(name, {}).update({block["offsets"]: math.prod(block["sizes"]) for block in blocks})
+                sizes.setdefault(name, {}).update(
+                    {block["offsets"]: math.prod(block["sizes"]) for block in blocks}
+                )
     state = StateDict(folder, {})
     for name, entry in entries.items():
         shape, dtype = tuple(entry["size"]), _dtype(entry["properties"].state)
-        filled = [corner for corner, size in sizes[name].items() if size and corner in chunks.get(name, ())]
+        filled = [
+            corner
+            for corner, size in sizes[name].items()
+            if size and corner in chunks.get(name, ())
+        ]
         if sum(sizes[name][corner] for corner in filled) != math.prod(shape):
             state.left_out = Damaged(folder, f"it lacks a part of {name}")
         elif isinstance(dtype, torch.dtype):
-            assemble = functools.partial(_assemble, shape, dtype, [chunks[name][corner] for corner in filled])
+            assemble = functools.partial(
+                _assemble, shape, dtype, [chunks[name][corner] for corner in filled]
+            )
             state.tensors[name] = StoredTensor(shape, dtype, assemble)
     return state
 
 
 def _dtype(properties: Any) -> object:
-    return properties["dtype"] if isinstance(properties, dict) else properties[0]  # a dict in early releases
+    return (
+        properties["dtype"] if isinstance(properties, dict) else properties[0]
+    )  # a dict in early releases
 
 
 def _chunks(listing: Path, places: dict[Any, Any]) -> list[tuple[str, _Chunk]]:
@@ -70,7 +87,11 @@ def _chunks(listing: Path, places: dict[Any, Any]) -> list[tuple[str, _Chunk]]:
     chunks = []
     for index, place in places.items():
         if place.state.get("transform_descriptors"):
-            raise Unreadable(listing.parent, "it was saved with an extension, such as compression", "Save it plainly")
+            raise Unreadable(
+                listing.parent,
+                "it was saved with an extension, such as compression",
+                "Save it plainly",
+            )
         name, start, length = (place.state[key] for key in ("relative_path", "offset", "length"))
         if name not in files:
             path = listed_file(listing, name)
@@ -78,7 +99,12 @@ def _chunks(listing: Path, places: dict[Any, Any]) -> list[tuple[str, _Chunk]]:
         path, size = files[name]
         if start + length > size:
             raise Damaged(path, "it is cut short")
-        chunks.append((index.state["fqn"], _Chunk(tuple(index.state.get("offset") or ()), path, start, length)))
+        chunks.append(
+            (
+                index.state["fqn"],
+                _Chunk(tuple(index.state.get("offset") or ()), path, start, length),
+            )
+        )
     return chunks
 
 
@@ -86,7 +112,9 @@ def _assemble(shape: tuple[int, ...], dtype: torch.dtype, chunks: list[_Chunk]) 
     whole = torch.empty(shape, dtype=dtype, device="cpu")
     for chunk in chunks:
         block = _read_block(chunk)
-        whole[tuple(slice(start, start + size) for start, size in zip(chunk.corner, block.shape))] = block
+        whole[
+            tuple(slice(start, start + size) for start, size in zip(chunk.corner, block.shape))
+        ] = block
     return whole
 
 

@@ -22,7 +22,11 @@ _SIGNATURES = (
     (0, b"\x28\xb5\x2f\xfd", "compressed with zstd", _UNPACK),
     (257, b"ustar", "a tar archive", _UNPACK),
 )
-_SUFFIXES = {".onnx": "an ONNX model", ".msgpack": "a Flax checkpoint", ".engine": "a TensorRT engine"}
+_SUFFIXES = {
+    ".onnx": "an ONNX model",
+    ".msgpack": "a Flax checkpoint",
+    ".engine": "a TensorRT engine",
+}
 
 
 def refusal(path: Path, head: bytes) -> Unreadable:

@@ -108,7 +108,9 @@ class Inert:
 
 
 class InertUnpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], opener: Opener, read_nested: Callable[[Opener], object] | None = None) -> None:
+    def __init__(
+        self, file: IO[bytes], opener: Opener, read_nested: Callable[[Opener], object] | None = None
+    ) -> None:
         """``opener`` opens the file that holds the storages. ``read_nested`` reads a torch file inside the pickle."""
         super().__init__(file, encoding="utf-8", errors="replace")
         self.storages: dict[str, Storage] = {}
@@ -121,24 +123,34 @@ class InertUnpickler(pickle.Unpickler):
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if origin == "torch.storage._load_from_bytes" and (read_nested := self._read_nested):
-            return lambda data: read_nested(lambda: io.BytesIO(data))  # `pickle.dump` saves each storage this way
+            return lambda data: read_nested(
+                lambda: io.BytesIO(data)
+            )  # `pickle.dump` saves each storage this way
         return type("Inert", (Inert,), {"origin": origin})
 
     def persistent_load(self, reference: Any) -> Any:
-        if reference[0] == "module":  # a file from before torch 1.6 keeps a class's source beside it
+        if (
+            reference[0] == "module"
+        ):  # a file from before torch 1.6 keeps a class's source beside it
             return reference[1]
         _, kind, key, _device, count, *view = reference
         if any(view):
-            raise ValueError("it has views of storages, which torch stopped writing in version 0.4.1")
+            raise ValueError(
+                "it has views of storages, which torch stopped writing in version 0.4.1"
+            )
         dtype = _STORAGE_DTYPES.get(kind.origin.rpartition(".")[2], torch.uint8)
         return self.storages.setdefault(key, Storage(self._opener, dtype, count * item_size(dtype)))
 
 
 def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *_rest: object) -> FileTensor:
-    return FileTensor(storage, int(offset), tuple(map(int, shape)), tuple(map(int, strides)), storage.dtype)
+    return FileTensor(
+        storage, int(offset), tuple(map(int, shape)), tuple(map(int, strides)), storage.dtype
+    )
 
 
-def _tensor_with_dtype(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> FileTensor:
+def _tensor_with_dtype(
+    storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any
+) -> FileTensor:
     _requires_grad, _hooks, dtype, *_ = rest
     if not isinstance(dtype, torch.dtype):
         return dtype()  # this torch lacks it

@@ -34,7 +34,9 @@ def read(path: Path) -> StateDict:
         file = _open(path)
     except safetensors.SafetensorError as error:
         if "unknown variant" in str(error):
-            raise Unreadable(path, "it has a dtype that this safetensors lacks", "Upgrade safetensors") from None
+            raise Unreadable(
+                path, "it has a dtype that this safetensors lacks", "Upgrade safetensors"
+            ) from None
         raise Damaged(path, brief(error)) from None
     state = StateDict(path, {})
     for name in list(file.keys()):
@@ -52,6 +54,8 @@ def read(path: Path) -> StateDict:
 
 def _open(path: Path) -> Any:
     try:
-        return safetensors.safe_open(path, "pt", backend="pread")  # the default fails on a file larger than the memory
+        return safetensors.safe_open(
+            path, "pt", backend="pread"
+        )  # the default fails on a file larger than the memory
     except TypeError:  # an older safetensors
         return safetensors.safe_open(path, "pt")

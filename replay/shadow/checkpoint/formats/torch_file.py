@@ -22,13 +22,18 @@ _SAVE_WHOLE = "Save a full state dict, or use torch.distributed.checkpoint"
 _NOT_PLAIN = {
     "DTensor": ("one rank's part of sharded tensors", _SAVE_WHOLE),
     "ShardedTensor": ("one rank's part of sharded tensors", _SAVE_WHOLE),
-    "_rebuild_meta_tensor_no_storage": ("meta tensors, which have no values", "Save the model once it is loaded"),
+    "_rebuild_meta_tensor_no_storage": (
+        "meta tensors, which have no values",
+        "Save the model once it is loaded",
+    ),
     "_rebuild_qtensor": ("quantised tensors", "Give the weights from before quantisation"),
 }
 
 
 def recognises(head: bytes) -> bool:
-    return head.startswith(ZIP_MAGIC) or (head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5"))
+    return head.startswith(ZIP_MAGIC) or (
+        head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
+    )
 
 
 def read(path: Path, trusted: bool) -> StateDict:
@@ -50,7 +55,9 @@ def load_inert(path: Path) -> object:
         return unpickle(lambda: path.open("rb"))
     except NotTorch:
         cause = "it is a zip file that torch.save did not write"
-        raise Unreadable(path, cause, "Unpack it if it holds a checkpoint, or save model.state_dict()") from None
+        raise Unreadable(
+            path, cause, "Unpack it if it holds a checkpoint, or save model.state_dict()"
+        ) from None
     except NeedsTorch as kind:
         raise Unreadable(path, f"it is {kind}, and loading that may run its code", _TRUST) from None
     except (EOFError, pickle.UnpicklingError) as error:
@@ -61,7 +68,9 @@ def load_inert(path: Path) -> object:
         raise
     except Exception as error:
         failure = brief(error)
-    raise Unreadable(path, f"its pickle does not load unless its code is run, or is damaged ({failure})", _TRUST)
+    raise Unreadable(
+        path, f"its pickle does not load unless its code is run, or is damaged ({failure})", _TRUST
+    )
 
 
 def _load_trusted(path: Path) -> object:
@@ -69,7 +78,9 @@ def _load_trusted(path: Path) -> object:
         with path.open("rb") as file:
             return torch.load(file, "cpu", weights_only=False)
     except Exception as error:
-        raise Unreadable(path, f"torch.load fails on it ({brief(error)})", _SAVE_STATE_DICT) from None
+        raise Unreadable(
+            path, f"torch.load fails on it ({brief(error)})", _SAVE_STATE_DICT
+        ) from None
 
 
 class _Walk:
@@ -95,7 +106,11 @@ class _Walk:
         if isinstance(value, Mapping):
             yield from ((key, child) for key, child in value.items() if isinstance(key, (str, int)))
         elif isinstance(value, (list, tuple)):
-            yield from ((at, child) for at, child in enumerate(value) if not isinstance(child, (int, float, str)))
+            yield from (
+                (at, child)
+                for at, child in enumerate(value)
+                if not isinstance(child, (int, float, str))
+            )
         elif isinstance(value, torch.nn.Module):
             yield from value.state_dict().items()
         elif isinstance(value, Inert):

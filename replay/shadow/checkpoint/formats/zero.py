@@ -33,10 +33,16 @@ def recognises(folder: Path) -> bool:
 
 
 def read(folder: Path) -> StateDict:
-    if any(folder.glob("*mp_rank_01_model_states.pt")) or any(folder.glob("layer_*-model_states.pt")):
+    if any(folder.glob("*mp_rank_01_model_states.pt")) or any(
+        folder.glob("layer_*-model_states.pt")
+    ):
         cause = "DeepSpeed split it by tensor or pipeline parallelism"
-        raise Unreadable(folder, cause, "Merge it into one state dict with the tools of your training code")
-    if (folder / "mp_rank_00_model_states.pt").is_file():  # below stage 3, it holds whole parameters
+        raise Unreadable(
+            folder, cause, "Merge it into one state dict with the tools of your training code"
+        )
+    if (
+        folder / "mp_rank_00_model_states.pt"
+    ).is_file():  # below stage 3, it holds whole parameters
         model: Any = load_inert(folder / "mp_rank_00_model_states.pt")
         return StateDict(folder, _whole_tensors(model))
     return StateDict(folder, _stage_3(folder))
@@ -44,7 +50,11 @@ def read(folder: Path) -> StateDict:
 
 def _whole_tensors(model: dict[str, Any]) -> Tensors:
     saved = (model["module"] or {}).items()
-    return {name: StoredTensor(t.shape, t.dtype, t.read) for name, t in saved if isinstance(t, FileTensor) and t.numel}
+    return {
+        name: StoredTensor(t.shape, t.dtype, t.read)
+        for name, t in saved
+        if isinstance(t, FileTensor) and t.numel
+    }
 
 
 def _by_rank(folder: Path, pattern: str) -> list[Any]:
@@ -54,31 +64,45 @@ def _by_rank(folder: Path, pattern: str) -> list[Any]:
 def _stage_3(folder: Path) -> Tensors:
     """Each rank holds an equal, padded slice of every parameter. Those of trained ones lie end to end."""
     models = _by_rank(folder, f"zero_pp_rank_{_MODEL_FILES}")
-    optimizers = [saved["optimizer_state_dict"] for saved in _by_rank(folder, "*zero_pp_rank_*_optim_states.pt")]
+    optimizers = [
+        saved["optimizer_state_dict"]
+        for saved in _by_rank(folder, "*zero_pp_rank_*_optim_states.pt")
+    ]
     if not optimizers:
         cause = "ZeRO stage 3 keeps the weights in the *_optim_states.pt files, and it has none"
         raise Unreadable(folder, cause, "Copy those too")
     counts = optimizers[0]["partition_count"]
     ranks = max(counts) if isinstance(counts, list) else counts
     if not models or len(optimizers) != ranks:
-        raise Damaged(folder, f"{ranks} ranks saved it, and it has the files of {min(len(optimizers), len(models))}")
+        raise Damaged(
+            folder,
+            f"{ranks} ranks saved it, and it has the files of {min(len(optimizers), len(models))}",
+        )
     tensors = _whole_tensors(models[0])
     start = 0
     for group in models[0]["param_shapes"]:
         for name, shape in group.items():
             stop = start + math.ceil(math.prod(shape) / ranks)
-            read = functools.partial(_join_spans, [o["fp32_flat_groups"] for o in optimizers], start, stop, shape)
+            read = functools.partial(
+                _join_spans, [o["fp32_flat_groups"] for o in optimizers], start, stop, shape
+            )
             tensors[name] = StoredTensor(shape, torch.float32, read)
             start = stop
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
         if len(models) != ranks:
-            raise Damaged(folder, f"{ranks} ranks saved it, and it has the frozen weights of {len(models)}")
+            raise Damaged(
+                folder, f"{ranks} ranks saved it, and it has the frozen weights of {len(models)}"
+            )
         pieces = [model["frozen_param_fragments"][name] for model in models]
-        tensors[name] = StoredTensor(shape, pieces[0].dtype, functools.partial(_join, pieces, shape))
+        tensors[name] = StoredTensor(
+            shape, pieces[0].dtype, functools.partial(_join, pieces, shape)
+        )
     return tensors
 
 
-def _join_spans(ranks: list[list[FileTensor]], start: int, stop: int, shape: tuple[int, ...]) -> Tensor:
+def _join_spans(
+    ranks: list[list[FileTensor]], start: int, stop: int, shape: tuple[int, ...]
+) -> Tensor:
     pieces = []
     for groups in ranks:
         before = 0
