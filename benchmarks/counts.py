@@ -1,4 +1,5 @@
-"""The Python calls, launches and syncs that capture adds to a training step and to a generated token.
+"""The Python calls, launches and syncs that capture adds to a training step and to a generated
+token.
 
     python tests/simgpu/simgpu.py benchmarks/counts.py [LAYERS...]
 

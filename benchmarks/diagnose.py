@@ -1,4 +1,5 @@
-"""How long `replay diagnose` takes on a model with Llama-2-70B's shapes. Each ratio is a median over alternating pairs.
+"""How long `replay diagnose` takes on a model with Llama-2-70B's shapes. Each ratio is a median
+over alternating pairs.
 
 python -m benchmarks.diagnose [imports] [shapes] [ranks]
 """
@@ -21,7 +22,7 @@ import numpy as np
 import psutil
 
 from replay.analysis.survey.surveyor import Surveyor
-from replay.shadow.client import DEFAULT_TIMEOUT, ShadowClient
+from replay.shadow.client import DEFAULT_TIMEOUT, ReplayClient
 from replay.store.capture import open_capture
 
 from . import padded_job
@@ -72,8 +73,9 @@ def report_ratio(name: str, pairs: list[tuple[float, float]], baseline: str, tar
     ratio, spread = statistics.median(ratios), statistics.quantiles(ratios, method="inclusive")
     ours, theirs = map(statistics.median, zip(*pairs))
     print(
-        f"{name}: {ours:.3g} s, {ratio:.2f}x {baseline} ({theirs:.3g} s); quartiles {spread[0]:.2f} to {spread[2]:.2f} "
-        f"over {len(pairs)} pairs; target {target}x: {'met' if ratio <= target else 'MISSED'}",
+        f"{name}: {ours:.3g} s, {ratio:.2f}x {baseline} ({theirs:.3g} s); quartiles "
+        f"{spread[0]:.2f} to {spread[2]:.2f} over {len(pairs)} pairs; target {target}x: "
+        f"{'met' if ratio <= target else 'MISSED'}",
         flush=True,
     )
 
@@ -121,7 +123,9 @@ class Bench:
     def _timer(
         self, layers: int, use_cache: bool, stack: contextlib.ExitStack
     ) -> Callable[[int], float]:
-        """Each model has its own replay process, so that neither finds shapes that the other worked out."""
+        """Each model has its own replay process, so that neither finds shapes that the other worked
+        out.
+        """
         target, lengths = self._work / f"shapes-{layers}-{use_cache}", LENGTHS[: WARM_UP + SHAPES]
         capture = open_capture(
             [
@@ -131,7 +135,7 @@ class Bench:
             ]
         )
         surveyor = Surveyor(
-            capture, stack.enter_context(contextlib.closing(ShadowClient())), DEFAULT_TIMEOUT
+            capture, stack.enter_context(contextlib.closing(ReplayClient())), DEFAULT_TIMEOUT
         )
         batches = capture.batches
 
@@ -177,7 +181,8 @@ def main() -> None:
         check=True,
     )
     print(
-        f"replay --help: {measure(['replay', '--help']).seconds:.2f} s, imports torch: {'| torch' in loaded.stderr}"
+        f"replay --help: {measure(['replay', '--help']).seconds:.2f} s, imports torch: "
+        f"{'| torch' in loaded.stderr}"
     )
 
 

@@ -35,8 +35,9 @@ def main() -> None:
                     ]
                     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
                     print(
-                        f"step {step:7}: {len(files)} files, {sum(files) / 1024:.0f} KB on disk, peak {memory:.1f} MB, "
-                        f"{len(os.listdir('/dev/fd'))} handles, {time.monotonic() - started:.0f} s",
+                        f"step {step:7}: {len(files)} files, {sum(files) / 1024:.0f} KB on disk, "
+                        f"peak {memory:.1f} MB, {len(os.listdir('/dev/fd'))} handles, "
+                        f"{time.monotonic() - started:.0f} s",
                         flush=True,
                     )
 

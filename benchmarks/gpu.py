@@ -1,8 +1,9 @@
 """What capture costs a 1B Llama on a GPU, beside CUDA_LAUNCH_BLOCKING=1: ``make bench-gpu``.
 
-Each mode is a process of its own, as a user would start it. The bare job runs first and last, and the
-gap between the two is the noise. A mode stops at 150 steps or 20 seconds, whichever comes first.
-Without a GPU, a tiny model rehearses the modes on the simulated device, and no time is shown.
+Each mode is a process of its own, as a user would start it. The bare job runs first and last, and
+the gap between the two is the noise. A mode stops at 150 steps or 20 seconds, whichever comes
+first. Without a GPU, a tiny model rehearses the modes on the simulated device, and no time is
+shown.
 """
 
 from __future__ import annotations

@@ -1,4 +1,5 @@
-"""Time `replay explain` and take its peak memory on huge logs, at a quarter of the size and at the full size.
+"""Time `replay explain` and take its peak memory on huge logs, at a quarter of the size and at the
+full size.
 
 python benchmarks/logs.py [--megabytes 1000] [--shapes training one-line ...]
 """
@@ -65,7 +66,9 @@ def write_log(path: Path, shape: str, megabytes: float) -> None:
 
 
 def explain(path: Path) -> tuple[float, float]:
-    """CPU seconds, which other work on the machine disturbs less than wall time, and peak megabytes."""
+    """CPU seconds, which other work on the machine disturbs less than wall time, and peak
+    megabytes.
+    """
     command = [sys.executable, "-m", "replay", "explain", str(path), "--json"]
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(command, stdout=output)

@@ -1,4 +1,5 @@
-"""Inject a NaN at a random module, row and step of real architectures, and compare `nan_origin` with the truth.
+"""Inject a NaN at a random module, row and step of real architectures, and compare `nan_origin`
+with the truth.
 
     python -m benchmarks.nan_sweep [--trials N] [--seed S] [--no-sync]
     python tests/simgpu/simgpu.py benchmarks/nan_sweep.py        # the same on the simulated device

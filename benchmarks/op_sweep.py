@@ -1,4 +1,5 @@
-"""Put PyTorch's own databases of ops and modules through the replay, and compare it with the CPU's kernels.
+"""Put PyTorch's own databases of ops and modules through the replay, and compare it with the CPU's
+kernels.
 
 python -m benchmarks.op_sweep [--only REGEX] [--out FILE]
 
@@ -38,13 +39,13 @@ import replay
 from replay import torchapi
 from replay.shadow.engine.dispatch import Engine
 from replay.shadow.engine.guesses import Guesses
-from replay.shadow.engine.ledger import Ledger
+from replay.shadow.engine.ledger import OpLedger
 from replay.shadow.engine.shapes import TensorMeta
 from replay.shadow.engine.tape import Tape
 from replay.shadow.engine.unknown import Unknown
 from replay.shadow.outcomes import passes_under_all_guesses
-from replay.shadow.run import JobPlace, Pass, prepare_pass, shadow_pass
-from replay.shadow.stops import headline
+from replay.shadow.run import JobPlace, ReplayPass, prepare_pass, shadow_pass
+from replay.shadow.stops import stop_message
 from replay.store.records import Gpu
 
 # Results that no two runs share.
@@ -65,7 +66,7 @@ class Graded(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    run: Pass
+    run: ReplayPass
     engine: Engine
     result: Any
 
@@ -109,15 +110,17 @@ def _hidden(tensor: Tensor, way: str) -> Tensor:
 
 def _replay(op: Any, sample: Any, way: str) -> Replayed:
     """The first pass that gets past torch's checks of values."""
-    replays: dict[Pass, Replayed] = {}
+    replays: dict[ReplayPass, Replayed] = {}
 
-    def run_once(guesses: Guesses) -> Pass:
+    def run_once(guesses: Guesses) -> ReplayPass:
         arguments = tree_map_only(Tensor, lambda tensor: _hidden(tensor, way), sample)
         place = JobPlace(Gpu())
-        running = prepare_pass(Pass(Ledger({}), guesses, Tape({})), place, zeroes_empty=False)
+        running = prepare_pass(
+            ReplayPass(OpLedger({}), guesses, Tape({})), place, zeroes_empty=False
+        )
         running.engine.placement.put(_tensors(arguments), on_device=True)
         result = None
-        with shadow_pass(running, place), running.engine, running.stage:
+        with shadow_pass(running, place), running.engine, running.cuda_mode:
             result = _call(op, arguments)
         replays[running.run] = Replayed(running.run, running.engine, result)
         return running.run
@@ -197,12 +200,12 @@ def _grade_pushed(op: Any, sample: Any) -> Iterator[Graded]:
                 yield Graded(
                     "pushed",
                     _grade_refused(_replay(op, pushed, "weights").run, value),
-                    headline(refusal),
+                    stop_message(refusal),
                 )
                 break
 
 
-def _grade_refused(run: Pass, value: int) -> str:
+def _grade_refused(run: ReplayPass, value: int) -> str:
     ledger = run.ledger
     if ledger.faults:
         return "found" if ledger.faults[0].value == value else "found-other"
@@ -299,7 +302,10 @@ def _check(name: str) -> list[Graded]:
 
 
 def sweep(only: str = "") -> dict[str, list[Graded]]:
-    """The grades of each op and module. They run in a child, which is started again if an op kills it."""
+    """The grades of each op and module.
+
+    They run in a child, which is started again if an op kills it.
+    """
     torchapi.load_meta_kernels()
     grades: dict[str, list[Graded]] = {}
     todo = [name for name in _CHECKS if re.search(only, name)]
@@ -325,7 +331,8 @@ def _print_summary(grades: dict[str, list[Graded]]) -> None:
         entries = set().union(*names[way].values())
         running = len(entries - names[way].get("stop", set()))
         print(
-            f"{way}: {running} of {len(entries)} run to their end; {counts.total()} samples: {dict(counts)}"
+            f"{way}: {running} of {len(entries)} run to their end; {counts.total()} samples: "
+            f"{dict(counts)}"
         )
         for grade in sorted(names[way].keys() - {"ran", "found"}):
             print(f"    {grade}:", *sorted(names[way][grade]))

@@ -1,4 +1,5 @@
-"""What capture costs a step, beside what people use instead: alternating pairs, with bootstrap intervals.
+"""What capture costs a step, beside what people use instead: alternating pairs, with bootstrap
+intervals.
 
     python -m benchmarks.overhead [--host] [--seconds N] [--modes a,b] [WORKLOAD...]
 
@@ -47,7 +48,8 @@ def _training(
     batches: list[Iterator[list[torch.Tensor]]] = []
 
     def step(show: Callable[[Any], None]) -> None:
-        if not batches:  # made on first use, so that a wrapped step's iterator is one that capture has seen start
+        # made on first use, so that a wrapped step's iterator is one that capture has seen start
+        if not batches:
             batches.append(iter(loader))
         batch = next(batches[0])
         show(batch)
@@ -124,7 +126,8 @@ class Mode:
     """One side of a pair. This one changes nothing."""
 
     share_of_time = 1.0
-    own_seconds = 0.0  # the CPU time that it is clocked to take itself, which resolves a cost below the steps' noise
+    # the CPU time that it is clocked to take itself, which resolves a cost below the steps' noise
+    own_seconds = 0.0
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -237,7 +240,10 @@ def report(name: str, mode: str, pairs: np.ndarray, own_seconds: float = 0) -> N
     resampled = np.median(np.random.default_rng(0).choice(extra, (4000, len(extra))), axis=1)
     low, high = np.percentile(resampled, [2.5, 97.5])
     bare = float(np.median(pairs[:, 0]))
-    line = f"{name:24} {mode:15} {1 + np.median(extra) / 100:.4f}x of {bare * 1e3:6.1f} ms: {np.median(extra):+.2f}%"
+    line = (
+        f"{name:24} {mode:15} {1 + np.median(extra) / 100:.4f}x of {bare * 1e3:6.1f} ms: "
+        f"{np.median(extra):+.2f}%"
+    )
     line += f" (95% interval {low:+.2f} to {high:+.2f}, {len(extra)} pairs)"
     if own_seconds:
         line += f", {own_seconds * 1e3:.2f} ms or {own_seconds / bare:.2%} of its own"

@@ -17,7 +17,8 @@ from tests.support import capture
 
 ROWS, VOCABULARY = 4, 32000
 BAD_CELL = (2, 137)
-# The weights are broadcast zeros, so they fit in memory, and the job is killed before it multiplies any.
+# The weights are broadcast zeros, so they fit in memory, and the job is killed before it multiplies
+# any.
 _SCRIPT = """
 import os, signal, sys, torch
 from torch.utils.data import DataLoader
@@ -74,7 +75,10 @@ def _filled(tree: Tree, batch: dict[str, np.ndarray]) -> tuple[Tree, dict[str, B
 def multiply(
     template: Path, target: Path, lengths: list[Iterable[int]], faulty: bool = True
 ) -> Path:
-    """A rank for each entry of ``lengths``. Every batch has ids of its own, and the very last has a bad label."""
+    """A rank for each entry of ``lengths``.
+
+    Every batch has ids of its own, and the very last has a bad label.
+    """
     (rank,) = open_capture([template]).ranks
     (call,), (fetch,) = rank.batches[0].calls, rank.batches[0].fetches
     model, state, draw = rank.model(call.model), call.blobs(), np.random.default_rng(0)

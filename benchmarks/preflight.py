@@ -1,8 +1,9 @@
-"""Compare a preflight's pass over a loader with a pass that does nothing, then read ten times the batches.
+"""Compare a preflight's pass over a loader with a pass that does nothing, then read ten times the
+batches.
 
-The two take turns: a job under `replay preflight`, and this process with the same loader. The dataset notes the CPU
-time at the fifth batch and at the last, so the time of a preflight includes a full replay for each new shape. No loader
-has workers.
+The two take turns: a job under `replay preflight`, and this process with the same loader. The
+dataset notes the CPU time at the fifth batch and at the last, so the time of a preflight includes a
+full replay for each new shape. No loader has workers.
 
 python -m benchmarks.preflight [--data text images tensors] [--batches 4000] [--pairs 3]
 """
@@ -31,13 +32,16 @@ VOCABULARY, ROWS = 1000, 2000
 ABOUT = {
     "text": "a 32-layer Llama; a tokenizer pads 8 texts of 20 to 256 words",
     "images": "a convolution, with the loss in the loop; 32 images of 3x64x64 are flipped and scaled",
-    "tensors": "the same Llama; 8 ready tensors of 128 ids are stacked, which is the least that a loader can do",
+    "tensors": "the same Llama; 8 ready tensors of 128 ids are stacked, "
+    "which is the least that a loader can do",
 }
 MARK = "measured "
 
 
 class Repeated(Dataset):
-    """Prints the CPU time of a pass, less its first four batches, and the process's peak memory in MB."""
+    """Prints the CPU time of a pass, less its first four batches, and the process's peak memory in
+    MB.
+    """
 
     def __init__(self, batch_size: int, batches: int, sample: Callable[[int], Any]) -> None:
         self._size = batch_size * batches
@@ -151,7 +155,8 @@ def compare(data: str, batches: int, pairs: int) -> None:
     print(f"{data}: {ABOUT[data]}")
     print(f"  {batches:,} batches: {plain:.0f} us a batch bare, {drained:.0f} us drained")
     print(
-        f"  {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f} in {pairs} pairs)",
+        f"  {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f} in "
+        f"{pairs} pairs)",
         flush=True,
     )
 
@@ -176,7 +181,8 @@ def main() -> None:
     if not options.no_memory:
         few, many = (preflight_pass("tensors", options.batches * times)[1] for times in (1, 10))
         print(
-            f"peak memory: {few} MB after {options.batches:,} batches, {many} MB after ten times as many"
+            f"peak memory: {few} MB after {options.batches:,} batches, "
+            f"{many} MB after ten times as many"
         )
 
 

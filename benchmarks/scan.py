@@ -1,6 +1,8 @@
-"""Compare scans for a vocabulary fault with the work that they cannot avoid, then scan ten times the rows.
+"""Compare scans for a vocabulary fault with the work that they cannot avoid, then scan ten times
+the rows.
 
-A Parquet file of token ids is held against pyarrow's read of it, and raw text against the tokenizer's batch time.
+A Parquet file of token ids is held against pyarrow's read of it, and raw text against the
+tokenizer's batch time.
 
 python benchmarks/scan.py [--data tokens text] [--rows 1000000] [--text-rows 10000] [--scale 10]
 """
@@ -57,12 +59,11 @@ def scan_tokens(path: Path) -> dict[str, float]:
 
     import replay.scan.formats.parquet  # noqa: F401
     from replay.scan.criterion import Criterion
-    from replay.scan.files import scan_file
+    from replay.scan.files import FileScan, ScanOptions
 
+    criterion = Criterion("range", ("input_ids",), VOCABULARY - 1)
     start = time.perf_counter()
-    hits = sum(
-        len(found) for found in scan_file(path, Criterion("range", ("input_ids",), VOCABULARY - 1))
-    )
+    hits = sum(map(len, FileScan([path], [criterion], ScanOptions())))
     return {"seconds": time.perf_counter() - start, "hits": hits}
 
 
@@ -100,7 +101,9 @@ def write_text(path: Path, options: argparse.Namespace, copies: int) -> dict[str
 
 
 def baseline_text(path: Path) -> dict[str, float]:
-    """The tokenizer's own library on text that is already in memory, in batches of the size that `map` uses."""
+    """The tokenizer's own library on text that is already in memory, in batches of the size that
+    `map` uses.
+    """
     backend = load_tokenizer().backend_tokenizer
     texts = [json.loads(line)["text"] for line in path.read_text().splitlines()]
     start = time.perf_counter()
@@ -112,15 +115,12 @@ def baseline_text(path: Path) -> dict[str, float]:
 def scan_text(path: Path) -> dict[str, float]:
     """This includes loading the tokenizer from the capture, and reading the file."""
     from replay.scan.criterion import Criterion
-    from replay.scan.files import scan_file
+    from replay.scan.files import FileScan, ScanOptions
     from replay.store.capture import open_capture
 
     start = time.perf_counter()
-    scan = scan_file(
-        path,
-        Criterion("range", ("input_ids",), 49151),
-        capture=open_capture([path.with_name("crash")]),
-    )
+    criterion = Criterion("range", ("input_ids",), 49151)
+    scan = FileScan([path], [criterion], ScanOptions(), open_capture([path.with_name("crash")]))
     hits = sum(len(found) for found in scan)
     return {"seconds": time.perf_counter() - start, "hits": hits}
 

@@ -1,4 +1,5 @@
-"""Compare replay's verdicts with real-weight CPU runs, over every transformers architecture that can be shrunk.
+"""Compare replay's verdicts with real-weight CPU runs, over every transformers architecture that
+can be shrunk.
 
 python -m benchmarks.sweep [MODEL_TYPE...]
 """
@@ -21,7 +22,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import replay
-from replay.shadow.client import ShadowClient
+from replay.shadow.client import ReplayClient
 from replay.store.capture import open_capture
 from tests.reports import Investigation
 
@@ -68,7 +69,9 @@ class Tally:
 
 
 def real_run(model: torch.nn.Module, batch: dict[str, torch.Tensor], folder: Path) -> str:
-    """The op that would assert, "fine" or "raises". The same pass is captured, and its exception is not kept."""
+    """The op that would assert, "fine" or "raises". The same pass is captured, and its exception is
+    not kept.
+    """
     oracle, result = Oracle(), "fine"
     with contextlib.redirect_stderr(io.StringIO()), replay.capture(folder, keep=True):
         try:
@@ -81,7 +84,7 @@ def real_run(model: torch.nn.Module, batch: dict[str, torch.Tensor], folder: Pat
     return result
 
 
-def sweep_one(model_type: str, client: ShadowClient) -> Tally:
+def sweep_one(model_type: str, client: ReplayClient) -> Tally:
     try:
         task, model = tiny_models.build(model_type)
     except tiny_models.TooLarge:
@@ -108,14 +111,15 @@ def sweep_one(model_type: str, client: ShadowClient) -> Tally:
                 tally.undecided.append(f"{name}: {report['summary']}")
         elif report["fault"]["op"] != (real if faulty else None):
             tally.wrong.append(
-                f"{name}: the real run says {real}, replay says {report['verdict']} {report['fault']['op']}"
+                f"{name}: the real run says {real}, replay says {report['verdict']} "
+                f"{report['fault']['op']}"
             )
     return tally
 
 
 def sweep(model_types: list[str]) -> dict[str, Tally]:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    client, tallies = ShadowClient(), {}
+    client, tallies = ReplayClient(), {}
     with contextlib.closing(client), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for model_type in model_types:
@@ -134,20 +138,24 @@ def main() -> int:
     wrong = sum(len(tally.wrong) for tally in tallies.values())
     decided = sum(not tally.undecided for tally in tallies.values())
     print(
-        f"transformers {transformers.__version__}: {len(tallies)} of {len(wanted)} architectures could be shrunk"
+        f"transformers {transformers.__version__}: "
+        f"{len(tallies)} of {len(wanted)} architectures could be shrunk"
     )
     for why, count in Counter(
         tally.left_out for tally in swept.values() if tally.left_out
     ).most_common():
         print(f"  {count} {why}")
     print(
-        f"{sum(tally.repeated_layers > 0 for tally in tallies.values())} architectures had a repeated layer skipped"
+        f"{sum(tally.repeated_layers > 0 for tally in tallies.values())} architectures had a "
+        "repeated layer skipped"
     )
     print(
-        f"{real.total()} batches: {real['fault']} faulty, {real['fine']} harmless, {real['raises']} ordinary exceptions"
+        f"{real.total()} batches: {real['fault']} faulty, {real['fine']} harmless, "
+        f"{real['raises']} ordinary exceptions"
     )
     print(
-        f"{wrong} wrong verdicts; {decided} architectures fully decided ({decided / len(tallies):.1%})"
+        f"{wrong} wrong verdicts; {decided} architectures fully decided "
+        f"({decided / len(tallies):.1%})"
     )
     return int(bool(wrong) or decided < 0.95 * len(tallies))
 

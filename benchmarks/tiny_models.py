@@ -22,10 +22,13 @@ _SIZES = {
     "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size": VOCABULARY,
     "max_position_embeddings n_positions max_seq_len": POSITIONS,
     "hidden_size d_model n_embd dim embedding_size emb_dim embed_dim word_embed_proj_dim": 32,
-    "intermediate_size ffn_dim d_ff n_inner encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size d_inner": 32,
+    "intermediate_size ffn_dim d_ff n_inner encoder_ffn_dim decoder_ffn_dim hidden_dim "
+    "ffn_hidden_size d_inner": 32,
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size": 16,
-    "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers": 2,
-    "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads": 2,
+    "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
+    "num_decoder_layers": 2,
+    "num_attention_heads n_head n_heads num_heads encoder_attention_heads "
+    "decoder_attention_heads": 2,
     "num_key_value_heads num_kv_heads": 2,
     "head_dim d_kv d_head": 16,
     "rotary_dim qk_rope_head_dim qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank": 8,
@@ -43,7 +46,10 @@ class TooLarge(Exception):
 
 
 def architectures() -> dict[str, tuple[str, str]]:
-    """By model type: the task and the class. A type counts once, under the first task that lists it."""
+    """By model type: the task and the class.
+
+    A type counts once, under the first task that lists it.
+    """
     found: dict[str, tuple[str, str]] = {}
     for task, classes in _TASKS.items():
         for model_type, name in classes.items():
@@ -81,7 +87,10 @@ def build(model_type: str) -> tuple[str, torch.nn.Module]:
 
 
 def batches(task: str, config: Any) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
-    """A clean batch, then mutations of it. Some mutations are harmless to some models, which is the point."""
+    """A clean batch, then mutations of it.
+
+    Some mutations are harmless to some models, which is the point.
+    """
     draw = torch.Generator().manual_seed(0)
 
     def text(length: int) -> dict[str, torch.Tensor]:

@@ -1,4 +1,5 @@
-"""Peak memory of `replay diagnose --weights` for a Llama of the 70B's width, from a sparse file of zeros.
+"""Peak memory of `replay diagnose --weights` for a Llama of the 70B's width, from a sparse file of
+zeros.
 
 python -m benchmarks.weights_memory [LAYERS]
 """
@@ -69,7 +70,8 @@ def main() -> None:
         )
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
     print(
-        f"{size / 1e9:.0f} GB of weights: {time.perf_counter() - start:.0f} s, and {peak / 1e9:.1f} GB at the peak"
+        f"{size / 1e9:.0f} GB of weights: {time.perf_counter() - start:.0f} s, "
+        f"and {peak / 1e9:.1f} GB at the peak"
     )
     print(report["verdict"], report["weights"]["checkpoint"], report["not_checked"])
 

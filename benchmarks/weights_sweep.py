@@ -1,4 +1,5 @@
-"""Save every transformers architecture that can be shrunk with `save_pretrained`, and load it as `--weights` does.
+"""Save every transformers architecture that can be shrunk with `save_pretrained`, and load it as
+`--weights` does.
 
 python -m benchmarks.weights_sweep [MODEL_TYPE...]
 """
@@ -24,7 +25,8 @@ from replay.store.capture import open_capture
 
 from . import tiny_models
 
-# Models with several towers, which tiny_models does not shrink: the class, and the config of each tower.
+# Models with several towers, which tiny_models does not shrink: the class, and the config of each
+# tower.
 _TEXT = {
     "vocab_size": 128,
     "hidden_size": 32,
@@ -78,7 +80,10 @@ class Recorded:
 
 
 def scramble(model: torch.nn.Module) -> torch.nn.Module:
-    """Norms and biases all start alike, which would hide a mix-up. Tables that are never saved stay as they are."""
+    """Norms and biases all start alike, which would hide a mix-up.
+
+    Tables that are never saved stay as they are.
+    """
     fixed = getattr(model, "_keys_to_ignore_on_save", None) or ()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -96,7 +101,10 @@ def _build(model_type: str) -> torch.nn.Module:
 
 
 def sweep_one(model_type: str) -> list[str] | None:
-    """What went wrong. None if the architecture cannot be built small, or the library cannot save it."""
+    """What went wrong.
+
+    None if the architecture cannot be built small, or the library cannot save it.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         weights = Path(scratch, "weights")
         try:
@@ -135,7 +143,8 @@ def main() -> int:
     results = sweep(wanted)
     failed = sum(bool(problems) for problems in results.values())
     print(
-        f"transformers {transformers.__version__}: {len(results)} of {len(wanted)} architectures could be shrunk"
+        f"transformers {transformers.__version__}: "
+        f"{len(results)} of {len(wanted)} architectures could be shrunk"
     )
     print(f"{len(results) - failed} load every parameter with its value; {failed} do not")
     return int(failed > 0)

@@ -1,4 +1,4 @@
-"""A CPU-shadow replay debugger for CUDA device-side asserts. docs/python-api.md describes these names."""
+"""A CPU-shadow replay debugger for CUDA device-side asserts. See docs/python-api.md."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .api.crash import Crash, load
-    from .api.diagnosis import Check, Diagnosis
+    from .api.diagnosis import Diagnosis
     from .api.explain import explain
-    from .api.notebook import capture
     from .api.preflight import Preflight, preflight
+    from .notebook.block import capture
+    from .results.check import Check
 
 __all__ = [
     "Check",
@@ -30,18 +31,19 @@ __all__ = [
 
 # Imported on first use: a job that only catches GuardError must not pay for pandas.
 _HOMES = {
-    "Check": "diagnosis",
-    "Crash": "crash",
-    "Diagnosis": "diagnosis",
-    "capture": "notebook",
-    "explain": "explain",
-    "load": "crash",
-    "Preflight": "preflight",
-    "preflight": "preflight",
+    "Check": ".results.check",
+    "Crash": ".api.crash",
+    "Diagnosis": ".api.diagnosis",
+    "Preflight": ".api.preflight",
+    "capture": ".notebook.block",
+    "explain": ".api.explain",
+    "load": ".api.crash",
+    "preflight": ".api.preflight",
 }
 
-# `replay.preflight` is a function, and also the name of a subpackage. Python binds a subpackage to its parent only at
-# its first import, so importing it here and unbinding it leaves the name to the function for good.
+# `replay.preflight` is a function, and also the name of a subpackage. Python binds a subpackage to
+# its parent only at its first import, so importing it here and unbinding it leaves the name to the
+# function for good.
 importlib.import_module(".preflight", __name__)
 globals().pop("preflight", None)
 
@@ -49,7 +51,7 @@ globals().pop("preflight", None)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'replay' has no attribute {name!r}")
-    return getattr(importlib.import_module(f".api.{_HOMES[name]}", __name__), name)
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
 
 
 def __dir__() -> list[str]:
@@ -58,6 +60,6 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext replay` adds the `%%replay` cell magic."""
-    from .api.notebook import register_magic
+    from .notebook.magics import register_magics
 
-    register_magic(shell)
+    register_magics(shell)

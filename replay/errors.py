@@ -12,7 +12,10 @@ class ReplayError(Exception):
 
 
 class GuardError(RuntimeError):
-    """Raised under ``--guard`` in place of an op that would assert. The CUDA context is still alive."""
+    """Raised under ``--guard`` in place of an op that would assert.
+
+    The CUDA context is still alive.
+    """
 
     __module__ = "replay"
 
@@ -21,5 +24,6 @@ class GuardError(RuntimeError):
         self.fault = fault or {}
 
 
-# A job loads this package under a private name, and may import `replay` too. Both must share one class.
+# A job loads this package under a private name, and may import `replay` too. Both must share one
+# class.
 globals()["GuardError"] = sys.modules.setdefault("_replay_errors", sys.modules[__name__]).GuardError

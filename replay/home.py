@@ -1,4 +1,7 @@
-"""Where this package lies. Every path into it starts here, so that a file can move without breaking one."""
+"""Where this package lies.
+
+Every path into it starts here, so that a file can move without breaking one.
+"""
 
 import os
 

@@ -1,4 +1,9 @@
-"""Convert typed values to JSON and back. Only the disk and `--json` do so."""
+"""Convert typed values to JSON and back. Only the disk and `--json` do so.
+
+Reading checks a value against its type's annotations, since a capture may be damaged or foreign.
+Each annotation is turned once into a reader, a function of the value and its key: `list[int]` gives
+one that demands a list, and hands each item to the reader for `int`.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +25,12 @@ _NON_FINITE = ("nan", "inf", "-inf")
 
 
 def spelled(value: float) -> float | str:
-    """JSON has no NaN or infinity, so they are spelled out. ``float()`` reads them back."""
+    """Return a number for JSON, with NaN and infinity as text. ``float()`` reads them back."""
     return value if value - value == 0 else str(value)
 
 
 def to_json(value: Any) -> Any:
-    """Dataclasses become objects, and tuples, named ones too, become arrays."""
+    """Return a value as JSON data: dataclasses become objects, and all tuples become arrays."""
     if isinstance(value, float):
         return spelled(value)
     if isinstance(value, (list, tuple)):
@@ -37,13 +42,17 @@ def to_json(value: Any) -> Any:
     converted = {}
     for field in dataclasses.fields(value):
         item = getattr(value, field.name)
-        if field.metadata != INTERNAL and not (field.metadata == ONLY_IF_SET and item is None):
+        is_unset = field.metadata == ONLY_IF_SET and item is None
+        if field.metadata != INTERNAL and not is_unset:
             converted[field.name] = to_json(item)
     return converted
 
 
 def from_json(cls: type[T], value: object, name: str) -> T:
-    """``value`` as a ``cls``. Raises ValueError where it does not fit the annotations. Unknown keys are ignored."""
+    """Return ``value`` as a ``cls``, or raise ValueError where it does not fit the annotations.
+
+    Unknown keys are ignored. ``name`` is what the error calls the value.
+    """
     return _reader(cls)(value, name)  # type: ignore[arg-type]
 
 
@@ -53,7 +62,8 @@ def _malformed(name: str) -> ValueError:
 
 @functools.cache
 def _reader(hint: Any) -> _Reader:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if hint is Any:
         return lambda value, name: value
     if hint is float:
@@ -76,12 +86,9 @@ def _reader(hint: Any) -> _Reader:
 @functools.cache
 def _field_readers(cls: type) -> dict[str, _Reader]:
     hints = typing.get_type_hints(cls)
-    names = (
-        [field.name for field in dataclasses.fields(cls)]
-        if dataclasses.is_dataclass(cls)
-        else list(hints)
-    )
-    return {name: _reader(hints[name]) for name in names}
+    if dataclasses.is_dataclass(cls):  # whose annotations include class variables
+        return {field.name: _reader(hints[field.name]) for field in dataclasses.fields(cls)}
+    return {name: _reader(hint) for name, hint in hints.items()}
 
 
 def _read_scalar(kind: type, value: object, name: str) -> object:
@@ -135,11 +142,10 @@ def _read_row(cls: Any, value: object, name: str) -> object:
 def _read_object(cls: Any, value: object, name: str) -> object:
     if not isinstance(value, dict):
         raise _malformed(name)
-    given = {
-        key: read(value[key], key) for key, read in _field_readers(cls).items() if key in value
-    }
+    readers = _field_readers(cls)
+    given = {key: read(value[key], key) for key, read in readers.items() if key in value}
     try:
         return cls(**given)
     except TypeError:
-        missing = next(key for key in _field_readers(cls) if key not in given)
+        missing = next(key for key in readers if key not in given)
         raise ValueError(f"it has no {missing}") from None

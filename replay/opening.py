@@ -17,12 +17,18 @@ _BUFFER_BYTES = 1 << 16
 
 
 class DamagedArchive(OSError):
-    """A compressed stream is cut short or corrupt. What came before the damage has been delivered."""
+    """A compressed stream is cut short or corrupt.
+
+    What came before the damage has been delivered.
+    """
 
 
 @contextlib.contextmanager
 def open_binary(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
-    """Yield a file's bytes, unpacked if its content is gzip, bzip2, xz or Zstandard. Its name plays no part."""
+    """Yield a file's bytes, unpacked if its content is gzip, bzip2, xz or Zstandard.
+
+    Its name plays no part.
+    """
     with open(path, "rb") as file, unpacked(file) as stream:
         yield stream
 
@@ -31,15 +37,16 @@ def open_binary(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
 def unpacked(
     file: IO[bytes], on_damage: Callable[[DamagedArchive], None] | None = None
 ) -> Iterator[io.BufferedReader]:
-    """As `open_binary`, for a file or pipe that is already open. It stays open, and its `tell` shows the progress.
+    """Yield the unpacked bytes of a file or pipe that is already open.
 
-    With `on_damage`, damage is passed to it and ends the stream, in place of being raised.
+    It stays open, and its `tell` shows the progress. With `on_damage`, damage is passed to that and
+    ends the stream, in place of being raised.
     """
     # xopen would trust a name over the content.
-    nameless: io.BufferedReader = io.BufferedReader(_Reader(file.read), _BUFFER_BYTES)
+    nameless: io.BufferedReader = io.BufferedReader(_RawStream(file.read), _BUFFER_BYTES)
     try:
         from xopen import xopen
-    except ImportError:  # a Python built without lzma or bz2 can still read plain files
+    except ImportError:  # `make test-gpu` installs nothing, and reads only plain files
         yield nameless
         return
     with xopen(nameless, "rb", threads=0) as stream:
@@ -48,15 +55,19 @@ def unpacked(
             return
         archive: IO[bytes] | gzip.GzipFile = stream
         if on_damage and isinstance(stream, gzip.GzipFile):
-            # xopen's faster gzip drops the last piece before the damage, and that is where a log has its crash.
+            # xopen's faster gzip drops the last piece before the damage, and that is where a log
+            # has its crash.
             archive = gzip.GzipFile(fileobj=nameless)
         yield io.BufferedReader(
-            _Reader(lambda size: _unpack(archive, size, on_damage)), _BUFFER_BYTES
+            _RawStream(lambda size: _unpack(archive, size, on_damage)), _BUFFER_BYTES
         )
 
 
 def as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """Return the stream as text: UTF-8, UTF-16 or UTF-32, with any line ending. Other bytes become U+FFFD."""
+    """Return the stream as text: UTF-8, UTF-16 or UTF-32, with any line ending.
+
+    Other bytes become U+FFFD.
+    """
     return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
 
 
@@ -76,7 +87,7 @@ def _unpack(
         return b""
 
 
-class _Reader(io.RawIOBase):
+class _RawStream(io.RawIOBase):
     """A raw stream over a `read` function."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:

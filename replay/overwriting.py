@@ -15,7 +15,7 @@ from .errors import ReplayError
 def refuse_overwrite(
     output: Path, inputs: Iterable[Path] = (), captures: Iterable[Path] = ()
 ) -> None:
-    """Raise if ``output`` is an input file, a file in an input folder or a record of a capture, under any name.
+    """Raise if ``output`` is, under any name, an input, a file in an input folder or a record.
 
     A new file harms nothing, and neither does a report that is kept beside a capture's runs.
     """
@@ -27,35 +27,29 @@ def refuse_overwrite(
     for source in (*inputs, *records):
         if _holds(source, output, target):
             raise ReplayError(
-                f"writing {output} would replace input that is read from {source}. Choose another file."
+                f"writing {output} would replace input that is read from {source}. "
+                "Choose another file."
             )
 
 
-def _record_folders(capture: Path) -> list[Path]:
-    """DIR may hold the runs, be one, be a rank of one, or hold a folder for each node."""
+def _record_folders(capture: Path) -> set[Path]:
+    """Return the runs' folders. DIR may hold them, be one or a rank of one, or hold nodes."""
     if capture.resolve().name.startswith("rank-"):
-        return [capture.resolve().parent]
-    ranks = [
-        rank for pattern in ("rank-*", "*/rank-*", "*/*/rank-*") for rank in capture.glob(pattern)
-    ]
-    return list({rank.parent for rank in ranks})
+        return {capture.resolve().parent}
+    patterns = ("rank-*", "*/rank-*", "*/*/rank-*")
+    return {rank.parent for pattern in patterns for rank in capture.glob(pattern)}
 
 
 def _holds(source: Path, output: Path, target: os.stat_result) -> bool:
     if not source.is_dir():
         return _is_same(source, target)
     folder = source.stat()
-    if any(
-        _is_same(parent, folder)
-        for parent in (*output.resolve().parents, *output.absolute().parents[:1])
-    ):
+    parents = [*output.resolve().parents, output.absolute().parent]
+    if any(_is_same(parent, folder) for parent in parents):
         return True
     # A link in the folder may lead to it.
-    return any(
-        _is_same(Path(parent, name), target)
-        for parent, _, names in os.walk(source)
-        for name in names
-    )
+    files = (Path(parent, name) for parent, _, names in os.walk(source) for name in names)
+    return any(_is_same(file, target) for file in files)
 
 
 def _is_same(path: Path, status: os.stat_result) -> bool:
@@ -66,7 +60,7 @@ def _is_same(path: Path, status: os.stat_result) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield an empty draft to write, which takes the place of ``path`` only if the block succeeds."""
+    """Yield an empty draft, which takes the place of ``path`` only if the block succeeds."""
     if path.exists() and not path.is_file():  # a pipe or a device has nothing to keep whole
         yield path
         return

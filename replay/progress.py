@@ -12,6 +12,8 @@ from tqdm.std import tqdm
 
 
 class _TerminalBar(tqdm):
+    """A bar on stderr."""
+
     monitor_interval = 0  # no thread of ours in the user's process
 
 

@@ -10,17 +10,25 @@ OPENING_LETTERS = 24  # so many of a sample's text are checksummed, to recognise
 
 
 def letters_of(text: str) -> str:
-    """The letters and digits in lower case, which is what survives any tokenizer."""
+    """Return the letters and digits in lower case, which is what survives any tokenizer."""
     return _NOT_LETTERS.sub("", text.lower())
 
 
 def printable(text: object) -> str:
-    """One line, with control characters spelled out so that they cannot drive a terminal."""
+    """Return one line, with control characters spelled out so that they drive no terminal."""
     return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], str(text))
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+    """Return ``1 row`` or ``2 rows``."""
+    if number != 1:
+        noun = plural or f"{noun}s"
+    return f"{number} {noun}"
+
+
+def enumerated(words: "list[str]", conjunction: str = "and") -> str:
+    """Return the words as in "a, b and c"."""
+    return f" {conjunction} ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def number_ranges(numbers: "list[int]") -> str:
@@ -35,6 +43,11 @@ def number_ranges(numbers: "list[int]") -> str:
 
 
 def as_argument(path: object) -> str:
-    """A path as a command takes it: one that starts with a dash would be read as an option."""
+    """Return a path as a command takes it: with a dash first, it would be read as an option."""
     text = str(path)
     return f"./{text}" if text.startswith("-") else text
+
+
+def error_line(error: BaseException) -> str:
+    """Return an exception's type, and the first line of its message."""
+    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -1,7 +1,13 @@
-"""The private torch APIs that replay uses, but for those of autograd's graph (`record/nan/autograd.py`)."""
+"""Private torch APIs under stable names, so that a new torch release breaks few files.
+
+Those of autograd's graph are in `record/nan/autograd.py`. The private attributes of modules, such
+as `_parameters`, are read where they are needed.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import inspect
 import sys
@@ -17,12 +23,19 @@ from torch.utils.data._utils import worker
 
 _C: Any = torch._C
 _cuda: Any = torch.cuda
+_compiler: Any = getattr(torch, "compiler", None)
+_HAS_PLAIN_GUARDS = hasattr(_C._DisableTorchDispatch, "__enter__")
+_HAS_FAKE_MODE = hasattr(_C, "_get_dispatch_mode")
+
 Op = Any  # an OpOverload
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+StreamNumbers = tuple[int, int, int]  # a CUDA stream's id, and its device's index and type
 
 MODULE_STATE = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
 LazyTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
-# The module and name of the one function that every backward pass goes through. Absent before torch 2.3.
+# The module and name of the function that every backward pass goes through, from torch 2.3 on.
 BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
 CAN_TAP = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
 OP_TYPES: tuple[type, ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
@@ -33,17 +46,7 @@ in_fake_kernel: Callable[[], bool] = _C._meta_in_tls_dispatch_include
 is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 
-
-def _never() -> bool:
-    return False
-
-
-is_dynamo_tracing: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_dynamo_compiling", _never
-)
-_compiler: Any = getattr(torch, "compiler", None)
-_HAS_PLAIN_GUARDS = hasattr(_C._DisableTorchDispatch, "__enter__")
-_has_fake_mode = hasattr(_C, "_get_dispatch_mode")
+is_dynamo_tracing: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", lambda: False)
 # Its `_default_pg` is the process group that gives this process its rank.
 groups: Any = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 worker_state: Any = worker  # its `_worker_info` is set in a DataLoader's worker
@@ -63,7 +66,7 @@ def context_of_call() -> Context:
         getattr(_compiler, "_is_compiling_flag", False)
         or _C._is_tracing()
         or getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False)
-        or (_has_fake_mode and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None)
+        or (_HAS_FAKE_MODE and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None)
     ):
         return "tracing"
     if _cuda._initialized and _cuda.is_current_stream_capturing():
@@ -72,22 +75,25 @@ def context_of_call() -> Context:
 
 
 def in_compiled_autograd() -> bool:
-    """It traces the hooks of a graph's nodes."""
+    """Whether compiled autograd is on, which would trace any hook on a graph's nodes."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(getattr(module, "compiled_autograd_enabled", False))
 
 
 def trace_in_its_place(wrapper: Any, original: Callable[..., Any]) -> None:
-    """Have torch.compile trace ``original`` wherever it meets ``wrapper``, which then needs no test for that."""
+    """Have torch.compile trace ``original`` wherever it meets ``wrapper``.
+
+    The wrapper then need not test whether it is being traced.
+    """
     wrapper._torchdynamo_inline = original
 
 
 def only_picks_call_impl(call: Callable[..., Any]) -> bool:
-    """Whether ``Module.__call__`` is torch's own, which just chooses between the compiled and the plain call."""
-    return getattr(getattr(call, "__code__", None), "co_names", ()) == (
-        "_compiled_call_impl",
-        "_call_impl",
-    ) and call.__globals__ is vars(torch.nn.modules.module)
+    """Whether ``call`` is torch's `Module.__call__`, which picks the compiled or the plain call."""
+    names = getattr(getattr(call, "__code__", None), "co_names", ())
+    if names != ("_compiled_call_impl", "_call_impl"):
+        return False
+    return call.__globals__ is vars(torch.nn.modules.module)
 
 
 def has_global_forward_hooks() -> bool:
@@ -105,17 +111,21 @@ def in_backward() -> bool:
 
 
 def load_meta_kernels() -> None:
-    """They import Dynamo on first use, and Dynamo indexes torch's functions, so this comes before any patch."""
+    """Import Dynamo, as meta kernels do on their first use.
+
+    Dynamo indexes torch's functions, so this must come before any of them is patched.
+    """
     importlib.import_module("torch._dynamo")
 
 
 def compiled_graphs() -> int:
+    """How many graphs torch.compile has made in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
     return int(getattr(utils, "counters", {}).get("stats", {}).get("unique_graphs", 0))
 
 
 def runs_compiled_code(frame: FrameType | None, outermost: CodeType) -> bool:
-    """Whether torch.compile made any of the calls between ``frame`` and the one that runs ``outermost``."""
+    """Whether torch.compile made any call on the stack from ``frame`` up to ``outermost``."""
     while frame is not None and frame.f_code is not outermost:
         if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
             return compiled_graphs() > 0
@@ -124,22 +134,24 @@ def runs_compiled_code(frame: FrameType | None, outermost: CodeType) -> bool:
 
 
 def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:
-    """Stop torch.compile from starting a graph in ``function``, which would use up its recompile limit."""
+    """Stop torch.compile from starting a graph in ``function``.
+
+    Such graphs would use up the job's recompile limit.
+    """
     frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
     if frames is None:
         return
     if hasattr(frames, "set_code_exec_strategy"):
         action = frames._FrameAction
         inner = action.SKIP if callees_too else action.DEFAULT
-        frames.set_code_exec_strategy(
-            function.__code__, frames._FrameExecStrategy(action.SKIP, inner)
-        )
+        strategy = frames._FrameExecStrategy(action.SKIP, inner)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     elif hasattr(frames, "skip_code"):
         frames.skip_code(function.__code__)
 
 
 def run_unobserved(action: Callable[..., Any], *args: Any) -> Any:
-    """As a call within `unobserved`, at half the cost."""
+    """Return ``action(*args)`` as if within `unobserved`, at half the cost."""
     if not _HAS_PLAIN_GUARDS or _C._functorch.peek_interpreter_stack() is not None:
         with unobserved():
             return action(*args)
@@ -153,7 +165,7 @@ def run_unobserved(action: Callable[..., Any], *args: Any) -> Any:
 
 
 class unobserved:
-    """Our own ops stay invisible to the job's modes, tensor subclasses and autograd."""
+    """A block whose ops are invisible to the job's modes, tensor subclasses and autograd."""
 
     def __enter__(self) -> None:
         self._guards = [_C.DisableTorchFunction(), _C._DisableTorchDispatch()]
@@ -174,20 +186,16 @@ class unobserved:
 
 
 def has_plain_data(tensor: torch.Tensor) -> bool:
-    """False for fake, meta, sparse, distributed and vmapped tensors, whose bytes cannot simply be read."""
-    if (
-        tensor.is_meta
-        or tensor.layout is not torch.strided
-        or tensor.is_nested
-        or tensor.is_quantized
-    ):
+    """Whether its bytes can simply be read: it is not fake, sparse, distributed or the like."""
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    if tensor.layout is not torch.strided:
         return False
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
-    return not (
-        _C._functorch.is_functorch_wrapped_tensor(tensor)
-        or _C._functorch.is_functionaltensor(tensor)
-    )
+    if _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    return not _C._functorch.is_functionaltensor(tensor)
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -198,39 +206,34 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def sync_debug_mode() -> int:
-    return int(_C._cuda_get_sync_debug_mode()) if torch.cuda.is_initialized() else 0
-
-
-def set_sync_debug_mode(mode: int) -> None:
-    _C._cuda_set_sync_debug_mode(mode)  # the public setter warns
+@contextlib.contextmanager
+def may_sync() -> Iterator[None]:
+    """Allow syncs in a block, even if the job forbids them to find its own."""
+    mode = _C._cuda_get_sync_debug_mode() if _cuda._initialized else 0
+    if mode:
+        _C._cuda_set_sync_debug_mode(0)  # the public setter warns
+    try:
+        yield
+    finally:
+        if mode:
+            _C._cuda_set_sync_debug_mode(mode)
 
 
 def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A blocking copy from a GPU. A job may forbid syncs, to find its own, and ours is not among those."""
-    mode = _C._cuda_get_sync_debug_mode() if _cuda._initialized else 0
-    if not mode:
+    """Return a blocking copy from a GPU. Only a job that forbids syncs pays for `may_sync`."""
+    if not (_cuda._initialized and _C._cuda_get_sync_debug_mode()):
         return tensor.cpu()
-    set_sync_debug_mode(0)
-    try:
+    with may_sync():
         return tensor.cpu()
-    finally:
-        set_sync_debug_mode(mode)
 
 
-def current_stream_of(device: torch.device) -> tuple[int, int, int]:
-    """Its id, and its device's index and type. The public way builds a Stream, at ten times the cost."""
+def current_stream_of(device: torch.device) -> StreamNumbers:
+    """As `torch.cuda.current_stream`, which builds a Stream, at a tenth of the cost."""
     return _C._cuda_getCurrentStream(device.index)
 
 
-def stream_from(numbers: tuple[int, int, int]) -> torch.cuda.Stream:
+def stream_from(numbers: StreamNumbers) -> torch.cuda.Stream:
     return torch.cuda.Stream(stream_id=numbers[0], device_index=numbers[1], device_type=numbers[2])
-
-
-def stream_id() -> int:
-    return int(
-        _C._cuda_getCurrentRawStream(_C._cuda_getDevice())
-    )  # the public way builds a Stream, at ten times the cost
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -238,7 +241,10 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def may_be_exposed(tensor: torch.Tensor) -> bool:
-    """Whether NumPy may share its memory. Sharing fixes a storage's size, which an old torch does not show."""
+    """Whether NumPy may share its memory.
+
+    Sharing fixes a storage's size, which an old torch does not show.
+    """
     storage = tensor.untyped_storage()
     return not (hasattr(storage, "resizable") and storage.resizable())
 
@@ -252,14 +258,12 @@ def fsdp2_policy(module: Any) -> Any:
 
 
 def scripted_origin(module: Any) -> tuple[type | None, dict[str, Any]]:
-    """The Python class that a ScriptModule was compiled from, if it is known, and its plain attributes."""
+    """Return a ScriptModule's Python class, if that is known, and its plain attributes."""
     concrete = vars(module).get("_concrete_type")
     cls = getattr(concrete, "py_class", None)
-    if (
-        not isinstance(cls, type)
-        or issubclass(cls, torch.jit.ScriptModule)
-        or cls.__name__ == "QualnameWrapper"
-    ):
+    if not isinstance(cls, type) or issubclass(cls, torch.jit.ScriptModule):
+        return None, {}
+    if cls.__name__ == "QualnameWrapper":  # as a traced module has
         return None, {}
     tensors = {*module._parameters.keys(), *module._buffers.keys()}
     names = [
@@ -275,9 +279,8 @@ def overloads(name: str) -> Iterator[Op]:
     packet = getattr(torch.ops.aten, name, None)
     for overload in packet.overloads() if packet is not None else ():
         op = getattr(packet, overload)
-        if _C._dispatch_has_kernel(op.name()) and not is_composite(
-            op
-        ):  # TorchScript's own overloads have none
+        # TorchScript's own overloads have no kernel.
+        if _C._dispatch_has_kernel(op.name()) and not is_composite(op):
             yield op
 
 
@@ -314,7 +317,10 @@ def returns_view(op: Op) -> bool:
 
 
 def register_taps(taps: dict[Op, Callable[..., Any]]) -> Callable[[], None]:
-    """Run ``tap(keys, *args)`` just above each op's backend kernel. Returns the function that undoes it."""
+    """Run ``tap(keys, *args)`` just above each op's backend kernel.
+
+    Returns the function that undoes it.
+    """
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -354,9 +360,8 @@ def restride(tensor: torch.Tensor, shape: tuple[int, ...], stride: tuple[int, ..
 
 
 def set_deterministic(enabled: bool, warn_only: bool) -> None:
-    _C._set_deterministic_algorithms(
-        enabled, warn_only=warn_only
-    )  # the public setter imports Inductor
+    # The public setter imports Inductor.
+    _C._set_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
@@ -373,13 +378,18 @@ def fresh_iterator(loader: Any) -> Any:
 
 
 def replace_collate(iterator: Any, collate: Callable[[Any], Any]) -> None:
-    """Change one iterator's collate function. Workers that have started keep theirs, and so does the loader."""
+    """Change one iterator's collate function.
+
+    Workers that have started keep theirs, and so does the loader.
+    """
     iterator._collate_fn = collate
     if hasattr(iterator, "_dataset_fetcher"):
         iterator._dataset_fetcher.collate_fn = collate
 
 
 class IteratorSettings(NamedTuple):
+    """What an iterator took from its loader, which may be any object with those attributes."""
+
     dataset: object
     batched: bool
     collate: Any
@@ -387,16 +397,24 @@ class IteratorSettings(NamedTuple):
 
 
 def settings_of(iterator: Any) -> IteratorSettings:
-    """What the iterator took from its loader, which may be any object with those attributes."""
     return IteratorSettings(
         iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._num_workers
     )
 
 
 def next_task(iterator: Any) -> int:
-    """The number under which the iterator files its next request. Without workers there is only one."""
+    """The number under which the iterator files its next request.
+
+    Without workers there is only one.
+    """
     return int(getattr(iterator, "_send_idx", 0))
 
 
 def open_tasks(iterator: Any) -> Any:
+    """The numbers of the requests that the iterator's workers have yet to hand on."""
     return getattr(iterator, "_task_info", ())
+
+
+@functools.cache  # the recorder asks for each tensor of each call
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,4 +1,7 @@
-"""Compare a report with the answer in a case.json. A key that the answer has and this does not know is an error."""
+"""Compare a report with the answer in a case.json.
+
+A key that the answer has and this does not know is an error.
+"""
 
 import json
 import re

@@ -6,7 +6,10 @@ import tempfile
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
-_QUIET = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+_QUIET = (
+    "--headless --disable-gpu --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync"
+)
 
 
 def chromium(page, *flags):

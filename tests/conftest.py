@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import replay
-from replay.shadow.client import ShadowClient
+from replay.shadow.client import ReplayClient
 from replay.store.capture import open_capture
 from tests.reports import Investigation
 
@@ -66,7 +66,7 @@ def _write_command(path, *words):
 @pytest.fixture(scope="session")
 def client(private_home):
     """One replay process for all tests, so that each does not wait for torch to import."""
-    with contextlib.closing(ShadowClient()) as shared:
+    with contextlib.closing(ReplayClient()) as shared:
         yield shared
 
 
@@ -85,7 +85,10 @@ def investigate(client, folder):
 
 @pytest.fixture
 def record(folder, capsys):
-    """Capture a function in this process. The CPU's own complaint about bad data ends it, and is not kept."""
+    """Capture a function in this process.
+
+    The CPU's own complaint about bad data ends it, and is not kept.
+    """
 
     def run(job, **options):
         with replay.capture(folder, keep=True, **options):

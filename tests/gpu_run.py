@@ -1,4 +1,5 @@
-"""`make test-gpu`: run the tests marked `gpu` with whatever this Python has, and end with a summary.
+"""`make test-gpu`: run the tests marked `gpu` with whatever this Python has, and end with a
+summary.
 
 A GPU machine often has no package index. So this is also a pytest plugin, which collects only the
 files that hold such tests, and skips a file that imports a library which is not there.

@@ -32,7 +32,10 @@ def _device():
         card = torch.cuda.get_device_properties(0)
         driver = _output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
         size = f"{card.total_memory >> 30} GiB"
-        return f"{DEVICES} x {card.name}, {size}, capability {card.major}.{card.minor}, driver {driver}"
+        return (
+            f"{DEVICES} x {card.name}, {size}, capability {card.major}.{card.minor}, "
+            f"driver {driver}"
+        )
     if reason := why_no_simulated_device():
         return f"none: torch sees no GPU, and {reason}"
     return "simulated: this torch is a CPU build, so nothing here ran on a GPU"
@@ -45,5 +48,6 @@ def describe():
     return [
         f"replay   {__version__}, commit {commit}",
         f"device   {_device()}",
-        f"stack    Python {platform.python_version()}, {libraries}, {platform.system()} {platform.machine()}",
+        f"stack    Python {platform.python_version()}, {libraries}, "
+        f"{platform.system()} {platform.machine()}",
     ]

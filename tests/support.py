@@ -58,7 +58,10 @@ two_devices = pytest.mark.skipif(DEVICES < 2, reason="it needs 2 GPUs")
 def why_no_simulated_device():
     """What keeps this machine from running it, or None."""
     if torch.version.cuda or torch.version.hip:
-        return f"the simulated device needs a CPU build of torch, and {torch.__version__} is a build for GPUs"
+        return (
+            "the simulated device needs a CPU build of torch, "
+            f"and {torch.__version__} is a build for GPUs"
+        )
     if sys.platform != "linux":
         return "the simulated device needs Linux"
     if not shutil.which("g++"):
@@ -67,7 +70,9 @@ def why_no_simulated_device():
 
 
 def skip_without_its_device(command, env=None):
-    """Skip the test if its job needs the simulated device, or a GPU for each rank, and this machine has none."""
+    """Skip the test if its job needs the simulated device, or a GPU for each rank, and this machine
+    has none.
+    """
     line = " ".join(map(str, command))
     reason = why_no_simulated_device()
     if reason and SIMGPU in line:
@@ -139,7 +144,10 @@ def free_port():
 
 
 def copy_case(name, folder, runner="its own"):
-    """Copy a crash case into ``folder``. Returns its case.json, and its command with ``runner`` before the script."""
+    """Copy a crash case into ``folder``.
+
+    Returns its case.json, and its command with ``runner`` before the script.
+    """
     shutil.copytree(CRASHES / name, folder, dirs_exist_ok=True)
     case = json.loads((folder / "case.json").read_text())
     launch = [

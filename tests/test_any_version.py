@@ -1,6 +1,7 @@
 """What must work on every supported stack. `make test-oldest` runs this file on the oldest one.
 
-Nothing here imitates CUDA, which needs a recent torch: the job kills itself just before the faulty op.
+Nothing here imitates CUDA, which needs a recent torch: the job kills itself just before the faulty
+op.
 """
 
 from importlib import metadata

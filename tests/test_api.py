@@ -29,8 +29,8 @@ from tests.support import SAMPLE, picked, run, script
 @pytest.fixture
 def load(client, monkeypatch):
     """`replay.load`, with the tests' one replay process in place of a new one for each method."""
-    monkeypatch.setattr("replay.analysis.investigation.ShadowClient", lambda *args: client)
-    monkeypatch.setattr("replay.api.trial.ShadowClient", lambda trusted: client)
+    monkeypatch.setattr("replay.analysis.investigation.ReplayClient", lambda *args: client)
+    monkeypatch.setattr("replay.check.trial.ReplayClient", lambda trusted: client)
     monkeypatch.setattr(client, "close", lambda: None)
     return replay.load
 
@@ -149,6 +149,44 @@ def test_check_says_what_it_did_not_judge(classifier_crash):
     ]
     first_step = classifier_crash(torch.arange(24) % 5, bad=0).check(model=Pooled(51, classes=2))
     assert first_step and "such as a loss" in first_step.not_judged[0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "passed"),
+    [
+        (lambda scores, y: scores.gather(1, y[:, None]), True),
+        (lambda scores, y: torch.eye(5)[y], None),
+    ],
+)
+def test_check_passes_a_wider_model_only_for_an_op_on_scores(classifier_crash, loss, passed):
+    labels = (torch.arange(24) % 5).index_fill(0, torch.tensor(5), 5)
+    crash = classifier_crash(labels, loss, bad=23)
+    assert crash.check(model=Pooled(classes=6)).passed is passed
+
+
+def test_check_cannot_pass_class_weights_that_follow_the_loss(classifier_crash):
+    def loss(scores, y):
+        each = F.cross_entropy(scores, y, reduction="none")
+        return each * torch.ones(5)[y]
+
+    crash = classifier_crash((torch.arange(24) % 5).index_fill(0, torch.tensor(13), 5), loss, 23)
+    assert crash.check(model=Pooled(classes=6)).passed is None
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second = nn.Linear(6, first), nn.Linear(6, second)
+
+    def forward(self, x):
+        return self.first(x), self.second(x)
+
+
+def test_check_cannot_tell_which_of_two_like_heads_a_loss_reads(record, folder, load):
+    model, data = TwoHeads(5, 5), TensorDataset(torch.randn(12, 6), torch.arange(12) // 2)
+    record(lambda: [F.cross_entropy(model(x)[1], y) for x, y in DataLoader(data, 4)])
+    crash = load(folder)
+    assert [crash.check(model=TwoHeads(6, second)).passed for second in (5, 6)] == [None, True]
 
 
 def test_check_follows_a_language_models_shifted_labels(record, folder, load):

@@ -14,7 +14,8 @@ from tests.support import CRASHES, ROOT, SILENT_DEATH, capture, copy_case, diagn
 CASES = {
     path.parent.name: json.loads(path.read_text()) for path in sorted(CRASHES.glob("*/case.json"))
 }
-# `make test-wheel` runs one share of the others. tests/golden diagnoses stored captures of many of them.
+# `make test-wheel` runs one share of the others. tests/golden diagnoses stored captures of many of
+# them.
 EVERY_RUN = (
     *("llama-pad-token-deepspeed", "bert-long-text-eval", "lightning-void-pixels"),
     *(
@@ -43,7 +44,9 @@ SHARES = 8
 
 
 def share_of_the_commit():
-    """From 1 to SHARES. It follows from the commit's hash, so every checkout of one commit runs the same cases."""
+    """From 1 to SHARES. It follows from the commit's hash, so every checkout of one commit runs the
+    same cases.
+    """
     try:
         commit = subprocess.check_output(
             ["git", "rev-parse", "HEAD"], cwd=ROOT, stderr=subprocess.DEVNULL
@@ -59,7 +62,10 @@ if SHARE not in ("all", "none", *map(str, range(1, SHARES + 1))):
 
 
 def chosen(names, quick):
-    """The ``quick`` cases always run. The others are slow, and are dealt into the shares in turn."""
+    """The ``quick`` cases always run.
+
+    The others are slow, and are dealt into the shares in turn.
+    """
     cases = [pytest.param(name) for name in names if name in quick]
     for place, name in enumerate(name for name in names if name not in quick):
         marks = [pytest.mark.slow]
@@ -140,7 +146,8 @@ def test_routing_without_the_guard_is_the_suspect(tmp_path):
 
 
 FIXABLE = [name for name in CASES if "--fixed" in (CRASHES / name / "train.py").read_text()]
-# What a replay cannot know even of the fixed script: thread-local state, a sharded table, or what the weights choose.
+# What a replay cannot know even of the fixed script: thread-local state, a sharded table, or what
+# the weights choose.
 UNDECIDED = (
     "server-draft-rope-cache",
     "vocab-parallel-labels",

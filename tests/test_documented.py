@@ -22,7 +22,8 @@ LOG = ROOT / "tests" / "logs" / "samples" / "rank-prefixes-interleaved.log"
 # Each as the docs write it. A name in capitals is only ever passed by position.
 CALLS = (
     "load(PATH, trust=False, attempt=None)",
-    "capture(DIR, last=8, guard=False, keep=False, max_bytes=256 << 20, share=False, no_sync=False)",
+    "capture(DIR, last=8, guard=False, keep=False, max_bytes=256 << 20, share=False, "
+    "no_sync=False)",
     "explain()",
     "explain(ERROR)",
     "preflight(model, loader, step=None, max_batches=None)",

@@ -1,4 +1,5 @@
-"""The set-up's choice of torch's build, with the real pip, on indexes of empty wheels in a folder."""
+"""The set-up's choice of torch's build, with the real pip, on indexes of empty wheels in a
+folder."""
 
 import os
 import subprocess

@@ -52,7 +52,9 @@ A_TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+"
 
 @pytest.fixture(scope="module")
 def dead(tmp_path_factory):
-    """A kernel whose context died under `%replay on`, in a loop over an iterator that is older than that."""
+    """A kernel whose context died under `%replay on`, in a loop over an iterator that is older than
+    that.
+    """
     folder = tmp_path_factory.mktemp("dead")
     with kernel_in(folder, on_device=True) as kernel:
         kernel.run(DATA + "batches = iter(loader); next(batches)")
@@ -140,7 +142,8 @@ def test_after_a_restart_the_debugger_opens_in_the_cell(dead):
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--no-sync"])
 def test_an_assert_that_no_line_of_the_cell_reports(tmp_path, flags):
-    """The batch is fetched in one cell and used in the next, which ends before the GPU gets to it."""
+    """The batch is fetched in one cell and used in the next, which ends before the GPU gets to
+    it."""
     with kernel_in(tmp_path, on_device=True) as kernel:
         kernel.run(f"{DATA}{NET}model = Net().cuda()\n%load_ext replay\n%replay on {flags}")
         assert not kernel.run(
@@ -195,7 +198,8 @@ def test_guarded_cells_older_workers_and_switching_off(tmp_path):
     with kernel_in(tmp_path, on_device=True) as kernel:
         kernel.run(f"{DATA}{NET}model, call = Net(58, classes=4).cuda(), torch.nn.Module.__call__")
         kernel.run(
-            "batches = DataLoader(loader.dataset, 4, num_workers=1, persistent_workers=True); list(batches);"
+            "batches = DataLoader(loader.dataset, 4, num_workers=1, persistent_workers=True); "
+            "list(batches);"
         )
         kernel.run("%load_ext replay\n%replay on --guard")
         assert not kernel.run("model(ids[:1].cuda()); undefined", fails=True).text
@@ -294,7 +298,10 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 with replay.capture():
     notebook_launcher(train, num_processes=2, use_port="{free_port()}")
 """
-    show = "found = replay.load().diagnose(); print(found.fault.rank, found.fault.module, found.samples[0].dataset_index)"
+    show = (
+        "found = replay.load().diagnose(); print(found.fault.rank, found.fault.module, "
+        "found.samples[0].dataset_index)"
+    )
     assert "1 embed 9" in execute([MODEL, launch, show], tmp_path)[2]
 
 

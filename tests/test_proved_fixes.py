@@ -1,4 +1,6 @@
-"""Each fix that a report marks `passed` is written into its job's script, which must then train to its end."""
+"""Each fix that a report marks `passed` is written into its job's script, which must then train to
+its end.
+"""
 
 import importlib.util
 import json
@@ -77,7 +79,8 @@ EDITS = {
         "max_length": rewritten(
             "args = GRPOConfig(",
             "judge.register_forward_pre_hook(\n"
-            "    lambda _, a, k: (a, {{key: value[:, :{number}] for key, value in k.items()}}), with_kwargs=True\n"
+            "    lambda _, a, k: (a, {{key: value[:, :{number}] for key, value in k.items()}}), "
+            "with_kwargs=True\n"
             ")\nargs = GRPOConfig(",
         ),
     },

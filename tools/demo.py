@@ -1,4 +1,7 @@
-"""Crash a real two-rank job, and diagnose it. It needs no GPU: `cudalike.py` makes the CPU fail as CUDA does."""
+"""Crash a real two-rank job, and diagnose it.
+
+It needs no GPU: `cudalike.py` makes the CPU fail as CUDA does.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Rebuild captures/llama-pad-token: the demo's capture, less the pickled code, which a stock model does not need."""
+"""Rebuild captures/llama-pad-token: the demo's capture, less the pickled code, which a stock model
+does not need.
+"""
 
 from __future__ import annotations
 

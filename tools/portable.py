@@ -1,4 +1,6 @@
-"""Copy a capture without the paths and the name of the machine that made it, so that it can be committed."""
+"""Copy a capture without the paths and the name of the machine that made it, so that it can be
+committed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Store a capture of each named crash case in one archive: ``python -m tools.store_captures ARCHIVE CASE...``."""
+"""Store a capture of each named crash case in one archive:
+``python -m tools.store_captures ARCHIVE CASE...``.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Rewrite the golden reports of the stored captures. Read the diff: each changed line is a change for users."""
+"""Rewrite the golden reports of the stored captures.
+
+Read the diff: each changed line is a change for users.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from replay.shadow.client import ShadowClient
+from replay.shadow.client import ReplayClient
 from replay.store.capture import open_capture
 from tests.golden.stored import HERE, unpack, views
 from tests.reports import Investigation
@@ -16,7 +19,7 @@ from tests.reports import Investigation
 def main() -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(ShadowClient(trusted=True)) as client,
+        contextlib.closing(ReplayClient(trusted=True)) as client,
     ):
         unpack(Path(scratch))
         os.chdir(scratch)  # the report names the capture's folder

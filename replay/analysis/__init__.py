@@ -1,1 +1,4 @@
-"""From a capture to a verdict, the sample, the cause and a fix. Model code runs elsewhere, so no torch here."""
+"""From a capture to a verdict, the sample, the cause and a fix.
+
+Model code runs in the replay worker, so nothing here imports torch.
+"""

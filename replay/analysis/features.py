@@ -11,13 +11,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
 from ..store.files import DamagedRecord
 from ..store.rank import Batch
-from ..store.records import CallRecord, FetchRecord
+from ..store.records import CallRecord, FetchRecord, Record
 from ..store.tree import Tree, TreePath, children, path_name
 
 Measure = Literal["present", "size", "lowest", "highest"]
@@ -65,13 +66,58 @@ Features = dict[Feature, float]
 
 def call_features(call: CallRecord) -> Features:
     """Return the features of a model call's arguments."""
-    return _Measurer(_arrays(call), samples=None).features(call.inputs)
+    return _features(call, call.inputs, samples=None)
 
 
 def fetch_features(fetch: FetchRecord) -> Features:
     """Return the features of a batch as its DataLoader yielded it."""
-    samples = fetch.size if fetch.collation == "custom" else None
-    return _Measurer(_arrays(fetch), samples).features(fetch.batch)
+    return _features(fetch, fetch.batch, fetch.size if fetch.collation == "custom" else None)
+
+
+def _features(record: Record, tree: Tree, samples: int | None) -> Features:
+    """Measure one record's tree. ``samples`` is how many samples a custom collator was given."""
+    arrays = {}
+    with suppress(DamagedRecord):  # the sizes are in the header, which has a checksum of its own
+        arrays = record.arrays()
+
+    def measure(node: Tree, path: TreePath) -> Iterator[tuple[Feature, float]]:
+        kind = _type_of(node)
+        if kind == "tensor":
+            yield Feature(path, "present"), 1
+            for axis, size in enumerate(node["shape"]):
+                yield Feature(path, "size", axis), size
+            if node.get("key") in arrays:
+                yield from _extremes(path, arrays[node["key"]])
+        elif _lists_like_things(node, path, samples):
+            items = node["items"]
+            yield Feature(path, "present"), 1
+            yield Feature(path, "size", 0), len(items) * int(node.get("times", 1))
+            if all(_type_of(item) == "number" for item in items):
+                yield from _extremes(path, np.array(list(map(_number, items))))
+            else:
+                for item in items:
+                    yield from measure(item, (*path, EACH))
+        elif children(node):
+            for key, child in children(node):
+                yield from measure(child, (*path, key))
+        elif node is not None:
+            if path:
+                yield Feature(path, "present"), 1
+            if kind == "number":
+                yield from _extremes(path, np.array(_number(node)))
+
+    return _widest(measure(tree, ()))
+
+
+def _lists_like_things(node: Tree, path: TreePath, samples: int | None) -> bool:
+    """Return whether a node lists like things. Otherwise its positions are fields, as in (x, y)."""
+    if _type_of(node) not in ("list", "tuple") or node.get("items") is None:
+        return False
+    forms = {_form_of(item) for item in node["items"] if item is not None}
+    if len(forms) > 1:
+        return False
+    is_inner_list = bool(path) and node["t"] == "list"
+    return is_inner_list or forms <= {"number", "str"} or len(node["items"]) == samples
 
 
 def batch_features(batch: Batch) -> Features:
@@ -92,69 +138,6 @@ def _widest(pairs: Iterable[tuple[Feature, float]]) -> Features:
     return widest
 
 
-def _arrays(record: CallRecord | FetchRecord) -> dict[str, np.ndarray]:
-    try:
-        return record.arrays()
-    except DamagedRecord:  # the sizes are in the header, which has a checksum of its own
-        return {}
-
-
-class _Measurer:
-    """Walks one record's tree. ``samples`` is how many samples a custom collator was given."""
-
-    def __init__(self, arrays: dict[str, np.ndarray], samples: int | None) -> None:
-        self._arrays = arrays
-        self._samples = samples
-
-    def features(self, tree: Tree) -> Features:
-        return _widest(self._measure(tree, ()))
-
-    def _measure(self, node: Tree, path: TreePath) -> Iterator[tuple[Feature, float]]:
-        if node is None:
-            return
-        is_run = self._is_run(node, path)
-        if not is_run and children(node):
-            for key, child in children(node):
-                yield from self._measure(child, (*path, key))
-            return
-        if path or is_run or _type_of(node) == "tensor":
-            yield Feature(path, "present"), 1
-        if _type_of(node) == "tensor":
-            for axis, size in enumerate(node["shape"]):
-                yield Feature(path, "size", axis), size
-            if node.get("key") in self._arrays:
-                yield from _extremes(path, self._arrays[node["key"]])
-        elif _type_of(node) == "number":
-            yield from _extremes(path, np.array(_number(node)))
-        elif is_run:
-            yield from self._measure_run(node, path)
-
-    def _measure_run(self, node: Tree, path: TreePath) -> Iterator[tuple[Feature, float]]:
-        items = node["items"]
-        yield Feature(path, "size", 0), len(items) * int(node.get("times", 1))
-        if all(_type_of(item) == "number" for item in items):
-            yield from _extremes(path, np.array([_number(item) for item in items]))
-            return
-        for item in items:
-            yield from self._measure(item, (*path, EACH))
-
-    def _is_run(self, node: Tree, path: TreePath) -> bool:
-        """Return whether a node lists like things. Otherwise its positions are fields, as in (x, y)."""
-        if _type_of(node) not in ("list", "tuple"):
-            return False
-        items = node.get("items")
-        if items is None:
-            return False
-        types = {_type_of(item) for item in items if item is not None}
-        if types <= {"number"} or types == {"str"}:
-            return True
-        forms = {_form_of(item) for item in items if item is not None}
-        if len(forms) > 1:
-            return False
-        is_inner_list = bool(path) and node["t"] == "list"
-        return is_inner_list or len(items) == self._samples
-
-
 def _type_of(node: Tree) -> str:
     if isinstance(node, dict):
         return "number" if node["t"] == "float" else str(node["t"])
@@ -163,11 +146,10 @@ def _type_of(node: Tree) -> str:
     return type(node).__name__
 
 
-def _form_of(node: Tree) -> tuple[object, ...]:
-    """Return what the items of a run have in common."""
-    if _type_of(node) == "tensor":
-        return node["dtype"], len(node["shape"])
-    return (_type_of(node),)
+def _form_of(node: Tree) -> object:
+    """Return what like things have in common."""
+    kind = _type_of(node)
+    return (node["dtype"], len(node["shape"])) if kind == "tensor" else kind
 
 
 def _number(node: Tree) -> float:

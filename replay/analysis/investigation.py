@@ -6,28 +6,34 @@ import copy
 import functools
 import traceback
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from ..errors import ReplayError
 from ..results.diagnosis import CheckpointReport
-from ..shadow.client import DEFAULT_TIMEOUT, ShadowClient
+from ..shadow.client import DEFAULT_TIMEOUT, ReplayClient
 from ..store.capture import Capture
 from ..store.rank import Batch
-from .causes.study import FaultStudy, study_fault
+from .causes.experiments import blame_long_samples
+from .causes.study import FaultStudy, traced
 from .facts.ending import Ending, read_ending
-from .nan.origin import Origin, find_origin
+from .nan.origin import NanSource, find_origin
 from .survey.surveyor import Surveyor
-from .survey.verdicts import BatchVerdict, Fault
+from .survey.verdicts import BatchVerdict, Fault, proven_faults
 from .survey.with_weights import replay_with_weights
 from .unusual import Comparison, LongRows, compare_batches
 from .unusual.unchecked import IllegalAccessSurveyor, traced_by_value
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Investigation:
-    """What is known of one capture. Each part is worked out when it is first asked for, and kept."""
+    """What is known of one capture.
+
+    Each part is worked out when it is first asked for, and kept.
+    """
 
     def __init__(
         self,
@@ -35,14 +41,17 @@ class Investigation:
         trust: bool = False,
         weights: Path | None = None,
         timeout: float = DEFAULT_TIMEOUT,
-        client: ShadowClient | None = None,
+        client: ReplayClient | None = None,
     ) -> None:
         if weights is not None and not weights.exists():
             raise ReplayError(
-                f"{weights} does not exist. Give --weights a safetensors file or a checkpoint folder."
+                f"{weights} does not exist. Give --weights a safetensors file or a "
+                "checkpoint folder."
             )
-        self.capture, self.trust, self.weights = capture, trust, weights
-        self.client = client or ShadowClient(trust, timeout)
+        self.capture = capture
+        self.trust = trust
+        self.weights = weights
+        self.client = client or ReplayClient(trust, timeout)
         self._timeout = timeout
         self.checkpoint: CheckpointReport | None = None
         self.own_errors: list[str] = []  # tracebacks of replay's own bugs
@@ -78,9 +87,9 @@ class Investigation:
         other.study = None
         return other
 
-    @functools.cached_property
+    @cached_property
     def comparison(self) -> Comparison:
-        return self.attempt(lambda: compare_batches(self.capture, self.ending)) or Comparison()
+        return self.attempt(compare_batches, self.capture, self.ending) or Comparison()
 
     @property
     def long_rows(self) -> LongRows | None:
@@ -108,15 +117,14 @@ class Investigation:
         """Whether it has run, and found no fault before time was up."""
         if not self.has_run or self.faults:
             return False
-        return any(
-            not v.examined or any(gap.kind == "time" for gap in v.gaps) for v in self.verdicts
-        )
+        gaps = (gap.kind for verdict in self.verdicts for gap in verdict.gaps)
+        return "time" in gaps or not all(verdict.examined for verdict in self.verdicts)
 
-    @functools.cached_property
+    @cached_property
     def faults(self) -> list[Fault]:
-        """Those that are proven, by step and then by rank."""
-        proven = (verdict.proven for verdict in self.verdicts)
-        return sorted(filter(None, proven), key=lambda fault: (fault.batch.step, fault.batch.rank))
+        """The proven faults, by step and then by rank."""
+        faults = proven_faults(self.verdicts)
+        return sorted(faults, key=lambda fault: (fault.batch.step, fault.batch.rank))
 
     @property
     def fault(self) -> Fault | None:
@@ -126,31 +134,26 @@ class Investigation:
     def study(self) -> FaultStudy | None:
         return self.study_of(self.fault) if self.fault else None
 
-    @functools.cached_property
-    def nan_origin(self) -> Origin | None:
-        return self.attempt(
-            lambda: find_origin(self.capture, self.study, self.verdicts, self.ending)
-        )
+    @cached_property
+    def nan_origin(self) -> NanSource | None:
+        return self.attempt(find_origin, self.capture, self.study, self.verdicts, self.ending)
 
     def study_of(self, fault: Fault) -> FaultStudy:
+        """Return the study of a fault. If tracing fails, it lacks only the trace."""
         if fault.batch not in self._studies:
-            traced = self.attempt(lambda: self._traced(fault))
-            self._studies[fault.batch] = traced or study_fault(
-                self.surveyor, fault, self.verdicts, trace=False
-            )
+            untraced = FaultStudy(self.surveyor, fault, self.verdicts)
+            trace = traced_by_value if fault.finding.unchecked else traced
+            study = self.attempt(trace, untraced) or untraced
+            self.attempt(blame_long_samples, study)
+            self._studies[fault.batch] = study
         return self._studies[fault.batch]
 
-    def _traced(self, fault: Fault) -> FaultStudy:
-        if fault.finding.unchecked:
-            return traced_by_value(
-                self.surveyor, study_fault(self.surveyor, fault, self.verdicts, trace=False)
-            )
-        return study_fault(self.surveyor, fault, self.verdicts)
-
-    def attempt(self, detail: Callable[[], T | None]) -> T | None:
-        """Work out a detail of the report. If a bug of ours prevents that, it must not cost the verdict."""
+    def attempt(
+        self, work: Callable[P, T | None], *arguments: P.args, **options: P.kwargs
+    ) -> T | None:
+        """Work out a detail of the report, or return None: our bugs must not cost the verdict."""
         try:
-            return detail()
+            return work(*arguments, **options)
         except ReplayError:
             raise
         except Exception:

@@ -1,1 +1,1 @@
-"""The public Python names. Only this package hands out pandas' frames."""
+"""The public Python names."""

@@ -1,33 +1,19 @@
-"""The values that the Python API returns."""
+"""`Diagnosis`: the report, as the Python API returns it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from ..jsonform import Json
+from ..results.check import Fields, with_attributes
 from ..results.diagnosis import Report
-from ..text import printable
-
-
-class Fields(dict[str, Any]):
-    """A JSON object whose keys are attributes too."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(name) from None
-
-
-def _with_attributes(value: Any) -> Any:
-    if isinstance(value, dict):
-        return Fields({key: _with_attributes(item) for key, item in value.items()})
-    return [_with_attributes(item) for item in value] if isinstance(value, list) else value
 
 
 class Diagnosis:
-    """The report of `replay diagnose --json`. Each key is an attribute, as in ``diagnosis.fault.module``."""
+    """The report of `replay diagnose --json`.
+
+    Each key is an attribute, as in ``diagnosis.fault.module``.
+    """
 
     schema: int
     verdict: str
@@ -45,11 +31,10 @@ class Diagnosis:
 
     def __init__(self, report: Report) -> None:
         self._report = report
-        vars(self).update(_with_attributes(report.to_json()))
+        vars(self).update(with_attributes(report.to_json()))
 
-    def __getattr__(
-        self, name: str
-    ) -> Any:  # lets type checkers accept the keys that are not listed above
+    def __getattr__(self, name: str) -> Any:
+        # With this method, type checkers accept the keys that are not listed above.
         raise AttributeError(f"a Diagnosis has no {name!r}")
 
     def to_dict(self) -> Json:
@@ -70,21 +55,3 @@ class Diagnosis:
         from ..report.page import diagnosis_view
 
         return diagnosis_view(self._report)
-
-
-@dataclass(frozen=True, repr=False)
-class Check:
-    """Whether a batch passes now. ``passed`` is None where that cannot be decided, and only True is truthy."""
-
-    passed: bool | None
-    reason: str
-    fault: Fields | None = None
-    not_judged: tuple[str, ...] = ()  # parts of the step that the answer does not cover
-
-    def __bool__(self) -> bool:
-        return self.passed is True
-
-    def __repr__(self) -> str:
-        word = {True: "PASSES", False: "STILL FAILS", None: "INCONCLUSIVE"}[self.passed]
-        lines = [f"{word}: {self.reason}", *(f"Not judged: {part}" for part in self.not_judged)]
-        return "\n".join(map(printable, lines))

@@ -24,6 +24,8 @@ LogPath = str | os.PathLike[str]
 
 
 class _FailedCell(NamedTuple):
+    """A cell that raised, as IPython's history has it."""
+
     number: int
     stderr: str  # holds the driver's assert lines, if the kernel passed them on
     log: str  # the same, then the traceback
@@ -47,9 +49,9 @@ def explain(
 ) -> Explanation:
     """Return what a crash means: its op, its likely causes, and what to do next.
 
-    `source` is an exception, a log's text, or the path of a log or a folder, or a list of paths. Without it, this
-    explains the exception being handled, or else the last one of this process or kernel. The keys of
-    `replay explain --json` are the result's attributes.
+    `source` is an exception, a log's text, or the path of a log or a folder, or a list of paths.
+    Without it, this explains the exception being handled, or else the last one of this process or
+    kernel. The keys of `replay explain --json` are the result's attributes.
     """
     if source is None:
         explanation = _explain_last()
@@ -61,17 +63,20 @@ def explain(
         explanation = _explain_string(source)
     elif isinstance(source, os.PathLike):
         explanation = explain_paths([source])
-    elif (
-        isinstance(source, (list, tuple))
-        and source
-        and all(isinstance(path, (str, os.PathLike)) for path in source)
-    ):
+    elif _is_list_of_paths(source):
         explanation = explain_paths(source)
     else:
         raise ReplayError(
-            f"cannot explain this {type(source).__name__}. Pass an exception, or a log's text or path."
+            f"cannot explain this {type(source).__name__}. Pass an exception, "
+            "or a log's text or path."
         )
     return ShownExplanation(**vars(explanation))
+
+
+def _is_list_of_paths(source: object) -> bool:
+    if not isinstance(source, (list, tuple)) or not source:
+        return False
+    return all(isinstance(path, (str, os.PathLike)) for path in source)
 
 
 def _explain_string(source: str) -> Explanation:
@@ -112,7 +117,10 @@ def _explain_exception(error: BaseException, earlier: str = "") -> Explanation:
 
 
 def _first_assert() -> _FailedCell | None:
-    """Return the first cell that met an assert. After it, every CUDA call raises, at lines that did no wrong."""
+    """Return the first cell that met an assert.
+
+    After it, every CUDA call raises, at lines that did no wrong.
+    """
     return next(
         (cell for cell in _failed_cells() if explain_bytes(_encoded(cell.log)).is_device_assert),
         None,
@@ -120,7 +128,10 @@ def _first_assert() -> _FailedCell | None:
 
 
 def _failed_cells() -> Iterator[_FailedCell]:
-    """Yield the cells that raised, earliest first. An IPython too old to keep their output yields none."""
+    """Yield the cells that raised, earliest first.
+
+    An IPython too old to keep their output yields none.
+    """
     history = getattr(running_shell(), "history_manager", None)
     exceptions = getattr(history, "exceptions", {})
     for number, exception in sorted(exceptions.items()):

@@ -1,36 +1,41 @@
-"""Check a loader's batches against a model before training."""
+"""`replay.preflight` and its result."""
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ReplayError
 from ..jsonform import Json
-from ..preflight.findings import PreflightReport
-from .diagnosis import Diagnosis, Fields
+from ..results.check import Fields, with_attributes
+from ..results.preflight import PreflightReport
+from .diagnosis import Diagnosis
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 
 class Preflight:
-    """The report of `replay preflight --json`. Each key is an attribute, as in ``result.samples[0].dataset_index``."""
+    """The report of `replay preflight --json`.
+
+    Each key is an attribute, as in ``result.samples[0].dataset_index``.
+    """
+
+    schema: int
+    verdict: str
+    summary: str
+    samples: list[Fields]
+    faults: list[Fields]
+    loaders: list[Fields]
+    checked: list[str]
+    not_checked: list[Fields]
+    world_size: int
+    kept: list[Fields]
+    scan_command: str | None
 
     def __init__(self, report: PreflightReport) -> None:
         self._report = report
-        values = report.to_json()
-        self.schema, self.verdict, self.summary = report.schema, report.verdict, report.summary
+        vars(self).update(with_attributes(report.to_json()))
         self.first = Diagnosis(report.first) if report.first else None
-        self.samples = list(map(Fields, values["samples"]))
-        self.faults = list(map(Fields, values["faults"]))
-        self.loaders = list(map(Fields, values["loaders"]))
-        self.not_checked = list(map(Fields, values["not_checked"]))
-        self.checked, self.world_size = report.checked, report.world_size
-        self.kept = list(map(Fields, values["kept"]))
-        self.scan_command = report.scan_command
 
     def to_dict(self) -> Json:
         return self._report.to_json()
@@ -55,29 +60,16 @@ def preflight(
     step: Callable[[Any, Any], Any] | None = None,
     max_batches: int | None = None,
 ) -> Preflight:
-    """Find every batch of ``loader`` on which ``model`` would assert on a GPU. No weight is used, and no GPU.
+    """Find every batch of ``loader`` on which ``model`` would assert on a GPU.
 
-    ``model`` may be on the meta device, or be a class or function that builds it without arguments. A batch that is a
-    mapping is passed by name, and a tuple fills the arguments that ``forward`` requires. ``step(model, batch)`` takes
-    the place of that, and can hold the loop's loss too. A loader without a length stops at 100,000 batches, unless
+    No weight is used, and no GPU. ``model`` may be on the meta device, or be a class or function
+    that builds it without arguments. A batch that is a mapping is passed by name, and a tuple fills
+    the arguments that ``forward`` requires. ``step(model, batch)`` takes the place of that, and can
+    hold the loop's loss too. A loader without a length stops at 100,000 batches, unless
     ``max_batches`` says otherwise.
     """
+    from ..inprocess import unrecorded
     from ..preflight.direct import preflight_directly
-    from ..preflight.given import model_from
-    from ..progress import progress_bar
-    from .recording import unrecorded
 
-    if max_batches is not None and max_batches < 1:
-        raise ReplayError(f"max_batches is {max_batches}. Give 1 or more.")
-    if step is not None and not callable(step):
-        raise ReplayError(
-            f"step is a {type(step).__name__}. Pass a function of the model and a batch."
-        )
-    with (
-        tempfile.TemporaryDirectory(prefix="replay-") as folder,
-        unrecorded(),
-        progress_bar("Preflight") as advance,
-    ):
-        return Preflight(
-            preflight_directly(model_from(model), loader, step, max_batches, Path(folder), advance)
-        )
+    with unrecorded():
+        return Preflight(preflight_directly(model, loader, step, max_batches))

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any
 
 import click
 
 from ..errors import ReplayError
-from ..text import printable
 from ..version import __version__
 from .capture import capture
+from .common import say
 from .diagnose import diagnose
 from .explain import explain
 from .preflight import preflight
@@ -23,32 +20,25 @@ from .scan import scan
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@contextlib.contextmanager
-def _full_output_explained() -> Iterator[None]:
-    """A report that was sent to a file on a full disk ends in one line, and no traceback."""
-    try:
-        yield
-        if sys.stdout is not None:
-            sys.stdout.flush()
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), 1
-        )  # or Python would try again at exit, and complain
-        raise ReplayError(
-            f"cannot write {error.filename or 'the output'}: {error.strerror}. Make room."
-        ) from None
-
-
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    """Ends bad input, and a report that is sent to a full disk, in one line and exit status 2."""
+
+    def invoke(self, ctx: click.Context) -> None:
         try:
-            with _full_output_explained():
-                return super().invoke(ctx)
+            super().invoke(ctx)
+            if sys.stdout is not None:
+                sys.stdout.flush()
+            return
         except ReplayError as error:
-            click.echo(f"replay: {printable(error)}", err=True)
-            ctx.exit(2)
+            problem = str(error)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            # Or Python would try to flush again at exit, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            problem = f"cannot write {error.filename or 'the output'}: {error.strerror}. Make room."
+        say(f"replay: {problem}", err=True)
+        ctx.exit(2)
 
 
 @click.group(

@@ -13,7 +13,8 @@ import click
 
 from ..store.format import STOPPED_WARNING
 from ..store.settings import DEFAULT_DIR, DEFAULT_LAST, DEFAULT_MAX_BYTES, Settings
-from ..text import as_argument, printable
+from ..text import as_argument
+from .common import say
 
 if TYPE_CHECKING:
     from ..launch.job import JobExit
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
 
 
 def _say(text: str) -> None:
+    """Add a line to the job's log. A full disk must not change the job's exit status."""
     with contextlib.suppress(OSError):
-        click.echo(printable(text), err=True)
+        say(text, err=True)
 
 
 def _byte_count(_context: click.Context, _option: click.Parameter, text: str) -> int:
@@ -106,7 +108,8 @@ def capture(
 
     if guard and no_sync:
         _say(
-            "replay: --no-sync has no effect with --guard, which waits for each operand before it launches the op."
+            "replay: --no-sync has no effect with --guard, "
+            "which waits for each operand before it launches the op."
         )
     folder = settings = None
     try:
@@ -116,7 +119,8 @@ def capture(
         )
     except OSError as error:
         _say(
-            f"{STOPPED_WARNING} cannot write to {error.filename}: {error.strerror}. The job runs without capture."
+            f"{STOPPED_WARNING} cannot write to {error.filename}: {error.strerror}. "
+            "The job runs without capture."
         )
     with shielded():
         try:
@@ -129,12 +133,9 @@ def capture(
         try:
             if folder and settings and _put_away(folder, settings, command, ending, keep):
                 _close_log(folder, ending, diagnose=not no_diagnose)
-        except (
-            BaseException
-        ) as error:  # even SystemExit: nothing of ours may change the job's exit status
-            _say(
-                f"replay: the capture is in {folder and folder.live}, but finishing failed: {error}"
-            )
+        except BaseException as error:  # even SystemExit must not change the job's exit status
+            place = folder and folder.live
+            _say(f"replay: the capture is in {place}, but finishing failed: {error}")
         finally:
             exit_as(ending.status)
 
@@ -142,7 +143,7 @@ def capture(
 def _put_away(
     folder: RunFolder, settings: Settings, command: tuple[str, ...], ending: JobExit, keep: bool
 ) -> bool:
-    """Move the capture to its directory or remove it. Returns whether it was kept."""
+    """Move the capture to its directory or remove it. Return whether it was kept."""
     from ..launch.job import write_ending
     from ..launch.survivors import surviving_ranks
     from ..store.recovery import is_unsettled, settle_ended_ranks
@@ -152,9 +153,7 @@ def _put_away(
         _say_why_empty(folder, command, ending, settings.no_sync)
         folder.discard()
         return False
-    wanted = (
-        keep or ending.status != 0 or folder.has_faults() or folder.has_crash() or _asserted(ending)
-    )
+    wanted = keep or _has_failed(folder, ending)
     survivors = []
     if (folder.is_spooled or not wanted) and not folder.all_ranks_ended():
         survivors = surviving_ranks(settings)
@@ -168,14 +167,18 @@ def _put_away(
         return True
     processes = ", ".join(map(str, survivors))
     _say(
-        f"replay: processes of the job are still running ({processes}), and go on recording into {folder.live}."
+        f"replay: processes of the job are still running ({processes}), "
+        f"and go on recording into {folder.live}."
     )
     if folder.is_spooled:
         folder.copy()
     return True
 
 
-def _asserted(ending: JobExit) -> bool:
+def _has_failed(folder: RunFolder, ending: JobExit) -> bool:
+    """Whether the job failed, which a launcher's exit status may hide."""
+    if ending.status or folder.has_faults() or folder.has_crash():
+        return True
     from ..logs import explain_bytes
 
     return explain_bytes(ending.log).is_device_assert
@@ -190,19 +193,23 @@ def _say_why_empty(
     if folder.has_ranks():
         why = "the job ended before its first batch had reached the disk."
         if no_sync:
-            why += " Under --no-sync a batch waits for the GPU to get to it: capture without that option."
+            why += (
+                " Under --no-sync a batch waits for the GPU to get to it: "
+                "capture without that option."
+            )
     elif "python" in command[0] and isolating_option:
         why = "Python's -I, -E and -S options keep the recorder out. Run without them."
     else:
         why = (
-            "no process called a torch.nn.Module or a DataLoader. If the job does, it ended before that, or "
-            "PYTHONPATH does not reach it: run `replay capture` inside the container or on the node."
+            "no process called a torch.nn.Module or a DataLoader. "
+            "If the job does, it ended before that, or PYTHONPATH does not reach it: "
+            "run `replay capture` inside the container or on the node."
         )
     _say(f"replay: nothing was recorded: {why}")
 
 
 def _close_log(folder: RunFolder, ending: JobExit, diagnose: bool) -> None:
-    """End the job's log with the report or, where the traceback says as much, with the command for it."""
+    """End the job's log with the report or, if that would add nothing, with its command."""
     from ..launch.signals import interruptible
 
     command = shlex.join(["replay", "diagnose", as_argument(folder.shown)])
@@ -217,7 +224,7 @@ def _close_log(folder: RunFolder, ending: JobExit, diagnose: bool) -> None:
 
 
 def _is_explicable(folder: RunFolder, ending: JobExit) -> bool:
-    from ..launch.rank_exits import EXPLICABLE
+    from ..launch.run_folder import EXPLICABLE
     from ..logs import explain_bytes
 
     if ending.oom_kills or folder.has_faults() or folder.has_death_to_explain():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 from pathlib import Path
 
 import click
@@ -10,25 +10,17 @@ import click
 from ..errors import ReplayError
 from ..overwriting import refuse_overwrite, write_report
 from ..store.settings import DEFAULT_DIR
-from ..text import printable
-
-trust_option = click.option(
-    "--trust", is_flag=True, help="Load model code that your key did not sign. Loading runs it."
-)
-attempt_option = click.option(
-    "--attempt",
-    type=int,
-    help="Which attempt to open, from 1.  [default: the latest launch's first crash]",
-)
+from .common import attempt_option, json_option, print_result, say, trust_option
 
 
 @click.command()
 @click.argument("directories", metavar="[DIR]...", nargs=-1, type=Path)
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, and nothing else.")
+@json_option
 @click.option(
     "--weights",
     type=Path,
-    help="Also replay with this checkpoint: safetensors, torch.save, PEFT, distributed or DeepSpeed ZeRO.",
+    help="Also replay with this checkpoint: safetensors, torch.save, PEFT, "
+    "distributed or DeepSpeed ZeRO.",
 )
 @click.option(
     "--replay", "always_replay", is_flag=True, help="Replay even after out of memory or a timeout."
@@ -70,7 +62,7 @@ def diagnose(
 
     Give one DIR for each node if they did not share a folder.
     """
-    from ..shadow.client import ShadowClient
+    from ..shadow.client import ReplayClient
 
     if debug and as_json:
         raise ReplayError(
@@ -79,30 +71,21 @@ def diagnose(
     captures = directories or (Path(DEFAULT_DIR),)
     for output in filter(None, (html, export)):
         refuse_overwrite(output, inputs=filter(None, [weights]), captures=captures)
-    client = ShadowClient(trust, timeout)
-    try:
+    with contextlib.closing(ReplayClient(trust, timeout)) as client:
         client.start()  # importing torch is most of the wait, so it begins before anything else
         from ..analysis.diagnose import diagnose as diagnose_capture
         from ..analysis.investigation import Investigation
         from ..postmortem.progress import progress_shown
+        from ..report.sections import view_of
         from ..store.capture import open_capture
 
         capture = open_capture(captures, attempt)
         investigation = Investigation(capture, trust, weights, timeout, client)
+        always_replay = any((always_replay, debug, export))
         with progress_shown(investigation):
-            report = diagnose_capture(
-                investigation, show_text, always_replay=always_replay or debug or bool(export)
-            )
-    finally:
-        client.close()
+            report = diagnose_capture(investigation, show_text, always_replay=always_replay)
 
-    if as_json:
-        click.echo(json.dumps(report.to_json(), indent=2))
-    else:
-        from ..report.sections import view_of
-        from ..report.terminal import print_view
-
-        print_view(view_of(report))
+    print_result(report, view_of, as_json)
     if html:
         from ..report.page import whole_page
 
@@ -120,4 +103,4 @@ def diagnose(
 
 def _write(path: Path, text: str) -> None:
     write_report(path, text)
-    click.echo(f"replay: wrote {printable(path)}", err=True)
+    say(f"replay: wrote {path}", err=True)

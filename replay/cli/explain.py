@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
-
 import click
+
+from .common import print_result
 
 
 @click.command()
@@ -13,16 +13,10 @@ import click
 def explain(logs: tuple[str, ...], as_json: bool) -> None:
     """Say what a crash log means, without a capture.
 
-    LOG is the job's output, plain or compressed, a collector's JSON or CSV export, a saved notebook, a folder of
-    these, or - for standard input. Several are read as the logs of one job.
+    LOG is the job's output, plain or compressed, a collector's JSON or CSV export, a saved
+    notebook, a folder of these, or - for standard input. Several are read as the logs of one job.
     """
     from ..logs import explain_paths
+    from ..report.explanation import explanation_view
 
-    explanation = explain_paths(logs)
-    if as_json:
-        click.echo(json.dumps(explanation.to_json(), indent=2))
-    else:
-        from ..report.explanation import explanation_view
-        from ..report.terminal import print_view
-
-        print_view(explanation_view(explanation))
+    print_result(explain_paths(logs), explanation_view, as_json)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 import click
+
+from .common import json_option, print_result
 
 _STATUS = {"clean": 0, "will-assert": 1, "inconclusive": 3}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, and nothing else.")
+@json_option
 @click.option(
     "--max-batches",
     type=click.IntRange(1),
-    help="Stop a loader after this many batches on each rank.  [default: 100000 for an endless one, else all]",
+    help="Stop a loader after this many batches on each rank.  [default: "
+    "100000 for an endless one, else all]",
 )
 @click.option(
     "--dir",
@@ -23,7 +25,8 @@ _STATUS = {"clean": 0, "will-assert": 1, "inconclusive": 3}
     type=Path,
     default="preflight_dir",
     show_default=True,
-    help="A folder that all ranks can write to. It keeps the capture, and the files that the job replaced.",
+    help="A folder that all ranks can write to. It keeps the capture, "
+    "and the files that the job replaced.",
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def preflight(
@@ -36,14 +39,9 @@ def preflight(
     """
     from ..preflight.launch import preflight_command
     from ..progress import progress_bar
+    from ..report.preflight import view_of
 
     with progress_bar("Preflight") as advance:
         report = preflight_command(list(command), directory, max_batches, advance)
-    if as_json:
-        click.echo(json.dumps(report.to_json(), indent=2))
-    else:
-        from ..report.preflight import view_of
-        from ..report.terminal import print_view
-
-        print_view(view_of(report))
+    print_result(report, view_of, as_json)
     click.get_current_context().exit(_STATUS[report.verdict])

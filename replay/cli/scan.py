@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import click
 
 from ..errors import ReplayError
-from ..text import printable
-from .diagnose import attempt_option, trust_option
+from .common import attempt_option, say, trust_option
 
 if TYPE_CHECKING:
     from ..scan.clean_copy import CleanCopy
@@ -37,7 +38,6 @@ _SHOWN = 20
 )
 @click.option(
     "--format",
-    "format_name",
     metavar="NAME",
     help="The format of a file whose suffix does not say, such as csv.",
 )
@@ -61,46 +61,40 @@ def scan(
     directory: Path,
     data: tuple[Path, ...],
     as_json: bool,
-    column: str | None,
-    dtype: str | None,
-    format_name: str | None,
-    tokenizer: str | None,
     clean_copy: Path | None,
     output: Path | None,
     trust: bool,
     attempt: int | None,
+    **reading: str | None,
 ) -> None:
     """List the samples in DATA that would hit the fault captured in DIR.
 
-    DATA is files or folders of Parquet, Arrow, JSON, CSV, text, NumPy arrays, flat tokens or masks, or a `datasets`
-    folder or cache. Text and chats are tokenised with the captured tokenizer. If the capture has no fault, the test
-    is all that its models need of their inputs.
+    DATA is files or folders of Parquet, Arrow, JSON, CSV, text, NumPy arrays, flat tokens or masks,
+    or a `datasets` folder or cache. Text and chats are tokenised with the captured tokenizer. If
+    the capture has no fault, the test is all that its models need of their inputs.
     """
-    import tempfile
-
     from ..analysis.investigation import Investigation
     from ..overwriting import refuse_overwrite
     from ..progress import progress_bar
+    from ..scan import summary
     from ..scan.clean_copy import CleanCopy
-    from ..scan.commands import copy_command, rerun_command
     from ..scan.derive import criteria_for
-    from ..scan.files import distinct_shards, scan_file
-    from ..scan.options import ScanOptions
-    from ..scan.summary import describe_copy, summary_json, summary_lines
+    from ..scan.files import FileScan, ScanOptions
+    from ..scan.shards import find_shards
     from ..store.capture import open_capture
 
     # What can be refused at once comes before the diagnosis, which takes seconds.
     if missing := next((path for path in data if not path.exists()), None):
         raise ReplayError(f"{missing} does not exist. Give a data file, or a folder of them.")
-    options = ScanOptions(column, dtype, format_name, tokenizer)
+    options = ScanOptions(**reading)
     if output is not None:
-        linked = [shard.path for shard in distinct_shards(data)]  # some lie behind linked folders
+        linked = [shard.path for shard in find_shards(data)]  # some lie behind linked folders
         refuse_overwrite(output, [*data, *linked], [directory])
         if clean_copy is not None and output.resolve().is_relative_to(clean_copy.resolve()):
             raise ReplayError(
                 f"--output {output} would be written into the clean copy. Choose another file."
             )
-    copy = None if clean_copy is None else CleanCopy(data, clean_copy, [directory], format_name)
+    copy = None if clean_copy is None else CleanCopy(data, clean_copy, [directory], options.format)
     capture = open_capture([directory], attempt)
     with Investigation(capture, trust) as investigation:
         criteria = criteria_for(investigation)
@@ -108,31 +102,28 @@ def scan(
     # Samples wait on disk, so that memory stays flat and a bad line leaves no half-printed JSON.
     with tempfile.TemporaryFile("w+") as held:
         with progress_bar("Scanning") as progress:
-            search = scan_file(data, criteria, progress=progress, capture=capture, **vars(options))
+            search = FileScan(data, criteria, options, capture, progress)
             shown = _collect(search, held if as_json else None, output, copy)
-        _say(copy.warnings(search) if copy else [], err=as_json)
+        if copy:
+            say(*copy.warnings(search), err=as_json)
         if not as_json:
-            _say(summary_lines(search, shown))
+            say(*summary.summary_lines(search, shown))
         copied = copy.write(search) if copy else None
         if as_json:
-            _print_json(summary_json(search, copied), held)
+            _print_json(summary.summary_json(search, copied), held)
             return
     if copied and clean_copy:
-        _say([describe_copy(copied)])
-        if copied.dropped and (rerun := rerun_command(capture, data, clean_copy)):
-            _say(["To train on it:", f"  {rerun}"])
+        say(summary.describe_copy(copied))
+        if copied.dropped and (rerun := summary.rerun_command(capture, data, clean_copy)):
+            say("To train on it:", f"  {rerun}")
     elif _dropping_would_help(search):
-        flags = [
-            *options.flags(),
-            *(["--trust"] if trust else []),
-            *([f"--attempt={attempt}"] if attempt else []),
-        ]
-        _say(
-            [
-                "To write the data without them:",
-                f"  {copy_command(capture, directory, data, flags)}",
-            ]
-        )
+        flags = [f"--{name}={value}" for name, value in vars(options).items() if value is not None]
+        if trust:
+            flags.append("--trust")
+        if attempt:
+            flags.append(f"--attempt={attempt}")
+        command = summary.copy_command(capture, directory, data, flags)
+        say("To write the data without them:", f"  {command}")
 
 
 def _collect(
@@ -161,15 +152,8 @@ def _dropping_would_help(search: FileScan) -> bool:
     return are_few and not search.totals.criterion.wrong_mend and has_clean_copy(search)
 
 
-def _say(lines: list[str], err: bool = False) -> None:
-    for line in lines:
-        click.echo(printable(line), err=err)
-
-
 def _print_json(summary: dict[str, object], samples: IO[str]) -> None:
-    """``samples`` holds each sample's JSON after a comma."""
-    import shutil
-
+    """Print the summary with its samples. ``samples`` holds each one's JSON after a comma."""
     sys.stdout.write(json.dumps(summary, indent=2).removesuffix("\n}") + ',\n  "samples": [')
     samples.seek(0)
     samples.read(1)

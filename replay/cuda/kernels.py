@@ -1,4 +1,7 @@
-"""Which ops print which assert line, why they do, and what block and thread reveal. One entry a kernel."""
+"""Which ops print which assert line, why they do, and what block and thread reveal.
+
+One entry a kernel.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 
 from . import usual_causes as usual
 from .assert_lines import AssertLine
-from .usual_causes import Cause
+from .usual_causes import UsualCause
 
 LOOKUP = (usual.TOKEN, usual.LENGTH, usual.TOKEN_TYPE, usual.INDEX)
 INDEXING = (usual.INDEX, usual.IGNORE_LABEL)
@@ -29,9 +32,12 @@ class Locator:
 
 @dataclass(frozen=True)
 class Kernel:
-    pattern: str  # searched in "file:line:function:condition" without spaces, which a wrapped line may have lost
+    """The kernels that print one kind of assert line."""
+
+    # Searched in "file:line:function:condition" without spaces, which a wrapped line may have lost
+    pattern: str
     ops: tuple[str, ...]
-    causes: tuple[Cause, ...]
+    causes: tuple[UsualCause, ...]
     locator: Locator | None = None
     remark: str = ""
 
@@ -45,7 +51,8 @@ _GATHERED_ROW = Locator(
 _SELECTED_ELEMENT = Locator(
     lambda block, thread: 128 * block[0] + thread[0],
     "output element",
-    "Divide by the embedding width for the flat index. Large batches loop, so it may lie further on.",
+    "Divide by the embedding width for the flat index. Large batches loop, "
+    "so it may lie further on.",
 )
 _UNREDUCED_ROW = Locator(
     lambda block, thread: 1024 * block[0] + thread[0],
@@ -88,11 +95,13 @@ _GROUP = Locator(
 
 SCATTERS = ("scatter", "scatter_add", "scatter_reduce")
 _GROUPED = ("_grouped_mm", "_scaled_grouped_mm")
-# In deterministic mode these run as a sorting index_put_, whose range check is a bare _assert_async.
+# In deterministic mode these run as a sorting index_put_, whose range check is a bare
+# _assert_async.
 _VIA_INDEX_PUT = ("index_put", *SCATTERS, "index_add", "index_copy")
 _DETERMINISTIC = (
-    "index_put prints this line when it accumulates. Under torch.use_deterministic_algorithms(True) it always does, "
-    "and scatter, scatter_add, scatter_reduce, index_add and index_copy can run through it."
+    "index_put prints this line when it accumulates. "
+    "Under torch.use_deterministic_algorithms(True) it always does, and scatter, scatter_add, "
+    "scatter_reduce, index_add and index_copy can run through it."
 )
 
 TRITON = Kernel(
@@ -226,7 +235,7 @@ def identify(line: AssertLine) -> Kernel:
     return UNKNOWN
 
 
-def causes_of(op: str) -> tuple[Cause, ...]:
+def causes_of(op: str) -> tuple[UsualCause, ...]:
     """Return the usual causes of an op's assert, commonest first."""
     if op in _CAUSES_OF_OP:
         return _CAUSES_OF_OP[op]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ..results.finding import Allowed, Extremes, Finding, LimitKind, Site
+from ..results.finding import Allowed, Extremes, Finding, LimitKind, Site, position_in
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +24,10 @@ class NeverFalls(tuple[float, float]):
 
 @dataclass
 class Limit:
-    """Every element of ``derive(operand)`` must lie in ``low..high`` or equal ``ignore``. NaN does not."""
+    """Every element of ``derive(operand)`` must lie in ``low..high`` or equal ``ignore``.
+
+    NaN does not.
+    """
 
     kind: LimitKind
     name: str  # what the op calls the operand
@@ -34,12 +37,9 @@ class Limit:
     bound: int | None = None
     ignore: int | None = None
     derive: Callable[[Tensor], Tensor] | None = None
-    derive_span: Callable[[Span], Span | None] | None = (
-        None  # what ``derive`` gives for any operand within a span
-    )
-    holds_tensors: bool = (
-        False  # ``derive`` reads other tensors of this call, so it does not fit another call
-    )
+    # What ``derive`` gives for any operand within a span.
+    derive_span: Callable[[Span], Span | None] | None = None
+    holds_tensors: bool = False  # ``derive`` reads other tensors of this one call
     unchecked: bool = False  # CUDA reads out of bounds here without asserting
 
     @property
@@ -47,17 +47,17 @@ class Limit:
         return Allowed(self.low, self.high, self.ignore)
 
     def values(self, repeats: bool = True) -> Tensor:
+        """Return the values to test. Without ``repeats``, an expanded operand counts once."""
         values = self.operand.detach()
         if self.derive:
             values = self.derive(values)
         elif not repeats:
             values = without_repeats(values)
-        return (
-            values if values.is_floating_point() else values.long()
-        )  # a narrow dtype would wrap the bounds
+        # A narrow dtype would wrap the bounds.
+        return values if values.is_floating_point() else values.long()
 
     def span_of_values(self, span_of_operand: Callable[[], Span | None]) -> Span | None:
-        """For an operand whose values are unknown: what the tested values lie within, or None."""
+        """Return what the tested values lie within, where the operand's own are unknown."""
         if self.derive is None:
             return span_of_operand()
         if self.derive_span is None:
@@ -97,7 +97,10 @@ class Limit:
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
-    """Undo ``expand``. Reducing an expanded tensor can allocate all of it, which could cost the job its memory."""
+    """Undo ``expand``.
+
+    Reducing an expanded tensor can allocate all of it, which could cost the job its memory.
+    """
     strides = tensor.stride()
     if 0 not in strides:
         return tensor
@@ -105,11 +108,10 @@ def without_repeats(tensor: Tensor) -> Tensor:
 
 
 def extremes_on_device(limit: Limit) -> tuple[Tensor, Tensor]:
-    """The limit's lowest and highest value, where its operand lies. NaN spreads to both."""
+    """Return the lowest and highest value, where the operand lies. NaN spreads to both."""
     values = limit.values(repeats=False)
     if limit.ignore is None:
-        lowest, highest = values.aminmax()
-        return lowest, highest
+        return values.aminmax()
     # An ignored cell borrows a value that passes.
     ignored = values == limit.ignore
     lowest = values.masked_fill(ignored, LARGEST_INTEGER).amin()
@@ -120,7 +122,7 @@ def extremes_on_device(limit: Limit) -> tuple[Tensor, Tensor]:
 
 
 def measure(limits: Sequence[Limit]) -> list[Extremes]:
-    """Each limit's extremes, in one copy from the device."""
+    """Return each limit's extremes, in one copy from the device."""
     ends = [end for limit in limits for end in extremes_on_device(limit)]
     on_device = next((end for end in ends if not end.is_cpu), None)
     if on_device is None:
@@ -137,17 +139,14 @@ def measure(limits: Sequence[Limit]) -> list[Extremes]:
 
 
 def describe_breach(limit: Limit, extremes: Extremes, site: Site) -> Finding:
-    """The first offender in row-major order, and what the kernel wanted."""
-    values, offenders = limit.values(), limit.offenders()
-    first = int(offenders.reshape(-1).byte().argmax())
-    position: list[int] = []
-    for size in reversed(values.shape):
-        first, index = divmod(first, size)
-        position.insert(0, index)
+    """Return the first offender in row-major order, and what the kernel wanted."""
+    values = limit.values()
+    offenders = limit.offenders()
+    position = position_in(values.shape, int(offenders.reshape(-1).byte().argmax()))
     return replace(
         limit.blank_finding(site),
-        value=values[tuple(position)].item(),
-        position=tuple(position),
+        value=values[position].item(),
+        position=position,
         count=int(offenders.sum()),
         min=extremes.lowest,
         max=extremes.highest,

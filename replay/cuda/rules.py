@@ -14,15 +14,13 @@ from torch import Tensor
 from .. import torchapi
 from .limit import Limit
 from .table import RULES
-from .table.entry import Conditions
-from .table.entry import Rule as Rule
+from .table.entry import Conditions, Rule
 
 
 class _ThisProcess:
     """The `Backend` that conditions ask."""
 
-    def __init__(self) -> None:
-        self.imitated_generation: int | None = None
+    imitated_generation: int | None = None
 
     def is_deterministic(self) -> bool:
         return torch.are_deterministic_algorithms_enabled()
@@ -32,10 +30,9 @@ class _ThisProcess:
             return self.imitated_generation in generations
         if not (tensor.is_cuda and type(tensor) is Tensor and torch.cuda.is_available()):
             return True  # the CPU stands in for any GPU
-        return (
-            torch.version.hip is None
-            and torch.cuda.get_device_capability(tensor.device)[0] in generations
-        )
+        if torch.version.hip is not None:
+            return False
+        return torch.cuda.get_device_capability(tensor.device)[0] in generations
 
 
 _BACKEND = _ThisProcess()
@@ -71,15 +68,19 @@ class OpRule:
 
 @functools.cache
 def rules_by_op() -> dict[torchapi.Op, OpRule]:
+    """Return the rule of each asserting overload that this torch has."""
     bound = {}
     for rule in RULES.values():
         for kernels, conditions in rule.kernels.items():
-            for op in (op for kernel in kernels.split() for op in _overloads(kernel)):
+            for op in _overloads(kernels):
                 bound[op] = OpRule(rule, conditions, torchapi.argument_names(op))
     return bound
 
 
-def _overloads(kernel: str) -> list[torchapi.Op]:
-    """All the overloads of `name`, or just `name.overload`. There are none where this torch lacks the op."""
-    name, _, overload = kernel.partition(".")
-    return [op for op in torchapi.overloads(name) if not overload or op.__name__ == kernel]
+def _overloads(kernels: str) -> Iterator[torchapi.Op]:
+    """Yield all the overloads of each `name`, or just `name.overload`."""
+    for kernel in kernels.split():
+        name, _, overload = kernel.partition(".")
+        for op in torchapi.overloads(name):
+            if not overload or op.__name__ == kernel:
+                yield op

@@ -1,4 +1,7 @@
-"""Name a notebook's cells as its tracebacks do. IPython compiles each under a file name that means nothing later."""
+"""Name a notebook's cells as its tracebacks do.
+
+IPython compiles each under a file name that means nothing later.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,13 @@ _NUMBERED_FILE = re.compile(r"<ipython-input-(\d+)-")  # before IPython 8
 
 
 def running_shell() -> Any:
-    """None outside IPython."""
+    """Return IPython's shell, or None outside IPython."""
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     return get_ipython() if get_ipython else None
 
 
 def cell_name(filename: str) -> str | None:
-    """`Cell In[2]` for the file under which IPython compiled that cell, and None for any other."""
+    """Return `Cell In[2]` for the file under which IPython compiled that cell, or else None."""
     shell = running_shell()
     if shell is None:
         return None
@@ -31,24 +34,23 @@ def cell_name(filename: str) -> str | None:
 
 
 def is_cell(name: str) -> bool:
-    return (
-        name.startswith("Cell") and _CELL.fullmatch(name) is not None
-    )  # the pattern alone costs each step more
+    # The pattern alone would cost each step more.
+    return name.startswith("Cell") and _CELL.fullmatch(name) is not None
 
 
 def place(file: str, line: int) -> str:
-    """`train.py:60`, or `Cell In[2], line 7`."""
+    """Return `train.py:60`, or `Cell In[2], line 7`."""
     return f"{file}, line {line}" if is_cell(file) else f"{file}:{line}"
 
 
 def split_place(text: str) -> tuple[str, int] | None:
-    """The file and the line that `place` was given."""
+    """Return the file and the line that `place` was given."""
     match = re.fullmatch(r"([^\0]+?)(?::|, line )(\d{1,6})", text)
     return (match[1], int(match[2])) if match else None
 
 
 def running_cell() -> str | None:
-    """The cell at the bottom of the stack. Those above it only defined a function."""
+    """Return the cell at the bottom of the stack. Those above it only defined a function."""
     if running_shell() is None:
         return None
     outermost = None
@@ -61,7 +63,10 @@ def running_cell() -> str | None:
 
 
 def timed_line(inner: FrameType | None, cell: FrameType) -> tuple[int, str] | None:
-    """The number and text of the line that is running in a `%%time` cell, which IPython compiles under no name."""
+    """Return the number and text of the running line of a `%%time` cell.
+
+    IPython compiles the body of such a cell under no name.
+    """
     if cell.f_code.co_names[:2] != ("get_ipython", "run_cell_magic"):
         return None
     while inner is not None and inner is not cell:
@@ -74,12 +79,12 @@ def timed_line(inner: FrameType | None, cell: FrameType) -> tuple[int, str] | No
 
 
 def blank_lines_before(body: str) -> int:
-    """IPython drops them before it compiles a cell magic's body."""
+    """Count the blank lines that IPython drops before it compiles a cell magic's body."""
     return body[: len(body) - len(body.lstrip())].count("\n")
 
 
 def notebook_name() -> str | None:
-    """The notebook's file, where Jupyter Server or VS Code has told the kernel."""
+    """Return the notebook's file, where Jupyter Server or VS Code has told the kernel."""
     shell = running_shell()
     if shell is None:
         return None

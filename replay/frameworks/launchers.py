@@ -1,6 +1,7 @@
 """All that varies by launcher. To support another, add one entry to LAUNCHERS.
 
-This is imported inside users' jobs, so the patterns stay strings until something reads a log. Their named groups are:
+This is imported inside users' jobs, so the patterns stay strings until something reads a log. Their
+named groups are:
 
     rank      a global rank
     label     a task number or a local rank, which is the global rank only in some jobs
@@ -12,18 +13,17 @@ This is imported inside users' jobs, so the patterns stay strings until somethin
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launcher:
+    """A program that starts a job's processes, or that passes on their output."""
+
     name: str
 
     # How it is typed.
-    program: tuple[
-        str, ...
-    ] = ()  # the words before a script; empty if it is not put in front of one
+    program: tuple[str, ...] = ()  # the words before a script, if it is put in front of one
     advice: str = ""  # where `replay capture` goes, if not in front of the whole command
 
     # What it sets in each process's environment.
@@ -35,15 +35,11 @@ class Launcher:
 
     # How it ends.
     saw_signal: str = ""  # its report of a process that a signal killed
-    signal_statuses: tuple[
-        tuple[int, int], ...
-    ] = ()  # its own exit status, and the signal that it stands for
+    signal_statuses: dict[int, int] = field(default_factory=dict)  # signals, by its exit status
     own_errors: tuple[str, ...] = ()  # exceptions that only repeat that a process failed
 
     # How it shows in a log.
-    keywords: tuple[
-        str, ...
-    ] = ()  # in lower case, without digits; lines that hold none may never be read
+    keywords: tuple[str, ...] = ()  # lower case, no digits; a line without any may never be read
     sign: str = ""  # a line that only it prints
     own_frames: str = ""  # the files of its own process
     job_frames: str = ""  # the files of a library that is usually started with it
@@ -57,7 +53,8 @@ class Launcher:
     quote_end: str = ""
 
 
-# Where a log shows several, the first one started the others. The first rank variable that is set wins, too.
+# Where a log shows several, the first one started the others. The first rank variable that is set
+# wins, too.
 LAUNCHERS = (
     Launcher(
         "accelerate",
@@ -70,10 +67,11 @@ LAUNCHERS = (
         "deepspeed",
         program=("deepspeed",),
         saw_signal=r"return code = -(?P<signal>\d{1,3})",
-        signal_statuses=((241, 15), (245, 11), (247, 9), (250, 6)),  # it passes -signal to sys.exit
+        signal_statuses={241: 15, 245: 11, 247: 9, 250: 6},  # it passes -signal to sys.exit
         keywords=("deepspeed.launcher", "return code"),
         sign=r"(?:-m deepspeed\.launcher\.launch (?:--\S{1,2000} ){0,20}|'-u', ')"
-        r"(?P<script>[^\s']{1,400}\.py)(?= |$|', '--local_rank=)|sigkill_handler\] .{0,2000}exits with return code",
+        r"(?P<script>[^\s']{1,400}\.py)(?= |$|', '--local_rank=)"
+        r"|sigkill_handler\] .{0,2000}exits with return code",
         own_frames=r"deepspeed[/\\]launcher[/\\]",
         job_frames=r"deepspeed[/\\]runtime[/\\]",
     ),
@@ -88,7 +86,8 @@ LAUNCHERS = (
         saw_signal=r"failed \(exitcode: -(?P<signal>\d{1,3})\)",
         own_errors=("ChildFailedError", "SignalException"),
         keywords=("(local_rank:", "exitcode", "root cause", "=====", ".py failed"),
-        sign=r"(?:^\s{0,8}|= )(?P<script>\S{1,400}\.py) FAILED(?:\s{0,8}$| -| Failures)|failed \(exitcode: ",
+        sign=r"(?:^\s{0,8}|= )(?P<script>\S{1,400}\.py) FAILED(?:\s{0,8}$| -| Failures)"
+        r"|failed \(exitcode: ",
         own_frames=r"distributed[/\\](?:run|launch)\.py",
         job_frames=r"torch[/\\](?:nn[/\\]parallel[/\\]distributed\.py|distributed[/\\]fsdp[/\\])",
         prefixes=(r"\[(?:default|trainer|worker)(?P<label>\d{1,4})\]:",),
@@ -105,7 +104,8 @@ LAUNCHERS = (
         own_errors=("SIGTERMException",),
         keywords=("terminated with",),
         own_frames=r"lightning\w{0,7}[/\\](?:\w{1,10}[/\\])?strategies[/\\]",
-        exited=r"\[rank: (?P<rank>\d{1,7})\] Child process with PID \d{1,9} terminated with code (?!-15)",
+        exited=r"\[rank: (?P<rank>\d{1,7})\] Child process with PID \d{1,9} "
+        r"terminated with code (?!-15)",
     ),
     Launcher(
         "torch.multiprocessing",
@@ -127,7 +127,8 @@ LAUNCHERS = (
     ),
     Launcher(
         "mpirun",
-        advice="On several nodes, put `replay capture --` after mpirun and its options, so that every node records.",
+        advice="On several nodes, put `replay capture --` after mpirun and its options, "
+        "so that every node records.",
         rank_variables=("OMPI_COMM_WORLD_RANK", "PMI_RANK"),
         saw_signal=r"on node \S{1,100} exited on signal (?P<signal>\d{1,3})",
         keywords=("noticed that",),
@@ -135,7 +136,8 @@ LAUNCHERS = (
         prefixes=(
             r"\[(?:\d{1,9},)?(?:mpirank:)?(?P<label>\d{1,7})(?:,[\w.-]{1,60})?\]<std(?:err|out)>:",
         ),
-        exited=r"noticed that process rank (?P<label>\d{1,7}) with PID .{0,200} exited on signal (?!15\b)",
+        exited=r"noticed that process rank (?P<label>\d{1,7}) with PID .{0,200} "
+        r"exited on signal (?!15\b)",
     ),
     Launcher(
         "srun",
@@ -146,7 +148,8 @@ LAUNCHERS = (
         sign=r"\bsrun: ",
         prefixes=(r"(?P<label>\d{1,6}):(?= |$)",),
         log_path=r"(?:^|/)\d+_(?P<label>\d{1,6})_log\.(?:err|out)$",  # as submitit names it
-        exited=r"srun: error: \S{1,100} task (?P<label>\d{1,7}): (?:Exited with|Aborted|Out Of Memory|Segmentation)",
+        exited=r"srun: error: \S{1,100} task (?P<label>\d{1,7}): "
+        r"(?:Exited with|Aborted|Out Of Memory|Segmentation)",
     ),
     Launcher(
         "pdsh",
@@ -156,26 +159,23 @@ LAUNCHERS = (
     ),
     Launcher("kubectl", prefixes=(r"\[(?P<process>pod/[\w./-]{1,300})\]",)),
     Launcher("Compose", prefixes=(r"(?P<process>[a-z][\w.-]{0,80}[-_]\d{1,4}) {1,40}\|",)),
-    Launcher("shell", signal_statuses=((130, 2), (134, 6), (137, 9), (139, 11), (143, 15))),
+    Launcher("shell", signal_statuses={130: 2, 134: 6, 137: 9, 139: 11, 143: 15}),
 )
 
 
-def _joined(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
-    return tuple(name for group in groups for name in group)
+def _of_all(setting: str) -> tuple[str, ...]:
+    return tuple(name for launcher in LAUNCHERS for name in getattr(launcher, setting))
 
 
-_GLOBAL_RANK_VARIABLES = _joined(launcher.rank_variables for launcher in LAUNCHERS)
-RANK_VARIABLES = _GLOBAL_RANK_VARIABLES + _joined(
-    launcher.local_rank_variables for launcher in LAUNCHERS
-)
-SIZE_VARIABLES = _joined(launcher.size_variables for launcher in LAUNCHERS)
-JOB_VARIABLES = _joined(launcher.job_variables for launcher in LAUNCHERS)
-RESTART_VARIABLES = _joined(launcher.restart_variables for launcher in LAUNCHERS)
-OWN_ERRORS = _joined(launcher.own_errors for launcher in LAUNCHERS)
+RANK_VARIABLES = _of_all("rank_variables") + _of_all("local_rank_variables")
+SIZE_VARIABLES = _of_all("size_variables")
+JOB_VARIABLES = _of_all("job_variables")
+RESTART_VARIABLES = _of_all("restart_variables")
+OWN_ERRORS = _of_all("own_errors")
 
 
 def signals_reported(log: str) -> list[str]:
-    """Return the signals that a launcher saw kill a process, in the log's order, as printed: "9" or "SIGKILL"."""
+    """Return the signals that a launcher saw kill a process, in order, as "9" or "SIGKILL"."""
     patterns = [launcher.saw_signal for launcher in LAUNCHERS if launcher.saw_signal]
     reports = [report for pattern in patterns for report in re.finditer(pattern, log)]
     return [report["signal"] for report in sorted(reports, key=lambda report: report.start())]
@@ -184,7 +184,6 @@ def signals_reported(log: str) -> list[str]:
 def signal_behind(status: int) -> int | None:
     """Return the signal that a launcher or a shell means by this exit status, or None."""
     for launcher in LAUNCHERS:
-        for known, signal in launcher.signal_statuses:
-            if known == status:
-                return signal
+        if status in launcher.signal_statuses:
+            return launcher.signal_statuses[status]
     return None

@@ -7,24 +7,15 @@ import os
 from pathlib import Path
 
 # These are libraries even when installed from a checkout, and a capture notes their versions.
-LIBRARIES = frozenset(
-    (
-        "torch",
-        "transformers",
-        "accelerate",
-        "deepspeed",
-        "peft",
-        "trl",
-        "lightning",
-        "pytorch_lightning",
-        "numpy",
-    )
-)
+LIBRARIES = {
+    "torch", "transformers", "accelerate", "deepspeed", "peft", "trl",
+    "lightning", "pytorch_lightning", "numpy",
+}  # fmt: skip
 # Their hooks and wrappers move, shard or compile a model, and do not change what it computes.
 PLUMBING = (
-    *("accelerate", "deepspeed", "lightning", "pytorch_lightning"),
-    *("torch.distributed", "torch._dynamo", "torch.amp", "torch.cuda.graphs"),
-)
+    "accelerate", "deepspeed", "lightning", "pytorch_lightning",
+    "torch.distributed", "torch._dynamo", "torch.amp", "torch.cuda.graphs",
+)  # fmt: skip
 # Their hooks are part of what a model computes.
 COMPUTING_HOOKS = ("torch.nn.utils", "peft", "fastai.callback.hook")
 # A replay must not import these: that takes seconds, and may need a compiler.
@@ -35,22 +26,13 @@ ORDER_KEEPING_COLLATORS = ("transformers.", "trl.")
 READS_AHEAD = "accelerate.data_loader"
 # Their modules run on a CPU, so a replay never has to step over one.
 REPLAYABLE_MODULES = ("torch.nn.", "transformers.models.", "transformers.activations")
-# They wrap GPU kernels. A replay steps over their modules, and does without them where they do not import.
-KERNEL_LIBRARIES = frozenset(
-    (
-        *(
-            "bitsandbytes",
-            "liger_kernel",
-            "triton",
-            "flash_attn",
-            "xformers",
-            "apex",
-            "transformer_engine",
-            "torchao",
-        ),
-        *("awq", "auto_gptq", "gptqmodel", "hqq", "mamba_ssm", "causal_conv1d", "unsloth"),
-    )
-)
+# They wrap GPU kernels. A replay steps over their modules, and does without them where they do not
+# import.
+KERNEL_LIBRARIES = {
+    "bitsandbytes", "liger_kernel", "triton", "flash_attn", "xformers", "apex",
+    "transformer_engine", "torchao", "awq", "auto_gptq", "gptqmodel", "hqq",
+    "mamba_ssm", "causal_conv1d", "unsloth",
+}  # fmt: skip
 # Their `__reduce__` and `__getstate__` are known to change nothing, so the recorder may call them.
 PICKLE_HARMLESSLY = (*(f"{name}." for name in LIBRARIES), "kernels._internals.", "kernels.layer.")
 # Libraries read these as they are imported. A replay runs torch's code, offline and uncompiled.
@@ -67,25 +49,24 @@ def package_of(module: object) -> str:
 
 
 def is_installed(filename: str, module: str) -> bool:
-    """Whether pip put the module's file there, be it into an environment or into a folder given as `--target`."""
+    """Whether pip put the module's file there, into an environment or a `--target` folder."""
     folders = filename.split(os.sep)
     if "site-packages" in folders or "dist-packages" in folders:
         return True
     package = package_of(module)
-    homes = (
-        os.sep.join(folders[:at])
-        for at, name in enumerate(folders)
-        if name in (package, f"{package}.py")
-    )
-    return any(package in _packages_installed_in(home) for home in homes if home)
+    for at, name in enumerate(folders):
+        if name in (package, f"{package}.py"):
+            home = os.sep.join(folders[:at])
+            if home and package in _packages_installed_in(home):
+                return True
+    return False
 
 
 @functools.lru_cache(maxsize=256)
 def _packages_installed_in(folder: str) -> frozenset[str]:
     try:
-        lists = [
-            record.read_text(errors="replace") for record in Path(folder).glob("*.dist-info/RECORD")
-        ]
+        records = Path(folder).glob("*.dist-info/RECORD")
+        lists = [record.read_text(errors="replace") for record in records]
     except OSError:
         return frozenset()
     files = (line.partition(",")[0] for text in lists for line in text.splitlines())

@@ -19,14 +19,14 @@ _CLASS_COUNTS = {
     "timm": "num_classes",
     "torchvision": "num_classes",
 }
-_WRAP_OTHERS = ("fastai",)  # their models are plain Sequentials
 # These call the tokenizer themselves, with a length that the model holds.
 _LENGTH_LIMITS = {"sentence_transformers": "model.max_seq_length"}
 
 FlagPurpose = Literal["length", "target-length", "new-tokens", "pad-token", "classes"]
 # What commands call each setting, the likeliest first. Dashes count as underscores.
 _FLAGS: dict[FlagPurpose, str] = {
-    "length": "max_seq_length max_seq_len max_source_length max_length block_size cutoff_len model_max_length seq_len",
+    "length": "max_seq_length max_seq_len max_source_length max_length block_size cutoff_len "
+    "model_max_length seq_len",
     "target-length": "max_target_length max_label_length",
     "new-tokens": "max_new_tokens max_completion_length",
     "pad-token": "pad_token",
@@ -38,11 +38,8 @@ _PLAIN_FLAG = re.compile(r"--[A-Za-z][\w-]{0,60}")
 
 def flag_for(purpose: FlagPurpose, flags: Iterable[str]) -> str | None:
     """Return the one of a command's flags that sets this."""
-    spelled = {
-        flag.removeprefix("--").replace("-", "_"): flag
-        for flag in sorted(flags)
-        if _PLAIN_FLAG.fullmatch(flag)
-    }
+    plain = sorted(filter(_PLAIN_FLAG.fullmatch, flags))
+    spelled = {flag.removeprefix("--").replace("-", "_"): flag for flag in plain}
     return next((spelled[name] for name in _FLAGS[purpose].split() if name in spelled), None)
 
 
@@ -64,21 +61,23 @@ def _flags_of(parser: argparse.ArgumentParser) -> list[str]:
     for action in parser._actions:
         flags += filter(_PLAIN_FLAG.fullmatch, action.option_strings)
         if isinstance(action, argparse._SubParsersAction):
-            chosen = (command for name, command in action.choices.items() if name in sys.orig_argv)
-            flags += [flag for command in chosen for flag in _flags_of(command)]
+            for name, command in action.choices.items():
+                if name in sys.orig_argv:
+                    flags += _flags_of(command)
     return flags
 
 
 def class_count_argument(root_class: str, all_classes: Iterable[str]) -> str | None:
-    """Classes are given as `module:name`. None where the model is the user's own, whatever parts it borrows."""
-    packages = {package_of(root_class)}
-    if package_of(root_class) == "torch":
-        packages |= {package_of(name) for name in all_classes}.intersection(_WRAP_OTHERS)
-    return next(
-        (argument for package, argument in _CLASS_COUNTS.items() if package in packages), None
-    )
+    """Return the argument that sets a library's number of classes. Classes are `module:name`.
+
+    That is None where the model is the user's own, whatever parts it borrows.
+    """
+    package = package_of(root_class)
+    if package == "torch" and "fastai" in map(package_of, all_classes):
+        package = "fastai"  # whose models are plain Sequentials
+    return _CLASS_COUNTS.get(package)
 
 
 def length_limit_setting(all_classes: Iterable[str]) -> str | None:
-    """None where the user's own code calls the tokenizer."""
+    """Return the setting that limits lengths, or None where the user's code calls the tokenizer."""
     return next(filter(None, (_LENGTH_LIMITS.get(package_of(name)) for name in all_classes)), None)

@@ -1,4 +1,4 @@
-"""What a trainer plans to do with its loaders, and how Accelerate hands their batches to the ranks."""
+"""What a trainer plans to do with its loaders, and how Accelerate deals out their batches."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .trainers import RunningTrainer
 
 # They make a loader from the user's, which their code calls `dataloader`.
 LOADER_REBUILDERS = frozenset(("accelerate", "lightning", "lightning_fabric", "pytorch_lightning"))
+_TRAINER_STEPS = ("evaluation_loop", "prediction_step", "training_step")
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,13 @@ class Dispatch:
 
 
 def handing_loaders() -> list[type]:
-    """The classes of Accelerate's loaders, if it is imported."""
+    """Return the classes of Accelerate's loaders, if it is imported."""
     module = sys.modules.get(READS_AHEAD)
     return [module.DataLoaderShard, module.DataLoaderDispatcher] if module else []
 
 
 def dispatch_of(loader: Any) -> Dispatch | None:
-    """None unless it is a loader that only rank 0 reads."""
+    """Return how a loader that only rank 0 reads reaches the others, or None for any other."""
     if type(loader).__name__ != "DataLoaderDispatcher":
         return None
     state = sys.modules[READS_AHEAD].PartialState()
@@ -43,7 +44,7 @@ def dispatch_of(loader: Any) -> Dispatch | None:
 
 @dataclass(frozen=True)
 class Schedule:
-    """All in batches, counted from the one that is running."""
+    """A trainer's plan for a loader. All is in batches, counted from the one that is running."""
 
     accumulation: int = 1
     left: int | None = None  # that the trainer will read at most
@@ -53,12 +54,11 @@ class Schedule:
     epochs_before_evaluation: int = 1
 
     def evaluated_before(self, batch: int) -> int:
-        """How many batches of evaluation come before this training batch."""
+        """Return how many batches of evaluation come before this training batch."""
         if self.first_evaluation is None or batch < self.first_evaluation:
             return 0
-        return self.evaluation_size * (
-            1 + (batch - self.first_evaluation) // self.between_evaluations
-        )
+        evaluations = 1 + (batch - self.first_evaluation) // self.between_evaluations
+        return evaluations * self.evaluation_size
 
 
 def _is_lightning(trainer: RunningTrainer) -> bool:
@@ -66,66 +66,61 @@ def _is_lightning(trainer: RunningTrainer) -> bool:
 
 
 def schedule_of(trainer: RunningTrainer | None, engine: Any, training: bool) -> Schedule:
-    """``engine`` is DeepSpeed's, where there is one."""
+    """Return the plan for the running loader. ``engine`` is DeepSpeed's, where there is one."""
     if trainer is None:
         return Schedule(engine.gradient_accumulation_steps() if engine else 1)
     if _is_lightning(trainer):
-        return _of_lightning(trainer.instance, training)
-    return (
-        _of_transformers(trainer.instance)
-        if training and trainer.instance.is_in_train
-        else Schedule()
-    )
+        return _of_lightning(trainer.instance)
+    if training and trainer.instance.is_in_train:
+        return _of_transformers(trainer.instance)
+    return Schedule()
 
 
-def _evaluation_setting(args: Any) -> str:
-    return "eval_strategy" if hasattr(args, "eval_strategy") else "evaluation_strategy"
+def _evaluation_strategy(args: Any) -> str:
+    return args.eval_strategy if hasattr(args, "eval_strategy") else args.evaluation_strategy
+
+
+def _evaluation_sets(trainer: Any) -> dict[str | None, Any]:
+    data = trainer.eval_dataset
+    return data if isinstance(data, dict) else {None: data}
 
 
 def _of_transformers(trainer: Any) -> Schedule:
-    args, state = trainer.args, trainer.state
+    args = trainer.args
+    state = trainer.state
     window = args.gradient_accumulation_steps
     left = (state.max_steps - state.global_step) * window
-    if getattr(args, _evaluation_setting(args)) != "steps":
+    if _evaluation_strategy(args) != "steps":
         return Schedule(window, left)
     period = int(getattr(state, "eval_steps", args.eval_steps))
-    sets = (
-        trainer.eval_dataset.values()
-        if isinstance(trainer.eval_dataset, dict)
-        else [trainer.eval_dataset]
-    )
-    size = sum(
-        math.ceil(len(s) / (args.eval_batch_size * args.world_size))
-        for s in sets
-        if isinstance(s, Sized)
-    )
-    return Schedule(
-        window, left, (period - state.global_step % period) * window, period * window, size
-    )
+    first = period - state.global_step % period
+    size = 0
+    for dataset in _evaluation_sets(trainer).values():
+        if isinstance(dataset, Sized):
+            size += math.ceil(len(dataset) / (args.eval_batch_size * args.world_size))
+    return Schedule(window, left, first * window, period * window, size)
 
 
-def _of_lightning(trainer: Any, training: bool) -> Schedule:
+def _of_lightning(trainer: Any) -> Schedule:
+    loop = trainer.fit_loop.epoch_loop
     if not trainer.training:
-        is_limited = trainer.validating and len(trainer.num_val_batches) == 1
-        return Schedule(
-            left=_finite(trainer.fit_loop.epoch_loop.val_loop.max_batches[:1])
-            if is_limited
-            else None
-        )
-    window, done = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_idx
-    limits = [trainer.num_training_batches - done]
+        if trainer.validating and len(trainer.num_val_batches) == 1:
+            return Schedule(left=_finite(loop.val_loop.max_batches[:1]))
+        return Schedule()
+    window = trainer.accumulate_grad_batches
+    limits = [trainer.num_training_batches - loop.batch_idx]
     if trainer.max_steps > 0:
         limits.append((trainer.max_steps - trainer.global_step) * window)
+    left = _finite(limits)
     period = _finite([trainer.val_check_batch or math.inf])
     if not (trainer.enable_validation and period and period < trainer.num_training_batches):
-        return Schedule(
-            window, _finite(limits), epochs_before_evaluation=trainer.check_val_every_n_epoch or 1
-        )
-    size = _finite([sum(trainer.fit_loop.epoch_loop.val_loop.max_batches)]) or 0
-    return Schedule(window, _finite(limits), period - done % period, period, size)
+        return Schedule(window, left, epochs_before_evaluation=trainer.check_val_every_n_epoch or 1)
+    size = _finite([sum(loop.val_loop.max_batches)]) or 0
+    return Schedule(window, left, period - loop.batch_idx % period, period, size)
 
 
 def _finite(limits: list[float]) -> int | None:
+    """Return the lowest of the limits, or None if none is finite."""
     least = min(limits, default=math.inf)
     return None if least == math.inf else int(least)
 
@@ -146,31 +141,29 @@ class Evaluation:
 
 
 def evaluations_of(trainer: RunningTrainer) -> list[Evaluation]:
-    """It may call the user's own code, to make the loaders."""
+    """Return the trainer's evaluation loaders. Making them may call the user's own code."""
     if _is_lightning(trainer):
         return _evaluations_of_lightning(trainer.instance)
     return _evaluations_of_transformers(trainer.instance)
 
 
 def _evaluations_of_transformers(trainer: Any) -> list[Evaluation]:
-    data = trainer.eval_dataset
-    if data is None:
+    if trainer.eval_dataset is None:
         return []
-    is_planned = getattr(trainer.args, _evaluation_setting(trainer.args)) != "no"
-    steps = (
-        getattr(type(trainer), name)
-        for name in ("evaluation_loop", "prediction_step", "training_step")
-    )
-    is_stock = all(package_of(step.__module__) in LIBRARIES for step in steps)
+    homes = (getattr(type(trainer), step).__module__ for step in _TRAINER_STEPS)
+    is_stock = LIBRARIES.issuperset(map(package_of, homes))
     evaluations = []
-    for key, dataset in data.items() if isinstance(data, dict) else [(None, data)]:
-        loader = (
-            trainer.get_eval_dataloader() if key is None else trainer.get_eval_dataloader(dataset)
-        )
+    for key, dataset in _evaluation_sets(trainer).items():
+        name = "Trainer's eval loader"
+        if key is None:
+            loader = trainer.get_eval_dataloader()
+        else:
+            loader = trainer.get_eval_dataloader(dataset)
+            name += f" {key!r}"
         evaluation = Evaluation(
-            "Trainer's eval loader" if key is None else f"Trainer's eval loader {key!r}",
+            name,
             loader,
-            is_planned,
+            is_planned=_evaluation_strategy(trainer.args) != "no",
             is_like_training=is_stock,
             is_made_anew=True,
             is_whole_on_each_rank=dispatch_of(loader) is not None,
@@ -187,11 +180,10 @@ def _evaluations_of_lightning(trainer: Any) -> list[Evaluation]:
     combined = loop._combined_loader
     is_set_up = combined is not None
     if not is_set_up:
-        given = loop._data_source.dataloader()
+        combined = loop._data_source.dataloader()
         combined_class = sys.modules[type(loop).__module__].CombinedLoader
-        combined = (
-            given if isinstance(given, combined_class) else combined_class(given, "sequential")
-        )
+        if not isinstance(combined, combined_class):
+            combined = combined_class(combined, "sequential")
     limits = loop.max_batches if is_set_up else []
     if type(trainer.limit_val_batches) is int:
         limits = [trainer.limit_val_batches] * len(combined.flattened)
@@ -201,7 +193,8 @@ def _evaluations_of_lightning(trainer: Any) -> list[Evaluation]:
             loader,
             is_whole_on_each_rank=not is_set_up,
             limit=_finite(limits[number : number + 1]),
-            remedy="run the preflight with num_sanity_val_steps=2, which shows what validation_step does",
+            remedy="run the preflight with num_sanity_val_steps=2, "
+            "which shows what validation_step does",
         )
         for number, loader in enumerate(combined.flattened)
     ]

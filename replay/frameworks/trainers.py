@@ -15,6 +15,8 @@ from .callsite import first_argument
 
 @dataclass(frozen=True)
 class Trainer:
+    """How to find a library's trainer on the stack, and how it numbers its steps."""
+
     modules: tuple[str, ...]
     methods: tuple[str, ...]  # the entry points, whose first argument is the trainer
     resume_argument: str
@@ -44,6 +46,8 @@ _METHODS = frozenset(method for trainer in TRAINERS for method in trainer.method
 
 @dataclass(frozen=True)
 class RunningTrainer:
+    """A trainer that is on the job's stack."""
+
     kind: Trainer
     instance: Any
 
@@ -53,7 +57,7 @@ class RunningTrainer:
 
 
 def trainer_frame(frame: FrameType | None) -> FrameType | None:
-    """The outermost frame of a trainer's entry point, whose few locals hold no batch."""
+    """Return the outermost frame of a trainer's entry point, whose few locals hold no batch."""
     found = None
     while frame is not None:
         if frame.f_code.co_name in _METHODS and frame.f_globals.get("__name__") in _BY_MODULE:
@@ -63,6 +67,8 @@ def trainer_frame(frame: FrameType | None) -> FrameType | None:
 
 
 class Trainers:
+    """Finds the job's trainer, its step, and the checkpoint that it resumed from."""
+
     def __init__(self) -> None:
         self.engine: weakref.ref[Any] | None = None  # the last DeepSpeed engine that was called
         self.resumed_from: str | None = None
@@ -79,11 +85,13 @@ class Trainers:
         return RunningTrainer(kind, first_argument(found))
 
     def global_step(self, trainer: RunningTrainer | None, training: bool) -> int | None:
-        """The number under which the trainer would log the step in progress."""
+        """Return the number under which the trainer would log the step in progress."""
         if trainer:
-            done, first = trainer.kind.steps_done(trainer.instance), trainer.kind.counts_from
+            done = trainer.kind.steps_done(trainer.instance)
+            first = trainer.kind.counts_from
         else:
-            done, first = getattr(self.engine and self.engine(), "global_steps", None), 1
+            done = getattr(self.engine and self.engine(), "global_steps", None)
+            first = 1
         if not isinstance(done, int):
             return None
         return done + first if training else done

@@ -17,9 +17,7 @@ LABEL_ARGUMENTS = (
     "end_positions",
     "next_sentence_label",
 )
-CACHE_ARGUMENTS = frozenset(
-    ("past_key_values", "past_key_value", "past", "mems", "kv_cache", "cache_params")
-)
+CACHE_ARGUMENTS = {"past_key_values", "past_key_value", "past", "mems", "kv_cache", "cache_params"}
 BATCH_FIRST_ARGUMENTS = ("input_ids", "attention_mask")
 
 # Keys of a config.
@@ -40,12 +38,10 @@ def is_cache_argument(name: object, class_name: str) -> bool:
 
 
 def input_tables(modules: dict[str, Any]) -> frozenset[str]:
-    """The names of the modules that the model, or a part of it, gives as its table of tokens."""
-    tables = []
+    """Return the names of the modules that the model, or a part, gives as its table of tokens."""
+    tables = set()
     for module in modules.values():
         if hasattr(type(module), "get_input_embeddings"):
             with contextlib.suppress(Exception):  # parts without a table raise
-                tables.append(module.get_input_embeddings())
-    return frozenset(
-        name for name, module in modules.items() if any(module is table for table in tables)
-    )
+                tables.add(id(module.get_input_embeddings()))
+    return frozenset(name for name, module in modules.items() if id(module) in tables)

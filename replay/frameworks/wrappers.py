@@ -32,25 +32,32 @@ _WRAPPERS = {
 _TRANSPARENT = ("DistributedDataParallel", "DeepSpeedEngine", "_FabricModule")
 _ranks: dict[int, int] = {}  # of this process, by a group's id: a model may outlive its group
 
+_ShapesAndDtypes = dict[str, tuple[tuple[int, ...], torch.dtype]]  # by a parameter's name
+
 
 def wrapper_kind(module: Module) -> str | None:
+    """Return the name of the known wrapper class that the module is an instance of, if any."""
     for base in type(module).__mro__:
         if base.__name__ in _WRAPPERS:
             return base.__name__
     return None
 
 
+def _inside(module: Module) -> Module | None:
+    kind = wrapper_kind(module)
+    return module._modules.get(_WRAPPERS[kind]) if kind else None
+
+
 def unwrap(module: Module) -> Module:
-    while (kind := wrapper_kind(module)) and (
-        inner := module._modules.get(_WRAPPERS[kind])
-    ) is not None:
+    """Return the module inside all of its wrappers."""
+    while (inner := _inside(module)) is not None:
         module = inner
     return module
 
 
 def is_transparent(module: Module, kind: str | None) -> bool:
-    """``kind`` is the module's `wrapper_kind`."""
-    # Lightning sends training_step through the model's own forward to get DDP's hooks. That is loop code.
+    """Whether a call of the module only leads to the call to record. ``kind`` is its wrapper's."""
+    # To get DDP's hooks, Lightning sends training_step, which is loop code, through `forward`.
     forward = module.__dict__.get("forward")
     if forward is not None and "ForwardRedirection" in str(peek(forward, "__qualname__", "")):
         return True
@@ -58,40 +65,39 @@ def is_transparent(module: Module, kind: str | None) -> bool:
 
 
 def is_sharded(root: Module) -> bool:
-    """Whether FSDP holds any of its parameters, and so keeps their gradients out of sight between updates."""
-    modules = Module.modules(root)
-    return any(
-        wrapper_kind(m) == "FullyShardedDataParallel" or own_class(m) is not type(m)
-        for m in modules
-    )
+    """Whether FSDP holds any of its parameters, and so hides their gradients between updates."""
+    return any(_is_fsdp1(module) or _is_fsdp2(module) for module in Module.modules(root))
+
+
+def _is_fsdp1(module: Module) -> bool:
+    return wrapper_kind(module) == "FullyShardedDataParallel"
+
+
+def _is_fsdp2(module: Module) -> bool:
+    return own_class(module) is not type(module)
 
 
 def split_of(module: Module) -> Split | None:
-    """How a DataParallel at the top of this module's wrappers shares out its inputs."""
-    while kind := wrapper_kind(module):
-        if kind == "DataParallel":
-            devices = peek(module, "device_ids")
-            return Split(len(devices), peek(module, "dim", 0)) if devices else None
-        inner = module._modules.get(_WRAPPERS[kind])
-        if inner is None:
-            break
-        module = inner
-    return None
+    """Return how a DataParallel among this module's wrappers shares out its inputs."""
+    if wrapper_kind(module) == "DataParallel":
+        devices = peek(module, "device_ids")
+        return Split(len(devices), peek(module, "dim", 0)) if devices else None
+    inner = _inside(module)
+    return None if inner is None else split_of(inner)
 
 
 def input_casts(root: Module) -> dict[str, torch.dtype]:
-    """By module: the dtype that FSDP's mixed precision gives the floats among its inputs."""
+    """Return, by module, the dtype that FSDP's mixed precision gives its floating inputs."""
     names = {id(module): name for name, module in named_modules(root).items()}
     casts = {}
     for module in Module.modules(root):
-        if own_class(module) is not type(module):
+        if _is_fsdp2(module):
             policy = torchapi.fsdp2_policy(module)
             casts_inputs = policy.cast_forward_inputs
-        elif wrapper_kind(module) == "FullyShardedDataParallel":
+        elif _is_fsdp1(module):
             policy = peek(module, "mixed_precision")
-            casts_inputs = policy.cast_forward_inputs or (
-                unwrap(module) is unwrap(root) and policy.cast_root_forward_inputs
-            )
+            casts_as_root = unwrap(module) is unwrap(root) and policy.cast_root_forward_inputs
+            casts_inputs = policy.cast_forward_inputs or casts_as_root
         else:
             continue
         if casts_inputs and policy.param_dtype:
@@ -100,7 +106,7 @@ def input_casts(root: Module) -> dict[str, torch.dtype]:
 
 
 def named_modules(root: Module) -> dict[str, Module]:
-    """``named_modules()`` as it would read with no wrapper at any level."""
+    """Return ``named_modules()`` as it would read with no wrapper at any level."""
     found: dict[str, Module] = {}
     seen: set[int] = set()
     todo = [("", root)]
@@ -110,12 +116,9 @@ def named_modules(root: Module) -> dict[str, Module]:
         if id(module) not in seen:
             seen.add(id(module))
             found[name] = module
-            children = [
-                (join(name, key), child)
-                for key, child in module._modules.items()
-                if child is not None
-            ]
-            todo += reversed(children)
+            for key, child in reversed(module._modules.items()):
+                if child is not None:
+                    todo.append((join(name, key), child))
     return found
 
 
@@ -124,7 +127,7 @@ def join(prefix: str, name: str) -> str:
 
 
 def own_class(module: Module) -> type:
-    """FSDP2 swaps in a subclass of its own."""
+    """Return the module's class, without the subclass that FSDP2 swaps in."""
     cls = type(module)
     return cls.__bases__[-1] if cls.__bases__[0].__name__ == "FSDPModule" else cls
 
@@ -132,15 +135,20 @@ def own_class(module: Module) -> type:
 def is_plumbing(value: Any) -> bool:
     """Whether a function or object belongs to a distribution or compilation framework."""
     value = peek(value, "__func__", value)
-    value = value.func if issubclass(type(value), functools.partial) else value
+    if issubclass(type(value), functools.partial):
+        value = value.func
     # functools.wraps copies __module__, but not the globals.
     home = str(peek(value, "__globals__", {}).get("__name__") or type(value).__module__)
-    return bool(home.startswith(PLUMBING))
+    return home.startswith(PLUMBING)
 
 
 def own_forward(module: Module) -> tuple[Any, torch.dtype | None]:
-    """The instance's own ``forward`` without plumbing (None if that is the class's), and any autocast in it."""
-    forward, dtype = vars(module).get("forward"), None
+    """Return the instance's ``forward`` without plumbing, and the dtype of any autocast in that.
+
+    The first is None where it is only the class's ``forward``.
+    """
+    forward = vars(module).get("forward")
+    dtype = None
     bound = False
     while forward is not None and is_plumbing(forward):
         bound |= isinstance(forward, types.MethodType)
@@ -151,9 +159,12 @@ def own_forward(module: Module) -> tuple[Any, torch.dtype | None]:
                 dtype = autocast.fast_dtype
         forward = peek(wrapper, "model_forward") or peek(wrapper, "__wrapped__")
     function = peek(forward, "__func__", forward)
-    if function is None or forward is None or function is class_forward(module):
+    if function is None or function is class_forward(module):
         return None, dtype
-    return (types.MethodType(forward, module) if bound and function is forward else forward), dtype
+    is_unbound = forward is function
+    if bound and is_unbound:
+        return types.MethodType(function, module), dtype
+    return forward, dtype
 
 
 def class_forward(module: Module) -> Any:
@@ -168,17 +179,15 @@ def cell_value(cell: Any) -> Any:
 
 
 def logical_shape(tensor: Tensor) -> tuple[int, ...]:
-    """The whole parameter's shape, with no gather. A DTensor reports it by itself."""
+    """Return the whole parameter's shape, with no gather. A DTensor reports it by itself."""
     if isinstance(tensor, torchapi.LazyTensor):
         return (0,)
     return tuple(vars(tensor).get("ds_shape") or tensor.shape)
 
 
-def flattened_parameters(
-    modules: dict[str, Module],
-) -> dict[int, dict[str, tuple[tuple[int, ...], torch.dtype]]]:
-    """FSDP1 folds parameters into one flat one. By module id: the names, shapes and dtypes that they had."""
-    found: dict[int, dict[str, tuple[tuple[int, ...], torch.dtype]]] = {}
+def flattened_parameters(modules: dict[str, Module]) -> dict[int, _ShapesAndDtypes]:
+    """Return, by module id, the parameters that FSDP1 has folded into a flat one."""
+    found: dict[int, _ShapesAndDtypes] = {}
     for module in modules.values():
         for holder in (module, *module._modules.values()):
             flat: Any = peek(peek(holder, "_handle"), "flat_param")
@@ -191,7 +200,7 @@ def flattened_parameters(
 
 
 def holds_numbers(parameter: Tensor, module: Module | None = None) -> bool:
-    """False for bitsandbytes' 4-bit weights, whose float storage holds packed nibbles.
+    """Whether its floats are numbers, and not the packed nibbles of bitsandbytes' 4-bit weights.
 
     FSDP replaces such a parameter with a plain one, and the mark is then only on its ``module``.
     """
@@ -201,7 +210,7 @@ def holds_numbers(parameter: Tensor, module: Module | None = None) -> bool:
 
 
 def _zero_partition(parameter: Tensor, partition: Tensor) -> tuple[Tensor, int | None]:
-    """It is empty while the partition lies on NVMe."""
+    """Return `local_values` under ZeRO-3. They are empty while the partition lies on NVMe."""
     if partition.dim() != 1:
         return partition.new_empty(0), None
     group = vars(parameter).get("ds_process_group")
@@ -211,13 +220,12 @@ def _zero_partition(parameter: Tensor, partition: Tensor) -> tuple[Tensor, int |
     if id(group) not in _ranks:
         return partition[:0], None
     start = partition.numel() * _ranks[id(group)]
-    return partition[
-        : max(0, math.prod(logical_shape(parameter)) - start)
-    ], start  # the rest is padding
+    remaining = max(0, math.prod(logical_shape(parameter)) - start)
+    return partition[:remaining], start  # the rest is padding
 
 
 def local_values(parameter: Tensor) -> tuple[Tensor, int | None]:
-    """This rank's part of a parameter, and where that starts in the flattened whole, if known."""
+    """Return this rank's part of a parameter, and its start in the flattened whole, if known."""
     if type(parameter) is torch.nn.Parameter and not vars(parameter):
         return parameter, 0
     partition = vars(parameter).get("ds_tensor")

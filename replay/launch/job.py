@@ -21,6 +21,8 @@ from .signals import Forwarder
 
 @dataclass
 class JobExit:
+    """How a job ended, as its parent saw it."""
+
     status: int  # negative for a signal
     log: bytes
     received: list[str] = field(default_factory=list)  # signals that were handed on
@@ -37,30 +39,38 @@ class CannotStart(Exception):
 
 
 def job_environment(settings: Settings | None) -> dict[str, str]:
+    """Return our own environment, with what starts the recorder if there are ``settings``."""
     environment = dict(os.environ)
-    if settings is not None:
-        environment[VARIABLE] = settings.encode()
-        environment["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")])
-        )
-        environment |= _preflight_environment() if settings.preflight else {}
-        spec = importlib.util.find_spec("cloudpickle")
-        if spec and spec.origin:  # for a job whose interpreter has none
-            environment["PYTHON_REPLAY_CLOUDPICKLE"] = spec.origin
+    if settings is None:
+        return environment
+    environment |= _variables_of(settings)
+    paths = filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")])
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
+    spec = importlib.util.find_spec("cloudpickle")
+    if spec and spec.origin:  # for a job whose interpreter has none
+        environment["PYTHON_REPLAY_CLOUDPICKLE"] = spec.origin
     return environment
 
 
-def _preflight_environment() -> dict[str, str]:
-    """Its value tells a job that has only torch where to find what the checks need."""
-    specs = filter(None, map(importlib.util.find_spec, ("numpy", "safetensors")))
-    folders = {str(Path(spec.origin).parent.parent) for spec in specs if spec.origin}
-    return {PREFLIGHT_VARIABLE: os.pathsep.join(sorted(folders))}
+def _variables_of(settings: Settings) -> dict[str, str]:
+    """Return the environment variables that belong to this one launch."""
+    variables = {VARIABLE: settings.encode()}
+    if settings.preflight:
+        # The value tells a job that has only torch where to find what the checks need.
+        specs = filter(None, map(importlib.util.find_spec, ("numpy", "safetensors")))
+        folders = {str(Path(spec.origin).parent.parent) for spec in specs if spec.origin}
+        variables[PREFLIGHT_VARIABLE] = os.pathsep.join(sorted(folders))
+    return variables
 
 
 def run_job(command: list[str], settings: Settings | None) -> JobExit:
-    """How the job ended. Raises only CannotStart: once the job runs, a failure of ours costs evidence and no more."""
+    """Run the job to its end, and return how it ended.
+
+    Raises only CannotStart: once the job runs, a failure of ours costs evidence and no more.
+    """
     with contextlib.closing(Forwarder()) as forwarder:
-        gpus, kills_before = GpuWatch(), oom_kills()
+        gpus = GpuWatch()
+        kills_before = oom_kills()
         relay = Relay()
         try:
             job = start_job(command, settings, relay)
@@ -83,7 +93,7 @@ def start_job(
 ) -> subprocess.Popen[bytes]:
     environment = job_environment(settings)
     stdout = relay.stdout
-    if settings is not None and settings.preflight:  # ours holds the report alone
+    if settings is not None and settings.preflight:  # our stdout is for the report alone
         stdout = 2 if relay.stderr is None else relay.stderr
     try:
         return subprocess.Popen(
@@ -96,6 +106,7 @@ def start_job(
 
 
 def write_ending(settings: Settings, command: list[str], ending: JobExit) -> None:
+    """Write the job's record: its command, its status and the end of its log, without secrets."""
     secrets = secrets_in_command(command) | secrets_in_environment()
     record = JobRecord(
         command=[redact(word, secrets) for word in command],
@@ -105,19 +116,17 @@ def write_ending(settings: Settings, command: list[str], ending: JobExit) -> Non
         gpus=ending.gpus,
     )
     log = redact(ending.log.decode(errors="replace"), secrets).encode(errors="replace")
-    write_record(
-        record_path(settings.run_dir, "job-end"),
-        record.to_json(),
-        {"log": Blob.raw(log)},
-        settings.share,
-    )
+    path = record_path(settings.run_dir, "job-end")
+    write_record(path, record.to_json(), {"log": Blob.raw(log)}, settings.share)
 
 
 def forget_exported(settings: Settings) -> None:
-    """Accelerate copies the environment into this file, where our line would override the next capture's."""
-    ours, path = {f"{VARIABLE}={settings.encode()}".encode()}, Path(".deepspeed_env")
-    if settings.preflight:
-        ours |= {f"{name}={value}".encode() for name, value in _preflight_environment().items()}
+    """Take this launch's variables out of `.deepspeed_env`.
+
+    Accelerate copies the environment into that file, where they would override the next capture's.
+    """
+    ours = {f"{name}={value}".encode() for name, value in _variables_of(settings).items()}
+    path = Path(".deepspeed_env")
     with contextlib.suppress(OSError):
         lines = path.read_bytes().splitlines(keepends=True)
         if any(line.strip() in ours for line in lines):

@@ -19,10 +19,11 @@ from ..store.format import STOPPED_WARNING
 _TAIL_BYTES = 256 << 10
 _NOTABLE = (b"Assertion `", b"device-side assert", b"CUDA_KERNEL_ASSERT", STOPPED_WARNING.encode())
 _NOTABLE_LINES = 16  # of each sort
+_MOST_READS_AFTER_EXIT = 256
 
 
 class Tail:
-    """The end of a stream, after the first lines that tell of an assert, which tracebacks would push out."""
+    """The end of a stream, and its first lines about an assert, which tracebacks would push out."""
 
     def __init__(self) -> None:
         self._tail = bytearray()
@@ -36,15 +37,12 @@ class Tail:
             del self._tail[:cut]
             for marker, kept in self._early.items():
                 if len(kept) < _NOTABLE_LINES and marker in dropped:
-                    lines = (
-                        line[-2000:] for line in re.split(rb"[\r\n]", dropped) if marker in line
-                    )
-                    kept += list(lines)[: _NOTABLE_LINES - len(kept)]
+                    lines = [line for line in re.split(rb"[\r\n]", dropped) if marker in line]
+                    kept += [line[-2000:] for line in lines[: _NOTABLE_LINES - len(kept)]]
 
     def text(self) -> bytes:
-        return b"".join(line + b"\n" for lines in self._early.values() for line in lines) + bytes(
-            self._tail
-        )
+        early = [line for lines in self._early.values() for line in lines]
+        return b"\n".join([*early, bytes(self._tail)])
 
 
 def _same_file(first: int, second: int) -> bool:
@@ -55,9 +53,11 @@ def _same_file(first: int, second: int) -> bool:
 
 
 class Relay:
-    """A pipe, or a pseudo-terminal where stderr is a terminal, so that progress bars and colours stay as they were.
+    """A stream for the job's stderr, which a thread copies to our own and to `tail`.
 
-    ``stdout`` and ``stderr`` are the job's streams. None leaves it our own, as when no pipe or thread is to be had.
+    It is a pipe or, where stderr is a terminal, a pseudo-terminal, so that progress bars and
+    colours stay as they were. ``stdout`` and ``stderr`` are the streams to give the job. None
+    leaves it our own, as when no pipe or thread is to be had.
     """
 
     def __init__(self) -> None:
@@ -84,28 +84,29 @@ class Relay:
 
     def _resize(self) -> None:
         with contextlib.suppress(OSError):
-            fcntl.ioctl(
-                self._source, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8))
-            )
+            size = fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8))
+            fcntl.ioctl(self._source, termios.TIOCSWINSZ, size)
 
     def handed_over(self) -> None:
+        """Close our end of the stream, now that the job has it."""
         if self.stderr is not None:
             os.close(self.stderr)
 
     def finish(self) -> None:
+        """Copy what is left, now that the job has ended."""
         if self._thread.is_alive():
             os.write(self._finish, b"x")
             self._thread.join()
 
     def _copy(self) -> None:
-        after_exit = 0
+        reads_after_exit = 0
         while True:
-            ready = select.select([self._source, self._finished], [], [])[0]
-            after_exit += self._finished in ready
-            if after_exit > 256 or (
-                after_exit and not select.select([self._source], [], [], 0.05)[0]
-            ):
-                # Something that the job left running still holds the stream, and must not lose it when we exit.
+            if self._finished in select.select([self._source, self._finished], [], [])[0]:
+                reads_after_exit += 1
+            is_idle = reads_after_exit and not select.select([self._source], [], [], 0.05)[0]
+            if is_idle or reads_after_exit > _MOST_READS_AFTER_EXIT:
+                # Something that the job left running still holds the stream, and must not lose it
+                # when we exit.
                 with contextlib.suppress(OSError):
                     subprocess.Popen(
                         ["cat"], stdin=self._source, stdout=2, stderr=subprocess.DEVNULL
@@ -122,7 +123,7 @@ class Relay:
 
 
 def _forward(data: bytes) -> bool:
-    """False once nobody reads our stderr, so that the job learns it as it would have."""
+    """Write to our stderr. Returns False once nobody reads it, which the job must learn too."""
     while data:
         try:
             data = data[os.write(2, data) :]

@@ -12,12 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_WARNING = (
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGXCPU,
-    signal.SIGALRM,
-)  # schedulers announce a limit with these
+# Schedulers announce a limit with these.
+_WARNING = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM)
 FORWARDED = _STOPPING + _WARNING
 
 
@@ -25,7 +21,7 @@ FORWARDED = _STOPPING + _WARNING
 def _handling(
     numbers: tuple[signal.Signals, ...], handler: Callable[[int, object], None]
 ) -> Iterator[None]:
-    """An ignored signal, as under nohup, stays ignored, for the job too."""
+    """Handle signals for a block. One that is ignored, as under nohup, stays so for the job too."""
     wanted = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
     before = {number: signal.signal(number, handler) for number in wanted}
     try:
@@ -36,12 +32,12 @@ def _handling(
 
 
 def shielded() -> contextlib.AbstractContextManager[None]:
-    """In this block no forwarded signal ends us, so none can cost the capture or the job's status."""
+    """Return a block in which no signal can cost the capture or the job's status by ending us."""
     return _handling(FORWARDED, lambda *_: None)
 
 
 def interruptible() -> contextlib.AbstractContextManager[None]:
-    """In this block a request to stop raises KeyboardInterrupt."""
+    """Return a block in which a request to stop raises KeyboardInterrupt."""
 
     def interrupt(number: int, _frame: object) -> None:
         raise KeyboardInterrupt(signal.Signals(number).name)
@@ -50,9 +46,10 @@ def interruptible() -> contextlib.AbstractContextManager[None]:
 
 
 class Forwarder:
-    """The job shares our process group, so Ctrl-C or Slurm may have reached it already.
+    """Signal handlers that pass each signal on to the job, unless it has had the signal already.
 
-    An idle `cat` in the group tells the two cases apart: it dies only of a signal that went to everyone.
+    The job shares our process group, so Ctrl-C or Slurm may reach us both. An idle `cat` in the
+    group, the canary, tells the two cases apart: it dies only of a signal that went to everyone.
     """
 
     def __init__(self) -> None:
@@ -62,9 +59,8 @@ class Forwarder:
         self._canary: subprocess.Popen[bytes] | None = None
         self._handlers = contextlib.ExitStack()
         self._handlers.enter_context(_handling(FORWARDED, self._handle))
-        signal.signal(
-            signal.SIGCHLD, signal.SIG_DFL
-        )  # while it is ignored, every child's status reads as 0
+        # While SIGCHLD is ignored, every child's status reads as 0.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._canary = _start_canary()
 
     def attach(self, job: subprocess.Popen[bytes]) -> None:
@@ -117,7 +113,7 @@ def _start_canary() -> subprocess.Popen[bytes] | None:
 
 
 def exit_as(status: int) -> NoReturn:
-    """A negative status is the signal that ended the job."""
+    """Exit with the job's status or, if that is negative, die of the same signal."""
     for number in FORWARDED:
         signal.signal(number, signal.SIG_IGN)
     _settle_streams()
@@ -131,7 +127,10 @@ def exit_as(status: int) -> NoReturn:
 
 
 def _settle_streams() -> None:
-    """Python exits with 120 if it cannot flush a stream, as when the disk is full or the reader has gone."""
+    """Flush stdout and stderr, and point one that cannot be flushed at /dev/null.
+
+    Python would exit with 120 otherwise, as when the disk is full or the reader has gone.
+    """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

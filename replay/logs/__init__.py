@@ -1,7 +1,7 @@
 """Read a crash log, without torch.
 
-Data flows one way: files → source → numbering → exports → blocks → order → cleaning
-→ sieve → statements → evidence → conclusion.
+Data flows one way: source → exports → cleaning → statements → evidence → conclusion.
+`reading.py` joins these steps, and `evidence.py` describes the method.
 """
 
 from .explanation import Explanation

@@ -14,6 +14,8 @@ _LONGEST_WRAP = 400
 
 
 class Asserts:
+    """The assert lines of a log: the first in full, and of the rest their number and threads."""
+
     def __init__(self) -> None:
         self.first: AssertLine | None = None
         self.first_text = ""
@@ -32,39 +34,33 @@ class Asserts:
 
     def read(self, text: str) -> AssertLine | None:
         """Return the assert line that a statement is or completes, or None."""
-        wrapped, self._wrapped = self._wrapped, []
+        wrapped = self._wrapped
+        self._wrapped = []
         line = parse_assert(text)
         if wrapped and (line is None or not line.file):
             whole = "".join(wrapped) + text
             if joined := parse_assert(whole):
-                line, text = joined, whole
+                line = joined
+                text = whole
         if line is None:
             self._hold(wrapped, text)
             return None
         if line.block is None and identify(line) is UNKNOWN:
             return None  # with no thread and no known condition, it may be the host's
         if self.first is None:
-            self.first, self.first_text, self.kernel = (
-                line,
-                _from_its_path(line, text),
-                identify(line),
-            )
-        if (
-            line.kernel
-            and line.kernel not in self.kernel_names
-            and len(self.kernel_names) < _MOST_KERNELS
-        ):
-            self.kernel_names.append(line.kernel)
+            self.first = line
+            self.first_text = _from_its_path(line, text)
+            self.kernel = identify(line)
+        names = self.kernel_names
+        if line.kernel and line.kernel not in names and len(names) < _MOST_KERNELS:
+            names.append(line.kernel)
         self._count(line)
         return line
 
     def remember_wording(self, whole_line: str) -> None:
-        """Thousands of threads print the same assert, so each wording is parsed once."""
-        if (
-            self._last
-            and len(whole_line) < _LONGEST_WORDING
-            and len(self._wordings) < _MOST_WORDINGS
-        ):
+        """Note the last assert's wording, so that thousands of threads cost one parse."""
+        has_room = len(whole_line) < _LONGEST_WORDING and len(self._wordings) < _MOST_WORDINGS
+        if self._last and has_room:
             self._wordings[split_thread(whole_line)[0]] = self._last
 
     def read_repeat(self, whole_line: str) -> bool:
@@ -76,7 +72,7 @@ class Asserts:
         return known is not None
 
     def end_file(self) -> None:
-        """The same wording in another file is another rank's."""
+        """Forget the wordings, since the same one in another file is another rank's."""
         self._wrapped = []
         self._wordings.clear()
 
@@ -91,19 +87,15 @@ class Asserts:
         self.count += 1
         self._last = line
         locator = self.kernel.locator
-        same_site = self.first is not None and line[:3] == self.first[:3]
-        if (
-            locator
-            and same_site
-            and line.block
-            and line.thread
-            and len(self.positions) < _MOST_POSITIONS
-        ):
+        is_same_site = self.first is not None and line[:3] == self.first[:3]
+        if not is_same_site or len(self.positions) >= _MOST_POSITIONS:
+            return
+        if locator and line.block and line.thread:
             self.positions.add(locator.number(line.block, line.thread))
 
 
 def _from_its_path(line: AssertLine, text: str) -> str:
-    """Return an assert line without what another writer, or a prefix that is not yet known, put before it."""
+    """Return an assert line without what another writer or an unknown prefix put before it."""
     if line.opens_statement or not line.file:
         return text
     before = text.partition(f"{line.file}:{line.line}")[0]

@@ -10,6 +10,7 @@ from ..frameworks.launchers import LAUNCHERS, Launcher
 from ..store.secrets import redact, secrets_in_command
 from ..text import printable
 from .frames import Frame
+from .ranks import search
 
 _PROGRAMS = sorted({" ".join(launcher.program) for launcher in LAUNCHERS} - {"", "python"})
 KEYWORDS = (
@@ -21,26 +22,23 @@ KEYWORDS = (
 )
 
 _ECHOED = re.compile(
-    r"(?:^\+{1,3} |^!|[$#%>] |(?<=\w)>(?=python))(?P<command>(?:[A-Z_][A-Z\d_]{0,60}=\S{0,200} ){0,10}"
-    rf"(?:\S{{0,200}}[/\\])?(?:python[\d.]{{0,5}}(?:\.exe)?|{'|'.join(_PROGRAMS)}) .{{1,2000}})"
+    r"(?:^\+{1,3} |^!|[$#%>] |(?<=\w)>(?=python))"  # a shell's prompt or trace
+    r"(?P<command>(?:[A-Z_][A-Z\d_]{0,60}=\S{0,200} ){0,10}(?:\S{0,200}[/\\])?"
+    rf"(?:python[\d.]{{0,5}}(?:\.exe)?|{'|'.join(_PROGRAMS)}) .{{1,2000}})"
 )
 _BLOCKING = re.compile(r"(?<!passing )CUDA_LAUNCH_BLOCKING=1")
 _ASSIGNMENT = re.compile(r"[A-Z_][A-Z\d_]*=")
 _SHELL_OPERATOR = re.compile(r"\d?[<>]|[|;&]|\*>")
-_OWN_FRAMES = [
-    (launcher, re.compile(launcher.own_frames)) for launcher in LAUNCHERS if launcher.own_frames
-]
-_JOB_FRAMES = [
-    (launcher, re.compile(launcher.job_frames)) for launcher in LAUNCHERS if launcher.job_frames
-]
 
 
 class Launch:
+    """What a log shows of how its job was started: the launcher, the script and the command."""
+
     def __init__(self) -> None:
         self.blocking = False  # CUDA_LAUNCH_BLOCKING=1 was set
         self.in_notebook = False
-        self._seen: set[str] = set()  # launchers, by name
-        self._implied: set[str] = set()
+        self._seen: set[str] = set()  # the launchers that show in the log, by name
+        self._implied: set[str] = set()  # those that the job's frames call for
         self._echoed: list[str] = []
         self._script = ""
         self._launched_script = ""
@@ -49,34 +47,33 @@ class Launch:
         """Learn from a statement, which one of these launchers may have printed."""
         # What follows the failure is advice, or a second try.
         if not failed:
-            self.blocking = self.blocking or _BLOCKING.search(text) is not None
+            if _BLOCKING.search(text):
+                self.blocking = True
             if echoed := _ECHOED.search(text[:4000]):
                 self._echoed = _words(echoed["command"]) or self._echoed
         for launcher in launchers:
-            if launcher.sign and (sign := re.search(launcher.sign, text)):
+            if sign := search(launcher.sign, text):
                 self._seen.add(launcher.name)
-                self._launched_script = (
-                    self._launched_script or sign.groupdict().get("script") or ""
-                )
+                if not self._launched_script:
+                    self._launched_script = sign.groupdict("").get("script", "")
 
     def observe_frame(self, frame: Frame) -> None:
-        self._seen.update(
-            launcher.name for launcher, files in _OWN_FRAMES if files.search(frame.file)
-        )
-        self._implied.update(
-            launcher.name for launcher, files in _JOB_FRAMES if files.search(frame.file)
-        )
-        if frame.function == "<module>" and frame.file.endswith(".py") and not self._script:
-            is_script = not (frame.is_cell or frame.is_installed or frame.is_plumbing)
-            self._script = frame.file if is_script else ""
-        self.in_notebook = self.in_notebook or frame.is_cell
+        for launcher in LAUNCHERS:
+            if search(launcher.own_frames, frame.file):
+                self._seen.add(launcher.name)
+            if search(launcher.job_frames, frame.file):
+                self._implied.add(launcher.name)
+        if frame.is_cell:
+            self.in_notebook = True
+        elif frame.is_script and not self._script:
+            self._script = frame.file
 
     def secrets(self) -> set[str]:
         """Return the secrets in the job's command, where the log echoes it."""
         return secrets_in_command(["", *self._echoed])
 
     def launcher(self) -> Launcher | None:
-        """Return what started the script: a launcher that shows in the log, or else one that the frames call for."""
+        """Return a launcher that shows in the log, or else one that the frames call for."""
         for names in (self._seen, self._implied):
             for launcher in LAUNCHERS:
                 if launcher.program and launcher.name in names:
@@ -91,9 +88,11 @@ class Launch:
         ]
 
     def capture_command(self, secrets: set[str]) -> str:
-        """Return the job's command under `replay capture`. Every word comes from the log, so every word is quoted."""
-        words = self._echoed or self._guess()
-        words = [redact(word, secrets) for word in words]
+        """Return the job's command under `replay capture`.
+
+        Every word comes from the log, so every word is quoted.
+        """
+        words = [redact(word, secrets) for word in self._echoed or self._guess()]
         program = next(at for at, word in enumerate(words) if not _ASSIGNMENT.match(word))
         settings = (word.partition("=") for word in words[:program])
         kept = [
@@ -114,8 +113,8 @@ class Launch:
         return [*program, "YOUR_SCRIPT"]
 
 
-def is_launchers(frame: Frame) -> bool:
-    return any(files.search(frame.file) for _, files in _OWN_FRAMES)
+def is_in_launcher(frame: Frame) -> bool:
+    return any(search(launcher.own_frames, frame.file) for launcher in LAUNCHERS)
 
 
 def _words(command: str) -> list[str]:
@@ -132,15 +131,17 @@ def _words(command: str) -> list[str]:
             words.append(word)
     except ValueError:
         return []
-    runs_a_script = "-m" in words or any(
-        word.endswith(".py") and not _ASSIGNMENT.match(word) for word in words
-    )
-    is_the_job = runs_a_script and "-c" not in words[:2] and "pip" not in words
-    return words if is_the_job and _is_quotable(*words) else []
+    names_a_script = any(word.endswith(".py") and not _ASSIGNMENT.match(word) for word in words)
+    if not names_a_script and "-m" not in words:
+        return []
+    if "-c" in words[:2] or "pip" in words:
+        return []
+    return words if all(map(_is_quotable, words)) else []
 
 
-def _is_quotable(*words: str) -> bool:
-    """POSIX shells and PowerShell agree on single quotes, but not on how to put a quote inside them."""
-    return all(
-        printable(word) == word and not re.search("['\u2018-\u201b]", word) for word in words
-    )
+def _is_quotable(word: str) -> bool:
+    """Whether a word is safe in single quotes.
+
+    POSIX shells and PowerShell agree on those, but not on how to put a quote inside them.
+    """
+    return printable(word) == word and not re.search("['\u2018-\u201b]", word)

@@ -1,9 +1,9 @@
-"""Write out a live exception as a log would show it, without running any code of the objects that it holds."""
+"""Write out a live exception as a log would show it, and run no code of the objects in it."""
 
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 _MOST_EXCEPTIONS = 32
 
@@ -14,7 +14,10 @@ def exception_text(error: BaseException, name_file: Callable[[str], str] = str) 
 
 
 def _chain(error: BaseException) -> list[BaseException]:
-    """A suppressed context counts too: `raise ... from None` hides an assert, and does not undo it."""
+    """Return an exception and those that led to it.
+
+    A suppressed context counts too: `raise ... from None` hides an assert, and does not undo it.
+    """
     chain = [error]
     for link in chain:
         for earlier in _behind(link):
@@ -23,13 +26,12 @@ def _chain(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _behind(error: BaseException) -> Iterator[BaseException]:
-    members = [
-        item for argument in error.args if type(argument) in (list, tuple) for item in argument
-    ]  # of a group
-    for earlier in (error.__cause__, error.__context__, *members):
-        if isinstance(earlier, BaseException):
-            yield earlier
+def _behind(error: BaseException) -> list[BaseException]:
+    earlier = [error.__cause__, error.__context__]
+    for argument in error.args:
+        if type(argument) in (list, tuple):  # the members of a group
+            earlier += argument
+    return [link for link in earlier if isinstance(link, BaseException)]
 
 
 def _one_traceback(error: BaseException, name_file: Callable[[str], str]) -> str:
@@ -40,4 +42,5 @@ def _one_traceback(error: BaseException, name_file: Callable[[str], str]) -> str
     message = " ".join(
         str(argument) for argument in error.args if type(argument) in (str, int, float)
     )
-    return f"Traceback (most recent call last):\n{''.join(frames.format())}{type(error).__name__}: {message}\n\n"
+    stack = "".join(frames.format())
+    return f"Traceback (most recent call last):\n{stack}{type(error).__name__}: {message}\n\n"

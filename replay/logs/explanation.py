@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Literal
 
-from ..cuda.usual_causes import Cause
+from ..cuda.usual_causes import UsualCause
 
-SCHEMA = 1
-
-Ended = Literal[
+LoggedFailure = Literal[
     "assert", "hardware", "illegal-access", "out-of-memory", "time-limit", "timeout", "exception"
 ]
 
@@ -26,7 +24,7 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Place:
+class CodeLine:
     """A line of code."""
 
     file: str  # empty if the log does not give it
@@ -44,13 +42,11 @@ class Blame:
     source: str
     error: str
     function: str = ""
-    inside: Place | None = None  # the library's line that raised, if this one only called it
-    user: Place | None = (
-        None  # the innermost line outside installed packages, if this one is in one
-    )
-    callers: list[Place] = field(
-        default_factory=list
-    )  # the user's and the model's other lines, innermost first
+    inside: CodeLine | None = None  # the library's line that raised, if this one only called it
+    # The innermost line outside installed packages, if this one is in one.
+    user: CodeLine | None = None
+    # The user's and the model's other lines, innermost first.
+    callers: list[CodeLine] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -66,18 +62,16 @@ class CpuTwin:
 
 @dataclass
 class Explanation:
-    """Text that comes from the log has its control characters spelled out."""
+    """What a log says about a crash. Its quotations have their control characters spelled out."""
 
-    schema: ClassVar[int] = SCHEMA
+    schema: ClassVar[int] = 1
 
     is_device_assert: bool = False
     ops: list[str] = field(default_factory=list)
     traceback_misleading: bool | None = None
     ranks: list[int] | None = None
-    ranks_from_launcher: bool = (
-        False  # the failure's own lines had no rank, so the launcher's summary was used
-    )
-    failure: Ended | None = None
+    ranks_from_launcher: bool = False  # from its summary, as the failure's own lines had no rank
+    failure: LoggedFailure | None = None
     failure_line: str | None = None
     may_hide_assert: bool = False  # an error of the kind that an assert causes, but no sign of one
     kernel: str | None = None
@@ -87,7 +81,7 @@ class Explanation:
     bound: int | None = None
     position: Position | None = None
     blamed: Blame | None = None
-    causes: list[Cause] = field(default_factory=list)
+    causes: list[UsualCause] = field(default_factory=list)
     xids: list[int] = field(default_factory=list)
     in_notebook: bool = False
     capture_command: str | None = None
@@ -96,4 +90,4 @@ class Explanation:
     launcher: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **asdict(self)}
+        return {"schema": self.schema, **asdict(self)}

@@ -12,34 +12,34 @@ from typing import IO
 
 from ..errors import ReplayError
 from ..text import counted
-from .blocks import read_blocks
+from .cleaning import oldest_first, read_blocks, without_numbers
 from .conclusion import conclude, failure_kind
-from .evidence import Evidence
+from .evidence import LogEvidence
 from .explanation import Explanation
 from .exports import unwrap
-from .files import find_logs, label_in
-from .numbering import without_numbers
-from .order import oldest_first
-from .source import NotALog, read_text
+from .source import NotALog, find_logs, label_in, read_text
 
 _MOST_NAMED = 5
 
 
 def explain_stream(stream: IO[bytes], name: str = "the log") -> Explanation:
     """Return what a log says. Raises ReplayError if it is empty or not a log."""
-    evidence = Evidence()
+    evidence = LogEvidence()
     notes: list[str] = []
     _read(evidence, stream, name, notes)
     return conclude(evidence, notes)
 
 
 def explain_bytes(data: bytes) -> Explanation:
-    """Return what a job's output says. A job may print anything or nothing, so this never raises."""
+    """Return what a job's output says.
+
+    A job may print anything or nothing, so this never raises.
+    """
     with contextlib.suppress(ReplayError):
         explanation = explain_stream(io.BytesIO(data))
         if explanation.failure or b"\0" not in data[:4]:  # a stray zero there passes for UTF-16
             return explanation
-    evidence = Evidence()
+    evidence = LogEvidence()
     evidence.read_file(read_blocks([data.decode(errors="replace")]), "the log")
     return conclude(evidence)
 
@@ -54,7 +54,7 @@ def explain_paths(paths: Iterable[str | os.PathLike[str]]) -> Explanation:
     if len(files) == 1 and files == named:
         with _opened(files[0]) as (stream, name):
             return explain_stream(stream, name)
-    evidence = Evidence()
+    evidence = LogEvidence()
     notes: list[str] = []
     skipped: list[Path] = []
     for file in files:
@@ -67,15 +67,15 @@ def explain_paths(paths: Iterable[str | os.PathLike[str]]) -> Explanation:
             skipped.append(file)
     if len(skipped) == len(files):
         raise ReplayError(
-            f"there is no text log in {_some(named)}. Pass the job's output, or use `replay diagnose` for a capture."
+            f"there is no text log in {_some(named)}. "
+            "Pass the job's output, or use `replay diagnose` for a capture."
         )
-    return conclude(
-        evidence, [_summary(evidence, len(files) - len(skipped), skipped), *notes[:_MOST_NAMED]]
-    )
+    summary = _summary(evidence, len(files) - len(skipped), skipped)
+    return conclude(evidence, [summary, *notes[:_MOST_NAMED]])
 
 
 def _read(
-    evidence: Evidence, stream: IO[bytes], name: str, notes: list[str], label: int | None = None
+    evidence: LogEvidence, stream: IO[bytes], name: str, notes: list[str], label: int | None = None
 ) -> None:
     text = without_numbers(read_text(stream, name, notes.append))
     evidence.read_file(oldest_first(unwrap(text, notes.append)), name, label)
@@ -95,7 +95,7 @@ def _opened(path: Path) -> Iterator[tuple[IO[bytes], str]]:
         ) from None
 
 
-def _summary(evidence: Evidence, read: int, skipped: list[Path]) -> str:
+def _summary(evidence: LogEvidence, read: int, skipped: list[Path]) -> str:
     summary = f"Read {counted(read, 'file')}."
     if kind := failure_kind(evidence):
         summary += f" The failure is in {evidence.sightings[kind].file}."

@@ -1,4 +1,7 @@
-"""Collect one process's traceback, as Python, IPython, rich, pytest or TorchScript draws it."""
+"""Collect tracebacks, as Python, IPython, rich, pytest or TorchScript draws them.
+
+The ranks of a job print theirs at once, with the lines mixed, so one is kept open for each writer.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +9,26 @@ import ast
 import re
 import warnings
 from collections import deque
+from collections.abc import Callable
 
 from .frames import Frame
-from .panels import Code, Header, Panel, code_in, row_body
-from .prefixes import Speaker
+from .panels import Panel, PanelCode, code_in, row_body
+from .statements import LineOwner
 
 _FUNCTION = r"(?P<function>[\w.<>]{1,200})"
 # After these the next line is the source.
 _PLAIN_HEADERS = (
     re.compile(
-        r'File "(?P<file>[^"]{1,400})", line (?P<line>\d{1,7})(?:, in ?(?P<function>\S{0,200})(?P<source>.*)|$)'
+        r'File "(?P<file>[^"]{1,400})", line (?P<line>\d{1,7})'
+        r"(?:, in ?(?P<function>\S{0,200})(?P<source>.*)|$)"
     ),
     re.compile(rf"(?P<file>\S{{1,400}}\.py):(?P<line>\d{{1,7}}): in {_FUNCTION}$"),
 )
 # After these come several lines, one of them marked.
 _LISTING_HEADERS = (
     re.compile(
-        rf"(?P<file>(?:Cell|Input) In ?\[\d{{1,7}}\])(?:, line (?P<line>\d{{1,7}}))?(?:, in {_FUNCTION})?"
+        rf"(?P<file>(?:Cell|Input) In ?\[\d{{1,7}}\])"
+        rf"(?:, line (?P<line>\d{{1,7}}))?(?:, in {_FUNCTION})?"
     ),
     re.compile(rf'File (?P<file>[^"]{{1,400}}?):(?P<line>\d{{1,7}})(?:, in {_FUNCTION}|$)'),
     re.compile(rf"[│|] (?P<file>[^│|]{{1,400}}?):(?P<line>\d{{1,7}}) in {_FUNCTION}"),
@@ -43,9 +49,15 @@ _LONGEST_SOURCE = 400
 _LONGEST_HEADER = 600
 _MOST_FRAMES = 96
 
+_GAP = 200  # lines without a frame after which a traceback counts as abandoned
+_MOST_TRACEBACKS = 1024
+_ANNOUNCES = re.compile(r"(?:exception|error|fail).{0,200}:\s*$", re.IGNORECASE)
+
 
 class Traceback:
-    def __init__(self, owner: Speaker | None = None, *, has_heading: bool = False) -> None:
+    """One process's traceback, built from its statements as they come."""
+
+    def __init__(self, owner: LineOwner | None = None, *, has_heading: bool = False) -> None:
         self.frames: deque[Frame] = deque(maxlen=_MOST_FRAMES)
         self.owner = owner  # a logger names its process on the heading alone
         self.has_heading = has_heading
@@ -73,7 +85,8 @@ class Traceback:
         if not self.frames:
             return False
         if text.rstrip().endswith("~ <--- HERE"):
-            self.frames[-1].source, self.frames[-1].marked = _tidy(previous), ""
+            self.frames[-1].source = _tidy(previous)  # TorchScript marks the line from below
+            self.frames[-1].marked = ""
             return True
         return (
             self._read_carets(text) or self._read_source(text) or self._read_listing(text.strip())
@@ -85,10 +98,10 @@ class Traceback:
             self.is_in_panel = False
             return False
         part = self._panel.read(body)
-        if isinstance(part, Header):
-            self._begin(Frame(*part))
+        if isinstance(part, Frame):
+            self._begin(part)
             self.is_in_panel = True
-        elif isinstance(part, Code):
+        elif isinstance(part, PanelCode):
             self._offer(part)
         return bool(self.frames) and "Xid" not in text
 
@@ -98,9 +111,8 @@ class Traceback:
             if header := pattern.match(stripped):
                 fields = header.groupdict("")
                 line = int(fields["line"]) if fields.get("line") else None
-                self._begin(
-                    Frame(fields["file"], line, fields["function"], _tidy(fields.get("source", "")))
-                )
+                source = _tidy(fields.get("source", ""))
+                self._begin(Frame(fields["file"], line, fields["function"], source))
                 if pattern in _PLAIN_HEADERS:
                     self._header_indent = _indent(text)
                 return True
@@ -112,9 +124,9 @@ class Traceback:
                 self._begin(Frame("", None, ""))
             frame = self.frames[-1]
             frame.line = int(arrow["line"])
-            frame.source = _tidy(
-                f"{arrow['source']} ".partition(f" {frame.line + 1} ")[0].strip("│| ")
-            )
+            # In a flattened log, the listing's next line follows.
+            source = f"{arrow['source']} ".partition(f" {frame.line + 1} ")[0]
+            frame.source = _tidy(source.strip("│| "))
             return True
         if self._header_indent is None and (arrow := _PYTEST_ARROW.match(text)):
             self._begin(Frame("", None, "", _tidy(arrow["source"])))
@@ -122,7 +134,8 @@ class Traceback:
         return False
 
     def _read_carets(self, text: str) -> bool:
-        source, self._source_line = self._source_line, ""
+        source = self._source_line
+        self._source_line = ""
         carets = _CARETS.fullmatch(text)
         # A paste that lost its indentation has lost the columns too.
         if carets and source.startswith("  ") and text.startswith("  "):
@@ -132,17 +145,17 @@ class Traceback:
     def _read_source(self, text: str) -> bool:
         if self._header_indent is None:
             return False
-        frame, is_indented = self.frames[-1], _indent(text) > self._header_indent
+        frame = self.frames[-1]
+        is_indented = _indent(text) > self._header_indent
         if is_indented or (self._header_indent == 0 and not frame.source):
             # What trailed both the header and this line is a table's next column.
-            frame.source, self._source_line = (
-                _tidy(text.rstrip().removesuffix(frame.source)),
-                text[:_LONGEST_SOURCE],
-            )
+            frame.source = _tidy(text.rstrip().removesuffix(frame.source))
+            self._source_line = text[:_LONGEST_SOURCE]
             self._header_indent = None
             return True
-        # Either the source lost its indentation, or another writer came in between and it is still to come.
-        if not frame.source and (_indent(text) == self._header_indent or is_code(text)):
+        # Either the source lost its indentation, or another writer came in between and it is still
+        # to come.
+        if not frame.source and (_indent(text) == self._header_indent or _is_code(text)):
             frame.source = _tidy(text)
         return False
 
@@ -155,9 +168,11 @@ class Traceback:
 
     def _begin(self, frame: Frame) -> None:
         self.frames.append(frame)
-        self._header_indent, self._source_line = None, ""
+        self._header_indent = None
+        self._source_line = ""
 
-    def _offer(self, code: Code) -> None:
+    def _offer(self, code: PanelCode) -> None:
+        """Take a listed line for the innermost frame's source, if it has that frame's number."""
         if code.is_marked and (not self.frames or self.frames[-1].source):  # its header was cut
             self._begin(Frame("", code.line, ""))
         if self.frames and self.frames[-1].line == code.line and not self.frames[-1].source:
@@ -181,7 +196,7 @@ def cut_off_frames(lines: list[str]) -> list[Frame]:
     *_, source, last = ["", "", *lines]
     if not _CARETS.fullmatch(last):
         source = last
-    if not is_code(source):
+    if not _is_code(source):
         return []
     traceback.read('File "?", line 1')
     traceback.read(source)
@@ -190,14 +205,18 @@ def cut_off_frames(lines: list[str]) -> list[Frame]:
 
 
 def locate(frame: Frame, text: str) -> bool:
-    """Give a frame its place, which pytest prints after the source. Return whether the text was one."""
+    """Give a frame its place, which pytest prints after the source.
+
+    Return whether the text was one.
+    """
     place = None if frame.file else _PYTEST_PLACE.fullmatch(text.strip())
     if place:
-        frame.file, frame.line = place["file"], int(place["line"])
+        frame.file = place["file"]
+        frame.line = int(place["line"])
     return place is not None
 
 
-def is_code(text: str) -> bool:
+def _is_code(text: str) -> bool:
     """Return whether a line is Python that calls or indexes something."""
     if len(text) > _LONGEST_SOURCE:
         return False
@@ -207,9 +226,8 @@ def is_code(text: str) -> bool:
             tree = ast.parse(text.strip())
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
-    if not tree.body or isinstance(
-        tree.body[0], ast.AnnAssign
-    ):  # "loss: tensor(0.3)" is only a message
+    # "loss: tensor(0.3)" parses as an annotation, but is only a message.
+    if not tree.body or isinstance(tree.body[0], ast.AnnAssign):
         return False
     return any(isinstance(node, (ast.Call, ast.Subscript)) for node in ast.walk(tree))
 
@@ -220,3 +238,89 @@ def _indent(text: str) -> int:
 
 def _tidy(source: str) -> str:
     return _TRAILING_CARETS.split(source[:_LONGEST_SOURCE])[0].strip()
+
+
+class OpenTracebacks:
+    """The unfinished traceback of each process in a log, followed up to its exception."""
+
+    def __init__(
+        self, on_frame: Callable[[Frame], None], on_abandoned: Callable[[Traceback], None]
+    ) -> None:
+        # Source lines hold no keyword, so for a while after a frame every line is read.
+        self.lines_to_watch = 0
+        self.has_lost_frames = False
+        self._on_frame = on_frame
+        self._on_abandoned = on_abandoned
+        self._open: dict[LineOwner, Traceback] = {}
+        self._heading: LineOwner | None = None  # who printed one that no frame has followed yet
+
+    def has_frames(self, owner: LineOwner) -> bool:
+        return owner in self._open and bool(self._open[owner].frames)
+
+    def count_line(self) -> None:
+        if self.lines_to_watch == 1:
+            self.abandon()
+        elif self.lines_to_watch:
+            self.lines_to_watch -= 1
+
+    def abandon(self) -> None:
+        for traceback in self._open.values():
+            if traceback.frames and not traceback.continues:
+                self._on_abandoned(traceback)
+        self._open.clear()
+        self._heading = None
+        self.lines_to_watch = 0
+
+    def begin(self, owner: LineOwner, announcer: LineOwner, announcement: str) -> None:
+        """Take a traceback's heading, with the line before it."""
+        earlier = self._open.get(owner)
+        if earlier and earlier.continues:
+            earlier.continues = False
+            return
+        self.has_lost_frames = self.has_lost_frames or self.has_frames(owner)
+        is_announced = _may_be_untagged(announcer, owner) and _ANNOUNCES.search(announcement[-300:])
+        self._heading = owner
+        self._keep(owner, Traceback(announcer if is_announced else None, has_heading=True))
+
+    def read(self, owner: LineOwner, text: str) -> bool:
+        """Take a statement if it is part of a frame. Return whether it was."""
+        traceback = self._open.get(owner) or self._headless(owner)
+        innermost = traceback.frames[-1] if traceback.frames else None
+        if not traceback.read(text):
+            if traceback.is_mid_header:  # the top of its panel was cut off
+                self._keep(owner, traceback)
+            return False
+        if traceback.frames[-1] is not innermost:
+            self._heading = None
+            self._on_frame(traceback.frames[-1])
+            self._keep(owner, traceback)
+        elif traceback.is_in_panel:  # its tables of local variables can be long
+            self._keep(owner, traceback)
+        return True
+
+    def end(self, owner: LineOwner, *, continues: bool = False) -> Traceback:
+        """Return the traceback that an exception ends. It has no frames if there was none."""
+        traceback = self._open.pop(owner, None) or self._headless(owner)
+        if continues:
+            traceback.continues = True
+            self._keep(owner, traceback)
+        return traceback
+
+    def _headless(self, owner: LineOwner) -> Traceback:
+        if self._heading and _may_be_untagged(self._heading, owner):
+            return Traceback(self._heading, has_heading=True)
+        return Traceback()
+
+    def _keep(self, owner: LineOwner, traceback: Traceback) -> None:
+        if owner in self._open or len(self._open) < _MOST_TRACEBACKS:
+            self._open[owner] = traceback
+        self.lines_to_watch = _GAP + 4 * len(self._open)
+
+
+def _may_be_untagged(logger: LineOwner, owner: LineOwner) -> bool:
+    """Whether ``owner`` may be ``logger``, which tags only the first line of a message."""
+    if logger == owner or not logger.is_numbered:
+        return False
+    if owner.process and logger.process and owner.process != logger.process:
+        return False
+    return owner.rank is None and not owner.place and owner.label in (None, logger.label)

@@ -1,4 +1,7 @@
-"""Open the debugger at the failing op. This is the one place where a replay runs in the caller's process."""
+"""Open the debugger at the failing op.
+
+This is the one place where a replay runs in the caller's process.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from ..analysis.investigation import Investigation
 from ..analysis.naming import describe_fault
 from ..analysis.survey.verdicts import Fault
 from ..errors import ReplayError
-from ..frameworks.callsite import is_replay_frame, is_user_file
+from ..frameworks.callsite import is_replay_frame, is_user_frame
 from ..frameworks.cells import is_cell, running_shell, split_place
 from ..frameworks.libraries import package_of
 from ..shadow.checkpoint import Checkpoint
@@ -29,7 +32,6 @@ from ..shadow.model.rebuild import rebuild
 from ..shadow.protocol import Request
 from ..shadow.run import Task, run_call
 from ..store.records import CallRecord, SourceLine
-from ..store.sources import sources_of
 from ..text import printable
 
 _NOT_REACHED = (
@@ -39,34 +41,26 @@ _LAST_LINE = 1_000_000
 
 
 def debug_fault(investigation: Investigation) -> None:
+    """Say what failed, and open the debugger there."""
     study = investigation.study
     if study is None:
         raise ReplayError(
-            "no fault was reproduced, so there is no op to stop at. The diagnosis says what was checked."
+            "no fault was reproduced, so there is no op to stop at. "
+            "The diagnosis says what was checked."
         )
-    fault, finding = study.fault, study.finding
-    lines = sources_of(investigation.capture.rank(fault.batch.rank)).lines
-    names = {
-        "op": finding.op,
-        "bound": finding.bound,
-        "value": finding.value,
-        "position": finding.position,
-    }
-    if (
-        finding.unchecked
-    ):  # no replay stops at such an op, and its operand is known only as a part of the batch
-        source = study.trace.source
-        entries, values = _recorded_frame(
-            fault, torch.tensor(source.tensor.values) if source else None, lines
-        )
-        hint = (
-            "It comes from the batch, so this frame holds only that and the DataLoader's `batch`."
-        )
+    fault = study.fault
+    finding = study.finding
+    lines = study.sources.lines
+    holds = "so this frame holds only that and the DataLoader's `batch`."
+    if finding.unchecked:
+        # No replay stops at such an op, and its operand is known only as a part of the batch.
+        operand = torch.tensor(study.source.values) if study.source else None
+        entries, values = _recorded_frame(fault, operand, lines)
+        hint = f"It comes from the batch, {holds}"
     elif fault.recorded:
-        entries, values = _recorded_frame(
-            fault, tensors_of(fault.recorded.blobs()).get("operand"), lines
-        )
-        hint = "It was recorded, not replayed, so this frame holds only that and the DataLoader's `batch`."
+        operand = tensors_of(fault.recorded.blobs()).get("operand")
+        entries, values = _recorded_frame(fault, operand, lines)
+        hint = f"It was recorded, not replayed, {holds}"
     elif fault.call:
         entries, values = _replayed_frames(investigation, fault, fault.call)
         hint = "`up` and `down` lead through the model. Weights and activations have no values."
@@ -74,6 +68,7 @@ def debug_fault(investigation: Investigation) -> None:
         raise ReplayError(_NOT_REACHED)
     print(printable(f"{finding.site.describe()}: {describe_fault(study, finding)}"))
     print(printable(f"`p operand` shows {_operand_name(study)} as {finding.op} got it. {hint}"))
+    names = {name: getattr(finding, name) for name in ("op", "bound", "value", "position")}
     # As builtins, these names are known in every frame, and change none.
     with _added(vars(builtins), names | values), _added(linecache.cache, _listings(lines)):
         debugger = _debugger()
@@ -95,7 +90,7 @@ def _added(table: dict[str, Any], entries: dict[str, Any]) -> Iterator[None]:
 
 
 def _operand_name(study: FaultStudy) -> str:
-    source = study.trace.source
+    source = study.source
     return source.name if source and source.is_direct else f"the {study.finding.operand}"
 
 
@@ -117,29 +112,26 @@ def _joined(entries: list[TracebackType]) -> TracebackType | None:
 def _replayed_frames(
     investigation: Investigation, fault: Fault, call: CallRecord
 ) -> tuple[list[TracebackType], dict[str, Any]]:
-    """The model's frames at the op, without ours and torch's plumbing, and the operand."""
-    rank = investigation.capture.rank(fault.batch.rank)
+    """Return the model's frames at the op, without ours and torch's plumbing, and the operand."""
+    capture = investigation.capture
+    rank = capture.rank(fault.batch.rank)
     model = rank.model(call.model or "")
-    request = Request(
-        call, model.path, rank.number, investigation.capture.world_size, gpu=rank.info.gpu
-    )
-    task, shadow = Task(request, call.blobs()), rebuild(model, investigation.trust)
+    task = Task(Request.as_recorded(call, rank, capture.world_size), call.blobs())
+    shadow = rebuild(model, investigation.trust)
     if fault.weights:
-        task.checkpoint = Checkpoint(
-            fault.weights, model, investigation.trust, shadow.modules
-        ).for_call(call)
+        checkpoint = Checkpoint(fault.weights, model, investigation.trust, shadow.modules)
+        task.checkpoint = checkpoint.for_call(call)
     run = run_call(shadow, task, Guesses())
     if not isinstance(run.stopped_by, WouldAssert) or run.ledger.failed is None:
         raise ReplayError(_NOT_REACHED)
-    entries = [
-        entry
-        for entry in _entries(run.stopped_by.__traceback__)
-        if not is_replay_frame(entry.tb_frame)
-    ]
-    models = [
-        entry for entry in entries if not _is_torch(entry.tb_frame) or _is_forward(entry.tb_frame)
-    ]
+    entries = _entries(run.stopped_by.__traceback__)
+    entries = [entry for entry in entries if not is_replay_frame(entry.tb_frame)]
+    models = [entry for entry in entries if _is_the_models(entry.tb_frame)]
     return models or entries, {"operand": run.ledger.failed.operand}
+
+
+def _is_the_models(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "forward" or not _is_torch(frame)
 
 
 def _recorded_frame(
@@ -147,12 +139,9 @@ def _recorded_frame(
 ) -> tuple[list[TracebackType], dict[str, Any]]:
     """A frame that stands at the user's line. Their code does not run."""
     file, number = split_place(fault.source or "") or ("the training loop", 1)
-    function = next(
-        (line.function for line in lines if (line.file, line.number) == (file, number)), "<module>"
-    )
-    code = compile("raise WouldAssert", file, "exec").replace(
-        co_firstlineno=number, co_name=function
-    )
+    functions = (line.function for line in lines if (line.file, line.number) == (file, number))
+    code = compile("raise WouldAssert", file, "exec")
+    code = code.replace(co_firstlineno=number, co_name=next(functions, "<module>"))
     values = {
         "operand": operand,
         "batch": recorded_values(fault.batch.fetches[0]) if fault.batch.fetches else None,
@@ -165,7 +154,10 @@ def _recorded_frame(
 
 
 def _listings(lines: list[SourceLine]) -> dict[str, Any]:
-    """Entries for `linecache`, for the cells, and for files that are gone or edited. Lines not kept are blank."""
+    """Entries for `linecache`, for the cells, and for files that are gone or edited.
+
+    Lines not kept are blank.
+    """
     by_file: dict[str, dict[int, str]] = defaultdict(dict)
     for line in lines:
         if 0 < line.number < _LAST_LINE:
@@ -173,16 +165,10 @@ def _listings(lines: list[SourceLine]) -> dict[str, Any]:
     listings = {}
     for file, kept in by_file.items():
         linecache.checkcache(file)
-        if is_cell(file) or any(
-            linecache.getline(file, number).rstrip() != text for number, text in kept.items()
-        ):
+        on_disk = {number: linecache.getline(file, number).rstrip() for number in kept}
+        if is_cell(file) or on_disk != kept:
             listing = [f"{printable(kept.get(number, ''))}\n" for number in range(1, max(kept) + 1)]
-            listings[file] = (
-                0,
-                None,
-                listing,
-                file,
-            )  # without a time, the entry is never checked against a file
+            listings[file] = 0, None, listing, file  # without a time, no file can outdate it
     return listings
 
 
@@ -194,9 +180,11 @@ def _debugger() -> pdb.Pdb:
         base = Pdb
 
     class AtTheUsersFrame(base):
+        """A debugger that starts in the innermost frame of the user's own code."""
+
         def get_stack(self, *args: Any) -> tuple[list[tuple[FrameType, int]], int]:
             stack, last = super().get_stack(*args)
-            own = [n for n, (frame, _) in enumerate(stack) if _is_users(frame)]
+            own = [n for n, (frame, _) in enumerate(stack) if is_user_frame(frame)]
             outside_torch = [n for n, (frame, _) in enumerate(stack) if not _is_torch(frame)]
             return stack, (own or outside_torch or [last])[-1]
 
@@ -206,13 +194,5 @@ def _debugger() -> pdb.Pdb:
     return AtTheUsersFrame()
 
 
-def _is_users(frame: FrameType) -> bool:
-    return is_user_file(frame.f_code.co_filename, frame.f_globals.get("__name__") or "")
-
-
 def _is_torch(frame: FrameType) -> bool:
     return package_of(frame.f_globals.get("__name__")) in ("torch", "contextlib")
-
-
-def _is_forward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "forward"

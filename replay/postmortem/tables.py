@@ -8,16 +8,19 @@ import pandas as pd
 
 from ..analysis.features import Feature, batch_features
 from ..analysis.investigation import Investigation
+from ..analysis.survey.verdicts import clean_batches
 from ..analysis.trace.layout import identify
 from ..jsonform import spelled
-from ..results.diagnosis import SampleRef
+from ..results.sample import SampleRef
 from ..store.capture import Capture
 from ..store.rank import Batch
 from ..store.tree import Tree, leaves
 
 _Place = tuple[int | None, int | None, int | None]
 
-_MAX_TRACED, _MAX_SAMPLES_A_BATCH, _INPUTS_SHOWN = 64, 1 << 16, 6
+_MAX_TRACED = 64
+_MAX_SAMPLES_A_BATCH = 1 << 16
+_INPUTS_SHOWN = 6
 _IDENTITY_COLUMNS = ("rank", "step", "global_step", "phase")
 _FAULT_COLUMNS = ("op", "module", "value", "bound")
 _SAMPLE_COLUMNS = ("batch_row", "dataset_index", "stream_position", "source_index", "name")
@@ -41,12 +44,7 @@ def table(rows: Sequence[Mapping[str, object]], columns: list[str]) -> pd.DataFr
 
 
 def _identity(batch: Batch) -> dict[str, object]:
-    return {
-        "rank": batch.rank,
-        "step": batch.step,
-        "global_step": batch.global_step,
-        "phase": batch.phase,
-    }
+    return {column: getattr(batch, column) for column in _IDENTITY_COLUMNS}
 
 
 def _first_tree(batch: Batch) -> Tree:
@@ -60,9 +58,8 @@ def batches_table(capture: Capture) -> pd.DataFrame:
     rows = []
     for batch in capture.batches:
         shapes = [f"{leaf.name} {list(leaf.shape)}" for leaf in leaves(_first_tree(batch))]
-        left_out = sum(call.left_out for call in batch.calls) + sum(
-            fetch.left_out for fetch in batch.fetches
-        )
+        left_out = sum(call.left_out for call in batch.calls)
+        left_out += sum(fetch.left_out for fetch in batch.fetches)
         rows.append(
             {
                 **_identity(batch),
@@ -92,7 +89,7 @@ def _column(feature: Feature, values: list[float | None]) -> pd.Series:
 
 
 def samples_table(capture: Capture, investigation: Investigation | None) -> pd.DataFrame:
-    """``culprit`` is null where that is not known: without an investigation, it is so everywhere."""
+    """Return a row for each sample. ``culprit`` is null where no investigation has shown it."""
     blamed = _culprits(investigation) if investigation else {}
     rows = []
     for batch in capture.batches:
@@ -101,9 +98,8 @@ def samples_table(capture: Capture, investigation: Investigation | None) -> pd.D
                 sample = identify(fetch, row)
                 is_culprit = _place_of(sample) in blamed[batch] if batch in blamed else None
                 rows.append({**_identity(batch), **vars(sample), "culprit": is_culprit})
-    return table(rows, [*_IDENTITY_COLUMNS, *_SAMPLE_COLUMNS, "culprit"]).astype(
-        {"culprit": "boolean"}
-    )
+    samples = table(rows, [*_IDENTITY_COLUMNS, *_SAMPLE_COLUMNS, "culprit"])
+    return samples.astype({"culprit": "boolean"})
 
 
 def _place_of(sample: SampleRef) -> _Place:
@@ -111,10 +107,9 @@ def _place_of(sample: SampleRef) -> _Place:
 
 
 def _culprits(investigation: Investigation) -> dict[Batch, set[_Place]]:
-    """For the batches that are clean, and those whose fault was traced to its samples."""
-    blamed: dict[Batch, set[_Place]] = {
-        v.batch: set() for v in investigation.verdicts if v.status == "clean"
-    }
+    """Return the blamed samples of each batch that is clean, or whose fault was traced."""
+    clean = clean_batches(investigation.verdicts)
+    blamed: dict[Batch, set[_Place]] = {batch: set() for batch in clean}
     for fault in investigation.faults[:_MAX_TRACED]:
         if samples := investigation.study_of(fault).trace.samples:
             blamed[fault.batch] = set(map(_place_of, samples))
@@ -122,36 +117,25 @@ def _culprits(investigation: Investigation) -> dict[Batch, set[_Place]]:
 
 
 def bisection_table(investigation: Investigation) -> pd.DataFrame:
-    """A row for each batch, and for a failing one a row for each sample that is to blame."""
+    """Return a row for each batch, and for a failing one a row for each sample that is to blame."""
     rows = []
     for verdict in investigation.verdicts:
-        row = {
-            **_identity(verdict.batch),
-            "status": verdict.status,
-            **dict.fromkeys(_FAULT_COLUMNS),
-        }
+        row = _identity(verdict.batch) | dict.fromkeys(_FAULT_COLUMNS) | {"status": verdict.status}
         if verdict.fault:
             finding = verdict.fault.finding
-            row.update(
-                op=finding.op,
-                module=finding.module,
-                value=spelled(finding.value),
-                bound=finding.bound,
-            )
+            value = spelled(finding.value)
+            row.update(op=finding.op, module=finding.module, value=value, bound=finding.bound)
         rows.append(row)
     batches = table(rows, [*_IDENTITY_COLUMNS, "status", *_FAULT_COLUMNS])
     batches["fails"] = batches["status"] == "fails"
-    batches["first"] = batches.index.isin(
-        batches[batches["fails"]].sort_values(["step", "rank"]).index[:1]
-    )
+    failing = batches[batches["fails"]].sort_values(["step", "rank"])
+    batches["first"] = batches.index.isin(failing.index[:1])
     samples = [
         {"rank": fault.batch.rank, "step": fault.batch.step, **vars(sample)}
         for fault in investigation.faults[:_MAX_TRACED]
         for sample in investigation.study_of(fault).trace.samples
     ]
-    blamed = table(samples, ["rank", "step", *_SAMPLE_COLUMNS]).astype(
-        {"rank": "int64", "step": "int64"}
-    )
-    return batches.merge(blamed, on=["rank", "step"], how="left").sort_values(
-        ["step", "rank"], ignore_index=True
-    )
+    blamed = table(samples, ["rank", "step", *_SAMPLE_COLUMNS])
+    blamed = blamed.astype({"rank": "int64", "step": "int64"})
+    merged = batches.merge(blamed, on=["rank", "step"], how="left")
+    return merged.sort_values(["step", "rank"], ignore_index=True)

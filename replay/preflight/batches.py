@@ -1,4 +1,8 @@
-"""Read a loader at its own speed, and work out where a batch came from only if that is asked."""
+"""A reader of batches that runs at the loader's own speed.
+
+Working out which samples a batch holds can take longer than making it, and few batches fail. So
+that is done only for a batch of which it is asked.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +23,21 @@ from .. import torchapi
 from ..record.encode import Encoder
 from ..record.hostcopy import host_bytes
 from ..record.patches import Patches
-from ..record.samples.collate_spy import Witness
-from ..record.samples.loaders import LoaderTrails, Trail, follow_loaders
-from ..shadow.trees import Leaves, Path, instances_in, leaves_of, mapped
+from ..record.samples.collate_spy import CollateSpy
+from ..record.samples.loaders import IteratorState, IteratorStates, follow_loaders
+from ..shadow.trees import LeafPath, Leaves, instances_in, leaves_of, mapped, paths_of
 from ..store.records import FetchRecord, SampleField
 from ..store.writer import Blob
+from .findings import sum_if_known
 
-_BUDGET = 1 << 30
+RECORD_BUDGET = 1 << 30  # bytes of tensors in the record of a failing batch
 _WATCHED_FOR_DRAWS = 16  # batches
 
 
 @dataclass(eq=False)
-class Batch:
+class LoaderBatch:
+    """A batch, its place in its loader, and a way to find which samples it holds."""
+
     position: int  # in its loader
     value: Any  # as the loader gave it
     find_provenance: Callable[[], FetchRecord]
@@ -44,96 +51,94 @@ class Batch:
 
     @functools.cached_property
     def provenance(self) -> FetchRecord:
-        """Ask for it before the loader's next batch."""
+        """Where its samples came from. That can be found only until the loader's next batch."""
         return self.find_provenance()
 
-    def copy(self) -> Batch:
-        """One that the loop cannot change, and that outlives the loader's next batch."""
+    def copy(self) -> LoaderBatch:
+        """A copy that the loop cannot change, and that outlives the loader's next batch."""
         provenance = self.provenance
-        return Batch(
-            self.position,
-            mapped(self.value, Tensor, lambda t: t.detach().clone()),
-            lambda: provenance,
-        )
+        value = mapped(self.value, Tensor, lambda tensor: tensor.detach().clone())
+        return LoaderBatch(self.position, value, lambda: provenance)
 
-    def encoded(self) -> tuple[FetchRecord, dict[str, Blob], dict[Path, str]]:
+    def encoded(self) -> tuple[FetchRecord, dict[str, Blob], dict[LeafPath, str]]:
         """Its record, that record's tensors, and the key of each leaf among those."""
-        encoder = Encoder(_BUDGET)
+        encoder = Encoder(RECORD_BUDGET)
         fetch = replace(self.provenance, batch=encoder.encode(self.value))
-        nodes = {
-            path: encoder.encode(leaf)
-            for path, leaf in leaves_of(self.value).items()
-            if isinstance(leaf, Tensor)
-        }
-        blobs = encoder.finish()[0]
+        nodes = {path: encoder.encode(tensor) for path, tensor in paths_of(self.value).items()}
+        blobs = encoder.finish().blobs  # only this gives the nodes their keys
         return fetch, blobs, {path: node["key"] for path, node in nodes.items() if "key" in node}
 
 
-class _LateWitness(Witness):
-    """Keeps the samples themselves, and takes their checksums only for a batch that fails."""
+class _LateCollateSpy(CollateSpy):
+    """A spy that keeps the samples themselves, and takes checksums only for a batch that fails."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         super().__init__(collate, workers=0, prefetch=0)
         self.samples: Any = None
 
     def __call__(self, samples: Any) -> Any:
-        # A collator may pop or replace a sample's fields.
-        self.samples = (
-            [_shallow_copy(sample) for sample in samples] if type(samples) is list else samples
-        )
+        self.samples = samples
+        if type(samples) is list:  # a collator may pop or replace a sample's fields
+            self.samples = [_shallow_copy(sample) for sample in samples]
         return self.original(samples)
 
     def evidence_for(self, batch: Any) -> list[list[SampleField]] | None:
-        witness = Witness(lambda samples: batch, workers=0, prefetch=0)
-        witness(self.samples)
-        return witness.evidence_for(batch)
+        spy = CollateSpy(lambda samples: batch, workers=0, prefetch=0)
+        spy(self.samples)
+        return spy.evidence_for(batch)
 
 
 def _shallow_copy(sample: Any) -> Any:
     return sample.copy() if type(sample) is dict else sample
 
 
-class Reader:
+class BatchReader:
     """The rest of one pass over batches. Those of a DataLoader come with their samples' indices."""
 
     def __init__(
-        self, iterator: Any, trails: LoaderTrails, count: int = 0, samples: int | None = 0
+        self, iterator: Any, states: IteratorStates, count: int = 0, samples: int | None = 0
     ) -> None:
-        """``iterator`` has given ``count`` batches, and is None if it has no more. ``trails`` must be `followed`."""
-        is_torchs = isinstance(iterator, torchapi.LoaderIterator)
+        """``iterator`` has given ``count`` batches, and is None if it has no more.
+
+        ``states`` must be `followed`.
+        """
         self.count = count
         self.samples = samples
         self.drew = False  # whether making a batch in this process drew from a global generator
-        self.some_indices: Any = None  # of one batch
+        self.some_indices: list[Any] | None = None  # of one batch
         self._iterator = iter(()) if iterator is None else iterator
-        self._trail = trails.of(iterator) if is_torchs else None
         self._root = os.getcwd()
-        self._watched = range(
-            count + 1, count + 1 + _WATCHED_FOR_DRAWS
-        )  # a sampler draws its seed at first
-        trail = self._trail
-        if trail and type(trail.witness) is Witness and not torchapi.settings_of(iterator).workers:
-            trail.witness = _LateWitness(trail.witness.original)
-            torchapi.replace_collate(iterator, trail.witness)
+        # The first batch is left out, since a sampler draws its seed then.
+        self._watched = range(count + 1, count + 1 + _WATCHED_FOR_DRAWS)
+        self._state = state = states.of(iterator)
+        if state and type(state.spy) is CollateSpy:
+            self._spy_late(state, state.spy)
+
+    def _spy_late(self, state: IteratorState, spy: CollateSpy) -> None:
+        """Put off the checksums, unless the samples are in a worker, where they cannot be kept."""
+        if not torchapi.settings_of(self._iterator).workers:
+            state.spy = _LateCollateSpy(spy.original)
+            torchapi.replace_collate(self._iterator, state.spy)
 
     @classmethod
-    def from_the_start(cls, loader: Iterable[Any], trails: LoaderTrails) -> Reader:
+    def from_the_start(cls, loader: Iterable[Any], states: IteratorStates) -> BatchReader:
         # Accelerate's wrapper would read ahead, and move each batch to a GPU that may be dead.
         loader = getattr(loader, "base_dataloader", loader)
+        start: Callable[[Any], Any] = iter
+        if isinstance(loader, DataLoader):
+            start = torchapi.fresh_iterator
         try:
-            iterator = (
-                torchapi.fresh_iterator(loader) if isinstance(loader, DataLoader) else iter(loader)
-            )
+            iterator = start(loader)
         except Exception as error:
             raise LoaderRaised(error) from None
-        return cls(iterator, trails)
+        return cls(iterator, states)
 
     @property
     def is_stream(self) -> bool:
-        return self._trail is None or self._trail.streaming
+        return self._state is None or self._state.streaming
 
-    def __iter__(self) -> Iterator[Batch]:
-        """Raises LoaderRaised for an error of the loader's own."""
+    def __iter__(self) -> Iterator[LoaderBatch]:
+        """Yield the batches. An error of the loader's own is raised as LoaderRaised."""
         while True:
             before = _random_state() if self.count in self._watched else None
             try:
@@ -142,55 +147,56 @@ class Reader:
                 return
             except Exception as error:
                 raise LoaderRaised(error) from None
-            self.drew |= before is not None and before != _random_state()
-            batch, size = self._followed(value, self._trail) if self._trail else self._plain(value)
+            if before is not None and before != _random_state():
+                self.drew = True
+            if self._state:
+                batch, size = self._with_indices(value, self._state)
+            else:
+                batch = LoaderBatch(self.count, value, functools.partial(_plain_provenance, value))
+                size = None
             self.count += 1
-            self.samples = None if size is None or self.samples is None else self.samples + size
+            self.samples = sum_if_known(self.samples, size)
             yield batch
 
-    def _plain(self, value: Any) -> tuple[Batch, None]:
-        return Batch(self.count, value, lambda: _plain_provenance(value)), None
-
-    def _followed(self, value: Any, trail: Trail) -> tuple[Batch, int | None]:
-        """The batch, and how many samples it has."""
-        iterator = self._iterator
-        tasks = torchapi.open_tasks(iterator)
-        done = {
-            task: trail.requested.pop(task) for task in list(trail.requested) if task not in tasks
-        }
-        start = trail.yielded_samples
+    def _with_indices(self, value: Any, state: IteratorState) -> tuple[LoaderBatch, int | None]:
+        """A DataLoader's batch, and how many samples it has."""
+        tasks = torchapi.open_tasks(self._iterator)
+        done = {}
+        for task in list(state.requested):
+            if task not in tasks:
+                done[task] = state.requested.pop(task)
+        start = state.yielded_samples
 
         def provenance() -> FetchRecord:
-            return replace(trail, requested=done, yielded_samples=start).provenance(
-                iterator, value, self._root
-            )
+            before = replace(state, requested=done, yielded_samples=start)
+            return before.provenance(self._iterator, value, self._root)
 
-        batch = Batch(self.count, value, provenance)
+        batch = LoaderBatch(self.count, value, provenance)
         request = next(iter(done.values()), None)
+        spy = state.spy
         size: int | None
-        if type(request) is list and not trail.streaming:
+        if type(request) is list and not state.streaming:
             size = len(request)
             self.some_indices = self.some_indices or request
-        elif isinstance(trail.witness, _LateWitness) and type(trail.witness.samples) is list:
-            size = len(trail.witness.samples)
+        elif isinstance(spy, _LateCollateSpy) and type(spy.samples) is list:
+            size = len(spy.samples)
         else:
             size = batch.provenance.size
-        trail.yielded_samples = None if size is None or start is None else start + size
+        state.yielded_samples = sum_if_known(start, size)
         return batch, size
 
 
+@dataclass(eq=False)
 class LoaderRaised(Exception):
-    """Carries the loader's own error past the handlers for ours."""
+    """The loader's own error, wrapped so that no handler takes it for one of ours."""
 
-    def __init__(self, error: Exception) -> None:
-        super().__init__(error)
-        self.error = error
+    error: Exception
 
 
 def _plain_provenance(value: Any) -> FetchRecord:
     """Without a DataLoader, rows are known only where all tensors agree on how many there are."""
-    sizes = {leaf.shape[:1] for leaf in leaves_of(value).values() if isinstance(leaf, Tensor)}
-    size = next(iter(sizes.pop()), None) if len(sizes) == 1 else None
+    sizes = {len(tensor) if tensor.dim() else None for tensor in instances_in(value, Tensor)}
+    size = sizes.pop() if len(sizes) == 1 else None
     return FetchRecord(size=size, collation="stacked" if size else "custom")
 
 
@@ -207,32 +213,32 @@ def _random_state() -> tuple[Any, ...]:
     return random.getstate(), bytes(key), position, host_bytes(torch.get_rng_state())
 
 
-def draws_at_random(loader: Any, reader: Reader) -> bool:
-    """Whether a sample may come out otherwise the next time, as with random augmentation or masking."""
-    if reader.drew or reader.some_indices is None:
+def draws_at_random(loader: Any, reader: BatchReader) -> bool:
+    """Whether a sample may come out otherwise the next time, as with random augmentation."""
+    indices = reader.some_indices
+    if reader.drew or indices is None:
         return reader.drew
     loader = getattr(loader, "base_dataloader", loader)
+
+    def make_batch() -> list[Tensor]:
+        return instances_in(loader.collate_fn([loader.dataset[index] for index in indices]), Tensor)
+
+    # Workers draw unseen, and so does a dataset's own generator, so one batch is made twice here.
     before = _random_state()
-    try:  # workers draw unseen, and so does a dataset's own generator, so one batch is made twice here
-        first, second = (
-            instances_in(
-                loader.collate_fn([loader.dataset[index] for index in reader.some_indices]), Tensor
-            )
-            for _ in range(2)
-        )
-        differs = not all(
-            torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in zip(first, second)
-        )
+    try:
+        for one, other in zip(make_batch(), make_batch()):
+            if not torch.equal(one.nan_to_num(), other.nan_to_num()):
+                return True
     except Exception:  # it may work only in a worker
         return False
-    return differs or before != _random_state()
+    return before != _random_state()
 
 
 @contextlib.contextmanager
-def followed(trails: LoaderTrails) -> Iterator[None]:
-    """Keep ``trails`` up to date, while no recorder does."""
+def followed(states: IteratorStates) -> Iterator[None]:
+    """Keep ``states`` up to date, while no recorder does."""
     patches = Patches()
-    follow_loaders(patches, lambda action, *args: action(trails, *args), lambda trail: None)
+    follow_loaders(patches, lambda action, *args: action(states, *args), lambda state: None)
     try:
         yield
     finally:
@@ -241,7 +247,7 @@ def followed(trails: LoaderTrails) -> Iterator[None]:
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
-    """Shuffling draws numbers. With them put back, the user's next run reads the batches that were checked."""
+    """Put the global generators back, so that the user's next run shuffles as the checked one."""
     import numpy as np
 
     with contextlib.ExitStack() as stack:
@@ -252,11 +258,14 @@ def random_state_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def read_batches(loader: Iterable[Any]) -> Iterator[Reader]:
-    """A new pass over a loader outside a job, for `replay.preflight` and `crash.scan`. Its errors are its own."""
-    trails = LoaderTrails()
-    with followed(trails), random_state_kept():
+def read_batches(loader: Iterable[Any]) -> Iterator[BatchReader]:
+    """A new pass over a loader outside a job, for `replay.preflight` and `crash.scan`.
+
+    An error of the loader's reaches the caller as it is.
+    """
+    states = IteratorStates()
+    with followed(states), random_state_kept():
         try:
-            yield Reader.from_the_start(loader, trails)
+            yield BatchReader.from_the_start(loader, states)
         except LoaderRaised as failure:
             raise failure.error from None

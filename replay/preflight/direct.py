@@ -1,10 +1,17 @@
-"""A preflight of a model and a loader in this process, with no job."""
+"""A preflight of a model and a loader in this process, with no job and no GPU.
+
+No loop is seen here, so a batch's program is a single call: of the user's ``step``, or else of the
+model, with the arguments that the signature of its ``forward`` suggests.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,136 +21,260 @@ from torch.nn import Module
 from torch.utils.data import Dataset
 
 from ..errors import ReplayError
+from ..frameworks.wrappers import named_modules, unwrap
+from ..progress import progress_bar
 from ..record import context
+from ..record.encode import Encoder
 from ..record.samples.tokenizers import Tokenizers
 from ..record.sources import Sources
 from ..results.finding import Phase
-from ..shadow.client import ShadowClient
+from ..results.preflight import LoaderCount, PreflightGap, PreflightReport
+from ..shadow.client import ReplayClient
+from ..shadow.model.rebuild import parameters_on_meta
 from ..shadow.run import JobPlace
-from ..store.records import Gpu
+from ..shadow.trees import Leaves, with_leaves
+from ..store.records import CallRecord, Gpu
 from ..store.settings import Settings
 from ..store.tree import path_name
-from .batches import Batch, Reader, length_of, read_batches
+from ..text import error_line
+from .batches import LoaderBatch, length_of, read_batches
 from .conclusion import conclude
-from .findings import INTERRUPTED, LoaderCount, Moment, PreflightReport, RankFindings, Unchecked
-from .given import GIVE_A_STEP, GivenModel, Step
-from .inspector import Course, Inspector, plain_torch
-from .program import Layout, layout_of
+from .findings import INTERRUPTED, Moment, RankFindings
+from .inspector import Inspector, LoaderPass, plain_torch
+from .live_model import store_model
+from .program import BatchLayout, Callee, Program, StoredModel, Value, layout_of, named_inputs
 
+StepFunction = Callable[[Any, Any], Any]
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _MOST_LAYOUTS = 256
 _IGNORED_LABEL = -100
-_LOOP = Unchecked(
+_GIVE_A_STEP = "pass step=lambda model, batch: ..., which does with a batch what your loop does"
+_LOOP_NOT_SEEN = PreflightGap(
     "what the loop does outside the model, such as a loss, was not seen",
-    GIVE_A_STEP,
+    _GIVE_A_STEP,
     blocks_clean=False,
 )
+_FIELD_MISSING = PreflightGap("some batches lack a field that others have", _GIVE_A_STEP)
 
 
 def preflight_directly(
-    model: Module,
+    given: Module | Callable[[], Module],
     loader: Iterable[Any],
-    step: Step | None,
+    step: StepFunction | None,
     max_batches: int | None,
-    folder: Path,
-    progress: Callable[[int, int | None], None],
 ) -> PreflightReport:
-    """``folder`` is for scratch files."""
+    """Return the report of `replay.preflight`, whose arguments these are."""
+    if max_batches is not None and max_batches < 1:
+        raise ReplayError(f"max_batches is {max_batches}. Give 1 or more.")
+    if step is not None and not callable(step):
+        raise ReplayError(
+            f"step is a {type(step).__name__}. Pass a function of the model and a batch."
+        )
+    model = _model_from(given)
     if isinstance(loader, (Dataset, str, bytes, os.PathLike)) or not isinstance(loader, Iterable):
         raise ReplayError(
-            f"loader is a {type(loader).__name__}. Pass a DataLoader, or another iterable of batches."
+            f"loader is a {type(loader).__name__}. "
+            "Pass a DataLoader, or another iterable of batches."
         )
-    findings = RankFindings(0, 1, folder=str(folder))
-    info = context.describe_process(0, 1, guard=False)
-    users = [getattr(loader, "collate_fn", None), getattr(loader, "dataset", None)]
-    info.tokenizers = Tokenizers(Settings(str(folder))).save_changed(users, search=True) or []
-    sources = Sources(os.getcwd())
-    inspector = Inspector(findings, info, JobPlace(Gpu()), sources, "max_batches")
-    given = GivenModel(model, step, folder, sources)
-    phase: Phase = "train" if model.training else "eval"
-    course = Course(
-        LoaderCount("the loader", phase), lambda position: Moment(position, None, phase)
-    )
-    findings.loaders.append(course.count)
-    notes = [] if step else [_LOOP]
+    with (
+        tempfile.TemporaryDirectory(prefix="replay-") as folder,
+        progress_bar("Preflight") as progress,
+    ):
+        check = _DirectCheck(model, loader, step, folder)
+        gaps = [] if step else [_LOOP_NOT_SEEN]
+        try:
+            check.run(max_batches, progress)
+        except KeyboardInterrupt:
+            gaps.insert(0, INTERRUPTED)
+        with contextlib.closing(ReplayClient(trusted=True)) as client:
+            return conclude(Path(folder), [check.findings], gaps, client, is_a_job=False)
+
+
+def _model_from(given: Module | Callable[[], Module]) -> Module:
+    """The model itself, or the one that a class or function builds without weights."""
+    if isinstance(given, Module):
+        return unwrap(given)
+    if not callable(given):
+        raise ReplayError(
+            f"model is a {type(given).__name__}. Pass a torch.nn.Module, or its class."
+        )
+    name = getattr(given, "__name__", "the function")
     try:
-        with read_batches(loader) as reader, plain_torch():
-            _Pass(inspector, course, given, step is None).run(loader, reader, max_batches, progress)
-    except KeyboardInterrupt:
-        notes.insert(0, INTERRUPTED)
-    findings.state = "exited"
-    with contextlib.closing(ShadowClient(trusted=True)) as client:
-        return conclude(folder, [findings], notes, client, is_a_job=False)
+        with parameters_on_meta(), torch.device("cpu"):
+            built = given()
+    except Exception as error:
+        cause = error_line(error)
+        raise ReplayError(
+            f"{name}() fails ({cause}). Build the model on the CPU or on meta, and pass that."
+        ) from None
+    if not isinstance(built, Module):
+        raise ReplayError(
+            f"{name}() gives a {type(built).__name__}. Pass a torch.nn.Module, or its class."
+        )
+    return unwrap(built)
 
 
-class _Pass:
+class _DirectCheck:
+    """One pass over the loader, which makes a program for each layout of batch that it meets."""
+
     def __init__(
-        self, inspector: Inspector, course: Course, given: GivenModel, looks_for_labels: bool
+        self, model: Module, loader: Iterable[Any], step: StepFunction | None, folder: str
     ) -> None:
-        self._inspector, self._course, self._given = inspector, course, given
-        self._looks_for_labels = looks_for_labels
-        self._layouts: set[Layout] = set()
+        phase: Phase = "train" if model.training else "eval"
+        count = LoaderCount("the loader", phase)
+        self.findings = RankFindings(0, 1, [count], state="exited", folder=folder)
+        self._model = model
+        self._loader = loader
+        self._step = step
+        self._pass = LoaderPass(count, lambda position: Moment(position, None, phase))
+        self._layouts: set[BatchLayout] = set()
+        self._stored: tuple[StoredModel, str] | None = None  # with its digest
+        self._looks_for_labels = step is None
+        self._sources = Sources(os.getcwd())
+        info = context.describe_process(0, 1, guard=False)
+        holders = [getattr(loader, "collate_fn", None), getattr(loader, "dataset", None)]
+        info.tokenizers = Tokenizers(Settings(folder)).save_changed(holders, search=True) or []
+        self._inspector = Inspector(
+            self.findings, info, JobPlace(Gpu()), self._sources, "max_batches"
+        )
 
-    def run(
-        self,
-        loader: Any,
-        reader: Reader,
-        max_batches: int | None,
-        progress: Callable[[int, int | None], None],
-    ) -> None:
-        count = self._course.count
-        count.total = length_of(loader)
-        for batch in self._inspector.batches(self._course, reader, max_batches):
-            self._decide(batch)
-            progress(reader.count, self._inspector.findings.planned)
-        self._inspector.note_draws(count, loader, reader)
+    def run(self, max_batches: int | None, progress: Callable[[int, int | None], None]) -> None:
+        count = self._pass.count
+        with read_batches(self._loader) as reader, plain_torch():
+            count.total = length_of(self._loader)
+            for batch in self._inspector.batches(self._pass, reader, max_batches):
+                self._decide(batch)
+                progress(reader.count, self.findings.planned)
+            self._inspector.note_draws(count, self._loader, reader)
         if not count.batches:
             raise ReplayError(
-                "the loader gave no batch. Pass one that has data, and has not been read to its end."
+                "the loader gave no batch. "
+                "Pass one that has data, and has not been read to its end."
             )
 
-    def _decide(self, batch: Batch) -> None:
-        course, layout = self._course, layout_of(batch.leaves)
+    def _decide(self, batch: LoaderBatch) -> None:
+        layout = layout_of(batch.leaves)
         if layout not in self._layouts:
             if len(self._layouts) == _MOST_LAYOUTS:
-                self._layouts, course.programs = set(), []
+                self._layouts.clear()
+                self._pass.programs.clear()
             self._layouts.add(layout)
-            course.programs.append(self._given.program_for(batch))
-        failing = course.count.failing
-        if not self._inspector.decide(course, batch):
-            self._inspector.findings.note(
-                Unchecked("some batches lack a field that others have", GIVE_A_STEP)
-            )
-        elif self._looks_for_labels and course.count.failing == failing:
+            self._pass.programs.append(self._program_for(batch))
+        failing = self._pass.count.failing
+        if not self._inspector.decide(self._pass, batch):
+            self.findings.note(_FIELD_MISSING)
+        elif self._looks_for_labels and self._pass.count.failing == failing:
             self._look_for_labels(batch)
 
-    def _look_for_labels(self, batch: Batch) -> None:
-        """An integer field that the model does not take, and that has one number for each row of its scores."""
-        program = self._course.recent[-1][1]
-        unused = [(path, leaf) for path, leaf in batch.leaves.items() if path not in program.inputs]
-        for path, labels in unused:
-            if not (
-                isinstance(labels, Tensor)
-                and labels.dtype in (torch.int64, torch.uint8)
-                and labels.numel()
-            ):
+    def _program_for(self, batch: LoaderBatch) -> Program:
+        """The program of every batch with this one's layout."""
+        values: Leaves = {path: Value() for path in batch.leaves}
+        template = with_leaves(batch.value, values)
+        if self._step:
+            arguments = _Arguments(["model", "batch"], (template,))
+        else:
+            arguments = _arguments_of_forward(self._model, batch.value, template)
+        self._stored = self._stored or self._store_model(batch)
+        model, digest = self._stored
+        modules = named_modules(self._model).values()
+        record = CallRecord(
+            model=digest,
+            target="",
+            function=0 if self._step else None,
+            inputs=named_inputs([*arguments.names, *arguments.kwargs]),
+            positional=len(arguments.names),
+            state=[],
+            training="".join(str(int(module.training)) for module in modules),
+            on_host=False,
+        )
+        return Program.of_call(
+            Callee(model, record), arguments.args, arguments.kwargs, batch.leaves, values
+        )
+
+    def _store_model(self, batch: LoaderBatch) -> tuple[StoredModel, str]:
+        """Write the model's record, with the step and the classes that its batches hold."""
+        encoder = Encoder(0)
+        encoder.encode(batch.value)
+        classes = {cls for cls in encoder.classes if not cls.__module__.startswith("transformers.")}
+        path = Path(self.findings.folder, "model")
+        description = store_model(self._model, path, classes, [self._step] if self._step else [])
+        self._sources.note_functions(description.functions)
+        return StoredModel(path), description.record.digest
+
+    def _look_for_labels(self, batch: LoaderBatch) -> None:
+        """Note a field that would break a loss which was not seen.
+
+        Such a field is not given to the model, and has an integer for each row of its scores.
+        """
+        _, program = self._pass.recent[-1]
+        for path, labels in batch.leaves.items():
+            if path in program.inputs or not _may_be_labels(labels):
                 continue
-            shapes = self._inspector.judge.judge(program, batch.leaves).output_shapes
-            classes = next(
-                filter(None, (_classes(shape, tuple(labels.shape)) for shape in shapes)), 0
-            )
-            outside = (labels.long() >= classes) | (
-                (labels < 0) & (labels.long() != _IGNORED_LABEL)
-            )
+            scores = self._inspector.judge.judge(program, batch.leaves).output_shapes
+            classes = _count_classes(scores, tuple(labels.shape))
+            labels = labels.long()
+            outside = (labels >= classes) | ((labels < 0) & (labels != _IGNORED_LABEL))
             if classes > 1 and outside.any():
                 what = (
-                    f"{path_name(path)} holds {int(labels[outside][0])} in batch {batch.position}, and the model gives "
-                    f"{classes} scores: a loss that takes it for a class will assert"
+                    f"{path_name(path)} holds {int(labels[outside][0])} in batch {batch.position}, "
+                    f"and the model gives {classes} scores: "
+                    "a loss that takes it for a class will assert"
                 )
-                self._inspector.findings.note(Unchecked(what, GIVE_A_STEP))
+                self.findings.note(PreflightGap(what, _GIVE_A_STEP))
                 self._looks_for_labels = False
 
 
-def _classes(scores: tuple[int, ...], labels: tuple[int, ...]) -> int | None:
-    if scores and scores[:-1] == labels:
-        return scores[-1]
-    return scores[1] if len(scores) > 1 and (scores[0], *scores[2:]) == labels else None
+def _may_be_labels(leaf: Any) -> bool:
+    return (
+        isinstance(leaf, Tensor) and leaf.dtype in (torch.int64, torch.uint8) and leaf.numel() > 0
+    )
+
+
+def _count_classes(outputs: Iterable[tuple[int, ...]], labels: tuple[int, ...]) -> int:
+    """The size of the one axis, last or second, that an output has beyond the labels'. Else 0."""
+    for shape in filter(all, outputs):
+        if shape and shape[:-1] == labels:
+            return shape[-1]
+        if len(shape) > 1 and (shape[0], *shape[2:]) == labels:
+            return shape[1]
+    return 0
+
+
+@dataclass
+class _Arguments:
+    """A call's arguments, with a `Value` in place of each of the batch's leaves."""
+
+    names: list[str]  # of the positional ones
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+def _arguments_of_forward(model: Module, batch: Any, template: Any) -> _Arguments:
+    """A mapping goes by name, a sequence fills what is required, and anything else goes whole."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    positional = [each.name for each in parameters if each.kind in _BY_POSITION]
+    required = [
+        each.name for each in parameters if each.name in positional and each.default is each.empty
+    ]
+    has_parts = not isinstance(template, Value)
+    if has_parts and isinstance(batch, Mapping):
+        fields = dict(template.items())
+        named = {each.name for each in parameters if each.kind in _BY_NAME}
+        if named & fields.keys() and fields.keys() >= set(required):
+            if any(each.kind is each.VAR_KEYWORD for each in parameters):
+                named.update(key for key in fields if isinstance(batch[key], Tensor))
+            return _Arguments([], (), {key: item for key, item in fields.items() if key in named})
+        if len(positional) != 1:
+            given = ", ".join(map(str, fields))
+            wanted = ", ".join(required or sorted(named)[:6])
+            raise ReplayError(f"the batch has {given}, and forward takes {wanted}; {_GIVE_A_STEP}.")
+    names = positional or ["arg0"]
+    if has_parts and isinstance(batch, (list, tuple)):
+        count = max(len(required), 1)
+        if len(batch) < count:
+            raise ReplayError(
+                f"the batch has {len(batch)} parts, and forward needs {count}; {_GIVE_A_STEP}."
+            )
+        return _Arguments(names[:count], tuple(template[:count]))
+    return _Arguments(names[:1], (template,))

@@ -1,10 +1,11 @@
 """Keep the files that the job deletes or overwrites, so that a mere check loses none.
 
 A file is set aside before it may change, and let go after the job if it turns out not to have.
-Python tells of a change before it happens, wherever the file lies (`job/files.py`). A shell or a
-C library does not, so the files in and around the job's folder are also set aside before the launch.
+Python tells of a change before it happens, wherever the file lies (`job/files.py`). A shell or a C
+library does not, so the files in and around the job's folder are also set aside before the launch.
 
-A hard link is enough against deletion, and costs nothing. Only a copy survives an overwrite in place.
+A hard link is enough against deletion, and costs nothing. Only a copy survives an overwrite in
+place. So a small file is copied in advance, and a large one once a writer opens it (`leases.py`).
 """
 
 from __future__ import annotations
@@ -21,23 +22,19 @@ import stat
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from pathlib import Path
 
+from .leases import Leases
 from .scratch import COLLECTED, LAUNCHED, Scratch
 
-LARGEST_PRECAUTION = 64 << 20  # bytes of a file that is copied although nothing may happen to it
+_LARGEST_PRECAUTION = 64 << 20  # bytes of a file that is copied although nothing may happen to it
+_LARGEST_ON_DEMAND = 2 << 30  # what a slow disk copies while the kernel holds a writer back
 _PRECAUTION_BYTES = 256 << 20
 _PRECAUTION_SECONDS = 5.0
 _ENTRIES_A_FOLDER = 1000
+_FUTURE_NANOSECONDS = 60 * 10**9  # a file that is dated so far ahead is no work of the job's
 _REBUILT_FOLDERS = frozenset(("__pycache__", ".triton", ".nv", "torch_extensions"))
 _INSTALLED_FOLDERS = frozenset(("site-packages", "dist-packages", "node_modules"))
-
-
-class KeptFile(NamedTuple):
-    path: str
-    copy: (
-        str | None
-    )  # None where it was changed in place, unseen, and was too large for a precaution
 
 
 def is_worth_keeping(path: str) -> bool:
@@ -49,40 +46,52 @@ def is_worth_keeping(path: str) -> bool:
 
 
 def _signature(status: os.stat_result) -> list[int]:
+    """What tells that a file has changed, without reading it."""
     return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
-class Keeper:
-    """Several processes may set the same file aside. The first one wins."""
+class OutputKeeper:
+    """One process's access to the files that are set aside. Where several race, the first wins."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
         self._launched = scratch.marked_at(LAUNCHED)
+        self._leases = Leases()
 
     def was_there(self, path: str, status: os.stat_result) -> bool:
         """Whether a file of this name is older than the job."""
         return self._is_untouched(status) or os.path.exists(self._place(path, "json"))
 
     def _is_untouched(self, status: os.stat_result) -> bool:
-        in_the_future = (
-            time.time_ns() + 60 * 10**9
-        )  # as an archive or another clock may date a file
-        return self._launched is None or not self._launched <= status.st_mtime_ns < in_the_future
+        """Whether the job has not written to it. An archive may date a file in the future."""
+        if self._launched is None:
+            return True
+        return not self._launched <= status.st_mtime_ns < time.time_ns() + _FUTURE_NANOSECONDS
 
     def _place(self, path: str, kind: str) -> str:
-        """Its name is meaningless, so that a job which searches its folder for data finds none here."""
-        return self._scratch.path(
-            f"file-{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}-{kind}"
-        )
+        """Where a file's link, copy or note lies.
+
+        The name is meaningless, so that a job which searches its folder for data finds none here.
+        """
+        digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+        return self._scratch.path(f"file-{digest}-{kind}")
 
     def set_aside(self, path: str, status: os.stat_result, by_copy: bool) -> None:
-        """Raises OSError if there is no room."""
+        """Keep the file's present state. Raises OSError if there is no room."""
         if not self._is_untouched(status) or os.path.exists(self._place(path, "copy")):
             return
-        if by_copy or not self.link(path, status):
-            self._copy(path, status)
+        if by_copy or not self._link(path, status):
+            self._copy(path, status, source=path)
 
-    def link(self, path: str, status: os.stat_result) -> bool:
+    def before_update(self, path: str, status: os.stat_result) -> None:
+        """Keep a file that Python opens for writing, but neither empties nor starts anew."""
+        if status.st_size <= _LARGEST_PRECAUTION:
+            self.set_aside(path, status, by_copy=True)
+        else:  # as for a mapped file of tokens, which is seldom written to
+            self._link(path, status)
+            Path(self._place(path, "update")).touch()
+
+    def _link(self, path: str, status: os.stat_result) -> bool:
         """Set it aside by a hard link, if that can be had."""
         if not self._is_untouched(status):
             return False
@@ -95,13 +104,12 @@ class Keeper:
         self._note(path, status)
         return True
 
-    def _copy(self, path: str, status: os.stat_result) -> None:
+    def _copy(self, path: str, status: os.stat_result, source: str) -> None:
         draft = self._place(path, f"{os.getpid()}-{threading.get_ident()}")
         try:
-            shutil.copy2(path, draft)
-            if _signature(os.stat(path)) == _signature(
-                status
-            ):  # otherwise another rank has kept and changed it
+            shutil.copy2(source, draft)
+            # Another rank may have kept and changed it meanwhile.
+            if _signature(os.stat(source)) == _signature(status):
                 os.replace(draft, self._place(path, "copy"))
                 self._note(path, status)
         finally:
@@ -116,7 +124,7 @@ class Keeper:
             json.dump([path, _signature(status)], file)
 
     def take_precautions(self, roots: Iterable[str], skipped: str) -> None:
-        """Set aside the files in and under ``roots``, the nearest first, as far as the budget goes."""
+        """Set aside the files under ``roots``, the nearest first, as far as the budget goes."""
         room = min(_PRECAUTION_BYTES, shutil.disk_usage(self._scratch.folder).free // 20)
         deadline = time.monotonic() + _PRECAUTION_SECONDS
         outputs = [os.fstat(descriptor) for descriptor in (1, 2)]
@@ -126,42 +134,77 @@ class Keeper:
             if any(os.path.samestat(status, output) for output in outputs):
                 continue
             with contextlib.suppress(OSError):
-                if status.st_size <= min(room, LARGEST_PRECAUTION):
+                if status.st_size <= min(room, _LARGEST_PRECAUTION):
                     self.set_aside(path, status, by_copy=True)
                     room -= status.st_size
                 else:
-                    self.link(path, status)
+                    self._link(path, status)
+                    self._leases.take(path)
 
-    def collect(self, destination: str) -> list[KeptFile]:
-        """Once the job has ended: move the earlier state of each file that changed into ``destination``."""
-        kept = []
+    def admit_writers(self) -> str | None:
+        """Copy each file that a writer is waiting for, and let the writer go on.
+
+        Returns a file that cannot be kept. Its writer still waits, and must be ended.
+        """
+        for path, source in self._leases.wanted().items():
+            if not self._keep_for_writer(path, source):
+                return path
+            self._leases.release(path)
+        return None
+
+    def _keep_for_writer(self, path: str, source: str) -> bool:
+        """Copy the file if that can be done, and return whether its writer may go on."""
+        if os.path.exists(self._place(path, "copy")):
+            return True
+        room = min(_LARGEST_ON_DEMAND, shutil.disk_usage(self._scratch.folder).free // 2)
+        with contextlib.suppress(OSError):
+            status = os.stat(source)
+            if status.st_size <= room:
+                self._copy(path, status, source)
+                return True
+        return os.path.exists(self._place(path, "update"))
+
+    def stop_holding_writers(self) -> None:
+        self._leases.release_all()
+
+    def collect(self, destination: str) -> dict[str, str | None]:
+        """Move the earlier state of each changed file into ``destination``, once the job has ended.
+
+        Returns where each one is now, or None for a file that was lost.
+        """
+        kept: dict[str, str | None] = {}
+        for path, signature in self._notes():
+            earlier = self._earlier_state(path, signature)
+            if _is_unchanged(path, signature, earlier):
+                continue
+            kept[path] = None
+            if earlier:
+                kept[path] = copy = _kept_path(path, destination)
+                os.makedirs(os.path.dirname(copy), 0o700, exist_ok=True)
+                os.rename(earlier, copy)
+        self._scratch.mark(COLLECTED)
+        return kept
+
+    def _notes(self) -> Iterator[tuple[str, list[int]]]:
+        """The path and signature of each file that was set aside."""
         for name in os.listdir(self._scratch.folder):
             if not name.endswith("-json"):
                 continue
             try:
                 with open(self._scratch.path(name), encoding="utf-8") as file:
                     path, signature = json.load(file)
-            except (
-                ValueError
-            ):  # the job was ended as it set the file aside, and so before the change
+            except ValueError:  # the job was ended as it wrote this, and so before the change
                 continue
-            earlier = self._earlier_state(path, signature)
-            if _is_unchanged(path, signature, earlier):
-                continue
-            copy = None if earlier is None else _kept_path(path, destination)
-            if earlier and copy:
-                os.makedirs(os.path.dirname(copy), 0o700, exist_ok=True)
-                os.rename(earlier, copy)
-            kept.append(KeptFile(path, copy))
-        self._scratch.mark(COLLECTED)
-        return sorted(kept)
+            yield path, signature
 
     def _earlier_state(self, path: str, signature: list[int]) -> str | None:
         copy = self._place(path, "copy")
         link = self._place(path, "link")
         if os.path.exists(copy):
             return copy
-        return link if os.path.exists(link) and _signature(os.stat(link)) == signature else None
+        if os.path.exists(link) and _signature(os.stat(link)) == signature:
+            return link
+        return None
 
 
 def _is_unchanged(path: str, signature: list[int], earlier: str | None) -> bool:
@@ -174,7 +217,7 @@ def _is_unchanged(path: str, signature: list[int], earlier: str | None) -> bool:
 
 
 def _kept_path(path: str, destination: str) -> str:
-    """The suffix hides it from the real run, if that reads every `*.jsonl` under its folder."""
+    """Where a file is kept. The suffix hides it from a real run that reads every `*.jsonl`."""
     relative = os.path.relpath(path)
     if relative.startswith(os.pardir + os.sep):
         relative = os.path.join("elsewhere", path.lstrip(os.sep))
@@ -182,7 +225,7 @@ def _kept_path(path: str, destination: str) -> str:
 
 
 def _nearest_files(roots: Iterable[str], skipped: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Breadth first, past hidden folders and installed packages."""
+    """The files in and under ``roots``, breadth first."""
     waiting = collections.deque(dict.fromkeys(map(os.path.realpath, roots)))
     seen = {os.path.realpath(skipped)}
     while waiting:
@@ -194,11 +237,16 @@ def _nearest_files(roots: Iterable[str], skipped: str) -> Iterator[tuple[str, os
             status = os.lstat(path)
             if stat.S_ISREG(status.st_mode):
                 yield path, status
-            elif stat.S_ISDIR(status.st_mode) and not os.path.exists(
-                os.path.join(path, "pyvenv.cfg")
-            ):
-                with os.scandir(path) as entries:
-                    for entry in itertools.islice(entries, _ENTRIES_A_FOLDER):
-                        is_foreign = entry.name.startswith(".") or entry.name in _INSTALLED_FOLDERS
-                        if not (is_foreign and entry.is_dir()):
-                            waiting.append(entry.path)
+            elif stat.S_ISDIR(status.st_mode):
+                waiting.extend(_own_entries(path))
+
+
+def _own_entries(folder: str) -> Iterator[str]:
+    """A folder's first entries, without hidden folders and installed packages."""
+    if os.path.exists(os.path.join(folder, "pyvenv.cfg")):
+        return
+    with os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, _ENTRIES_A_FOLDER):
+            is_foreign = entry.name.startswith(".") or entry.name in _INSTALLED_FOLDERS
+            if not (is_foreign and entry.is_dir()):
+                yield entry.path

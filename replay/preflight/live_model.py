@@ -15,15 +15,15 @@ from ..errors import ReplayError
 from ..frameworks.peek import has_base
 from ..frameworks.wrappers import named_modules
 from ..record.hostcopy import read_all
-from ..record.model.fingerprint import Description, describe
+from ..record.model.fingerprint import ModelDescription, describe
 from ..shadow.model.rebuild import parameters_on_meta
 from ..store.writer import write_record
 
 
 def store_model(
     model: Module, path: Path, classes: set[type], steps: Sequence[Callable[..., Any]] = ()
-) -> Description:
-    """Write the record of a model as it would be on the GPU. ``classes`` are those of its inputs."""
+) -> ModelDescription:
+    """Write a model's record, as it would be on the GPU. ``classes`` are those of its inputs."""
     with _with_real_buffers(model):
         description = describe(named_modules(model), classes, os.getcwd(), list(steps))
         try:
@@ -41,27 +41,28 @@ def store_model(
 
 @contextlib.contextmanager
 def _with_real_buffers(model: Module) -> Iterator[None]:
-    """A transformers model on the meta device borrows its index buffers from a twin that its config builds."""
-    with contextlib.ExitStack() as stack:
+    """Lend a transformers model on the meta device the index buffers that its config gives."""
+    with contextlib.ExitStack() as restore:
         for holder in model.modules():
             lost = [
                 name
-                for name, b in holder.named_buffers()
-                if b.is_meta and not b.is_floating_point()
+                for name, buffer in holder.named_buffers()
+                if buffer.is_meta and not buffer.is_floating_point()
             ]
             if lost and has_base(holder, "PreTrainedModel"):
-                with contextlib.suppress(
-                    Exception
-                ):  # they then stay unknown, and the report says what that costs
-                    with parameters_on_meta(), torch.device("cpu"):
-                        twin = type(holder)(holder.config)
-                    for name in lost:
-                        owner, _, key = name.rpartition(".")
-                        buffers, values = (
-                            holder.get_submodule(owner)._buffers,
-                            twin.get_buffer(name),
-                        )
-                        if values.shape == holder.get_buffer(name).shape:
-                            stack.callback(buffers.__setitem__, key, buffers[key])
-                            buffers[key] = values
+                # If this fails they stay unknown, and the report says what that costs.
+                with contextlib.suppress(Exception):
+                    _lend_buffers(holder, lost, restore)
         yield
+
+
+def _lend_buffers(model: Module, names: list[str], restore: contextlib.ExitStack) -> None:
+    with parameters_on_meta(), torch.device("cpu"):
+        fresh = type(model)(model.config)
+    for name in names:
+        owner, _, key = name.rpartition(".")
+        buffers = model.get_submodule(owner)._buffers
+        values = fresh.get_buffer(name)
+        if values.shape == model.get_buffer(name).shape:
+            restore.callback(buffers.__setitem__, key, buffers[key])
+            buffers[key] = values

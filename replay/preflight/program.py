@@ -1,42 +1,55 @@
-"""One step of the user's loop as a function of its batch: the model calls and asserting ops, and what feeds them."""
+"""One step of the user's loop, as a function of its batch.
+
+A program holds the step's model calls and asserting ops, and the ops that feed them, in order. For
+``F.cross_entropy(model(x), y - 1)`` it has the inputs x and y, and three nodes: a call, an op and a
+check. It names no size, so it fits every batch with the same layout.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path as FilePath
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
+from ..record.encode import is_cache
 from ..record.operands import Caller
-from ..shadow.trees import Leaves, Path, instances_in
+from ..shadow.trees import LeafPath, Leaves, instances_in
 from ..store.records import CallRecord, ModelRecord
+from ..store.tree import Tree
 from ..store.writer import Blob
 
-Layout = tuple[tuple[Path, int], ...]  # a batch's tensors, and how many dimensions each has
+if TYPE_CHECKING:
+    from ..shadow.model.rebuild import RebuiltModel
+BatchLayout = tuple[tuple[LeafPath, int], ...]  # each tensor's path and number of dimensions
+NodeKind = Literal["op", "check", "condition", "call"]
 
 
 class Value:
-    """Stands in a node's arguments for a tensor or a number that the program computes, or is given."""
+    """A node's stand-in for a tensor or a number that the program computes, or is given."""
 
     __slots__ = ()
 
 
 @dataclass(eq=False)
 class StoredModel:
-    path: FilePath | str
+    """A model's record on disk."""
+
+    path: Path | str
 
     @functools.cached_property
-    def shadow(self) -> Any:
-        """Its `Shadow`. Raises CannotRebuild. The code is this process's own, so it needs no signature."""
+    def rebuilt(self) -> RebuiltModel:
+        """The model without weights. Raises CannotRebuild."""
         # These need NumPy and safetensors, which the job may get only once it is cancelled.
         from ..shadow.model.rebuild import rebuild
         from ..store.reader import read_record
 
-        return rebuild(read_record(FilePath(self.path), ModelRecord), trusted=True)
+        # The code is this process's own, so it needs no signature.
+        return rebuild(read_record(Path(self.path), ModelRecord), trusted=True)
 
 
 @dataclass(eq=False)
@@ -50,15 +63,19 @@ class Callee:
 
 @dataclass(eq=False)
 class Node:
-    """A check is an op that can assert. A guard is a value that the loop read, and may have branched on."""
+    """One operation of a program.
 
-    kind: Literal["op", "check", "guard", "call"]
+    A check is an op that can assert. A condition is a value that the loop's Python code read, and
+    may have branched on: a batch that gives another value is not covered by the program.
+    """
+
+    kind: NodeKind
     function: Callable[..., Any] | Callee
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: dict[Path, Value] = field(default_factory=dict)
-    expected: Any = None  # of a guard
-    caller: Caller | None = None  # of a check or a guard
+    results: dict[LeafPath, Value] = field(default_factory=dict)
+    expected: Any = None  # of a condition
+    caller: Caller | None = None  # of a check or a condition
 
 
 @dataclass(frozen=True)
@@ -73,21 +90,42 @@ class Constant:
 
 @dataclass(eq=False)
 class Program:
-    layout: Layout
-    inputs: dict[Path, Value]  # the leaves that it uses
+    """What one step does with a batch of this layout."""
+
+    layout: BatchLayout
+    inputs: dict[LeafPath, Value]  # the leaves that it uses
     nodes: list[Node]
     constants: dict[Value, Constant | float] = field(default_factory=dict)
-    fixed: Leaves = field(
-        default_factory=dict
-    )  # plain values in the batch, which must stay what they were
-    on_device: frozenset[Path] = frozenset()  # leaves that arrive on the GPU
+    fixed: Leaves = field(default_factory=dict)  # plain values that a batch must have too
+    on_device: frozenset[LeafPath] = frozenset()  # leaves that arrive on the GPU
+
+    @classmethod
+    def of_call(
+        cls,
+        callee: Callee,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        leaves: Leaves,
+        values: dict[LeafPath, Value],
+    ) -> Program:
+        """A single call on the GPU, in whose arguments ``values`` stand for a batch's leaves."""
+        used = set(instances_in((args, kwargs), Value))
+        inputs = {path: value for path, value in values.items() if value in used}
+        call = Node("call", callee, args, kwargs)
+        return cls(layout_of(leaves), inputs, [call], on_device=frozenset(inputs))
 
     @property
     def callees(self) -> list[Callee]:
         return [node.function for node in self.nodes if isinstance(node.function, Callee)]
 
-    def fitted_to(self, layout: Layout) -> Program | None:
-        """The part of the step that batches with other fields can take, as a test set has no labels."""
+    def takes(self, leaves: Leaves) -> bool:
+        """Whether a batch has all the inputs, and the same plain values."""
+        if not self.inputs.keys() <= leaves.keys():
+            return False
+        return not any(leaves.get(path) != value for path, value in self.fixed.items())
+
+    def fitted_to(self, layout: BatchLayout) -> Program | None:
+        """The part of the step that other batches can take, as those of a test set lack labels."""
         lacking = {path for path, _ in set(self.layout) - set(layout)}
         missing = {value for path, value in self.inputs.items() if path in lacking}
         nodes = []
@@ -119,5 +157,14 @@ def _takes(arguments: Any, values: set[Value]) -> bool:
     return not values.isdisjoint(instances_in(arguments, Value))
 
 
-def layout_of(leaves: Leaves) -> Layout:
+def layout_of(leaves: Leaves) -> BatchLayout:
     return tuple((path, leaf.dim()) for path, leaf in leaves.items() if isinstance(leaf, Tensor))
+
+
+def named_inputs(names: Iterable[str]) -> Tree:
+    """The inputs of a `CallRecord` that only names its arguments, since a program gives them."""
+    return {"t": "dict", "pairs": [[name, None] for name in names]}
+
+
+def is_empty_cache(name: str | None, argument: Any) -> bool:
+    return is_cache(name, argument) and not instances_in(argument, Tensor)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 
 class Scratch:
-    """A marker is a small file in the folder, whose name says what has happened."""
+    """The shared folder. A marker is a small file in it, whose name says what has happened."""
 
     def __init__(self, run_dir: str) -> None:
         self.run_dir = os.path.realpath(run_dir)
@@ -38,7 +38,7 @@ class Scratch:
             return None
 
     def values(self, prefix: str) -> Iterator[Any]:
-        """Of the markers whose names start like this."""
+        """The values of the markers whose names start with ``prefix``."""
         with contextlib.suppress(FileNotFoundError):
             for name in sorted(os.listdir(self.folder)):
                 if name.startswith(prefix):

@@ -14,17 +14,15 @@ from .. import torchapi
 from ..frameworks.wrappers import split_of, unwrap
 from ..store.filing.events import Called, Outlined
 from ..store.filing.retention import FIRST_CALLS
-from ..store.records import CallRecord, Setting
+from ..store.records import CallRecord, Setting, WeightSample
 from ..store.writer import record_path
-from . import context
-from .audit import Audit
+from ..torchapi import Args, Kwargs, dtype_name
+from .audit import Audit, Outlines
+from .context import random_states
 from .encode import Encoder
-from .generators import random_states
-from .hostcopy import dtype_name
-from .model.fingerprint import Description
-from .model.outlines import Outlines
-from .model.registry import Member, Model, is_users_input
-from .model.watch import State
+from .model.fingerprint import ModelDescription
+from .model.registry import Model, ModelMember, is_users_input, positional_names
+from .model.watch import ModelState
 from .model.weights import probe_weights
 from .nan.trace import CallTrace
 from .observer import RecordedCall
@@ -36,13 +34,11 @@ class Invocation:
     """A call that the job is about to make."""
 
     module: Module  # as the job holds it, wrappers and all
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     frame: FrameType | None
     grad: bool
-    function: Any = (
-        None  # a compiled function that runs the module, in place of the module's own call
-    )
+    function: Any = None  # a compiled function that runs the module, in place of its own call
     graphed: bool = False  # a CUDA graph replays it
 
 
@@ -60,26 +56,32 @@ class RunningCall:
 
 
 def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> RunningCall | None:
-    """None if it is no model's call. ``wrapper`` is the called module's `wrapper_kind`."""
+    """Put a call's inputs, and the model's state at the call, on the disk.
+
+    Returns None if the module is no model. ``wrapper`` is the module's `wrapper_kind`.
+    """
     module = unwrap(call.module) if wrapper else call.module
     member = recorder.models.member(module)
     if member is None or not member.has_parameters:
         return None
-    journal = recorder.journal
-    if not journal.sent:  # it may have replaced another, and the models with it
+    writer = recorder.writer
+    if not writer.sent:  # a new writer comes with a new registry of models
         member = recorder.models.member(module) or member
     model = member.model
     graphs = torchapi.compiled_graphs()
     if graphs != recorder.graphs_explained:
         recorder.check_compiled()
+
+    # The inputs.
     inputs = _by_name(member, call) if call.args else call.kwargs
-    encoder = Encoder(journal.record_bytes, name_of=model.name_of)
+    encoder = Encoder(writer.log.record_bytes, name_of=model.name_of)
     tree = encoder.encode(inputs)
     cache_is_filled = None
     if encoder.caches and not call.grad:
         cache_is_filled = any(map(_is_filled, encoder.caches))
     function = None if call.function is None else model.number_of(call.function)
 
+    # How the model differs from its description, and a few of its weights.
     state = described = None
     if model.watch and encoder.classes <= model.input_classes:
         state = model.watch.look(is_decoding=bool(cache_is_filled))
@@ -91,16 +93,17 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
     for place, value in changes:
         settings.append(Setting(*place, encoder.encode_state(value)))
     pieces, tensors = encoder.plan()
-    samples = []
+    samples: list[WeightSample] = []
     if not cache_is_filled:
-        for probe in probe_weights([(slot.name, slot.tensor) for slot in model.probed]):
-            samples.append(probe.blank)
-            tensors.append(probe.values)
+        samples, probed = probe_weights([(slot.name, slot.tensor) for slot in model.probed])
+        tensors += probed
         if samples and recorder.gpu is None:
             recorder.note_device(tensors[-1].device)
 
-    site = recorder.sites.of(call.frame)
-    trainer_step, resumed_from = NO_TRAINER, None
+    # Where in the job the call is, and under which settings it runs.
+    site = recorder.sources.site_of(call.frame)
+    trainer_step = NO_TRAINER
+    resumed_from = None
     if site.trainer_depth is not None or recorder.trainers.engine:
         trainer_step = recorder.trainer_step(site, call.frame)
         resumed_from = recorder.trainers.resumed_from
@@ -111,7 +114,9 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
         cuda_autocast = torchapi.autocast_dtype("cuda")
         autocast = cuda_autocast or torchapi.autocast_dtype("cpu")
     is_compiled = (
-        wrapper == "OptimizedModule" or call.module.__dict__.get("_compiled_call_impl") is not None
+        call.function is not None
+        or wrapper == "OptimizedModule"
+        or call.module.__dict__.get("_compiled_call_impl") is not None
     )
     record = CallRecord(
         model=None,
@@ -128,7 +133,7 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
         on_host=recorder.model_on_host,
         placed=True,
         split=split_of(call.module) if wrapper else None,
-        compiled=call.function is not None or is_compiled,
+        compiled=is_compiled,
         graphed=call.graphed,
         left_out=encoder.left_out,
         weights=samples,
@@ -138,7 +143,7 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
     )
     generators = random_states(recorder.gpu)
     event = Called(
-        number=journal.calls,
+        number=writer.calls,
         record=record,
         pieces=pieces,
         random_states=list(generators),
@@ -150,57 +155,62 @@ def record_call(recorder: Recorder, call: Invocation, wrapper: str | None) -> Ru
         trainer_step=trainer_step,
         loading=list(recorder.loading),
     )
-    journal.calls += 1
+    writer.calls += 1
     if described:
         recorder.sources.note_functions(described.functions)
-        journal.send(described.event, [described.code, *described.tensors])
-    journal.send(event, [*tensors, *generators.values()], behind=recorder.device)
+        writer.send(described.event, [described.code, *described.tensors])
+    writer.send(event, [*tensors, *generators.values()], behind=recorder.device)
     if described or site.is_new or site.cell != recorder.cell:
         recorder.save_sources(site)
 
+    # What is to be noted while it runs.
     recorder.last_model = model
-    recorder.calls_in_step += 1
+    audits = recorder.audits
+    audits.calls_in_step += 1
     if not cache_is_filled:
-        recorder.may_begin_step(id(module))
-    running = RunningCall(
-        description=model.description if described else None, graphs_before=graphs
-    )
-    if torchapi.CAN_TAP and not (record.compiled or call.graphed or model.description is None):
-        may_audit = recorder.calls_in_step <= FIRST_CALLS and not recorder.settings.guard
-        if described or (may_audit and recorder.audits.is_due(model.description, recorder.step)):
+        audits.may_begin_step(id(module))
+    running = RunningCall(graphs_before=graphs)
+    if described:
+        running.description = model.description
+    ops_are_visible = torchapi.CAN_TAP and not is_compiled and not call.graphed
+    if ops_are_visible and model.description is not None:
+        may_audit = audits.calls_in_step <= FIRST_CALLS and not recorder.settings.guard
+        if described or (may_audit and audits.is_due(model.description)):
             running.audit = Audit(event.number, recorder.root, awaited=described is not None)
         if described:
             running.outlines = Outlines(model.names)
     if recorder.observer:
-        model_file = record_path(journal.ring.folder, f"model-{record.model}")
-        running.recorded = RecordedCall(record, journal.writer.last_blobs, model_file)
+        model_file = record_path(writer.ring.folder, f"model-{record.model}")
+        running.recorded = RecordedCall(record, writer.event_writer.last_blobs, model_file)
     elif not call.graphed and (call.grad or not cache_is_filled):
         running.trace = recorder.nan.call_began(member, event, inputs)
     return running
 
 
-def _by_name(member: Member, call: Invocation) -> dict[str, Any]:
-    names = member.arguments if call.function is None else context.positional_names(call.function)
+def _by_name(member: ModelMember, call: Invocation) -> dict[str, Any]:
+    """Return all of a call's arguments by their names."""
+    names = member.arguments if call.function is None else positional_names(call.function)
     free = [name for name in names or () if name not in call.kwargs]
-    return {
-        free[n] if n < len(free) else f"arg{n}": value for n, value in enumerate(call.args)
-    } | call.kwargs
+    inputs = {}
+    for number, value in enumerate(call.args):
+        inputs[free[number] if number < len(free) else f"arg{number}"] = value
+    return inputs | call.kwargs
 
 
 def _is_filled(cache: Any) -> bool:
+    """Whether a key-value cache holds earlier tokens, so that the call decodes a further one."""
     try:
         length = cache.get_seq_length() if hasattr(type(cache), "get_seq_length") else len(cache)
     except Exception:
         return False
-    return issubclass(type(length), torch.Tensor) or bool(
-        length
-    )  # a static cache keeps its length on the device
+    # A static cache keeps its length on the device, where reading it would be a sync.
+    return issubclass(type(length), torch.Tensor) or bool(length)
 
 
 def _describe_if_needed(
     recorder: Recorder, model: Model, classes: set[type]
-) -> tuple[State | None, Description | None]:
-    """How the model differs from its description, which is made anew where it no longer holds."""
+) -> tuple[ModelState | None, ModelDescription | None]:
+    """Return how the model differs from its description, and a new description if one was due."""
     new_classes = {cls for cls in classes - model.input_classes if is_users_input(cls)}
     model.input_classes |= classes
     state = model.watch.look() if model.watch and not new_classes else None
@@ -211,20 +221,23 @@ def _describe_if_needed(
 
 
 def call_ended(recorder: Recorder, running: RunningCall, returned: bool) -> None:
+    """Record the outlines and the audit of a call that has returned or raised."""
     audit = running.audit
-    journal = recorder.journal
-    was_compiled = recorder.note_compiled_model()
+    writer = recorder.writer
+    recorder.check_compiled("compiled-model")
     if running.description is not None:
         outlines = list(running.outlines.found.values()) if running.outlines else []
-        journal.send(Outlined(running.description, outlines))
-    if audit is None or audit.is_void or was_compiled or recorder.settings.guard:
+        writer.send(Outlined(running.description, outlines))
+    if audit is None or audit.is_void or recorder.settings.guard:
+        return
+    if "compiled-model" in writer.info.blind_spots:  # its code may have run ops unseen
         return
     started = time.perf_counter()
-    journal.send(audit.outline(returned))
+    writer.send(audit.without_values(returned))
     if returned:
         event, summaries = audit.with_values(recorder.device)
         if audit.awaited:
-            journal.send(event, summaries)
+            writer.send(event, summaries)
         else:
-            journal.send_later(event, summaries)
+            writer.send_later(event, summaries)
     recorder.audits.budget.spend(audit.seconds + time.perf_counter() - started)

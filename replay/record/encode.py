@@ -1,4 +1,13 @@
-"""Turn Python values into a JSON tree and tensor bytes, within a byte budget."""
+"""Turn Python values into a JSON tree and tensor bytes, within a byte budget.
+
+`{"ids": tensor, "flag": True}` becomes this tree, and one piece "t0" with the tensor's bytes:
+
+    {"t": "dict", "pairs": [
+        ["ids", {"t": "tensor", "dtype": "int64", "shape": [4, 16], "key": "t0"}],
+        ["flag", True]]}
+
+Containers are read through their built-in bases, since a subclass's methods are the user's code.
+"""
 
 from __future__ import annotations
 
@@ -21,29 +30,29 @@ from .. import torchapi
 from ..frameworks.peek import peek, state_of
 from ..frameworks.transformers_models import CACHE_ARGUMENTS, is_cache_argument
 from ..jsonform import Json
-from ..store.filing.pieces import Piece, Unpacked, unpack
+from ..store.filing.chunks import Unpacked, unpack
+from ..store.filing.events import Piece
 from ..store.format import DTYPES, MAX_DIMS, MAX_NESTING
 from ..store.secrets import screened
 from ..store.tree import Tree, probed_columns
-from .hostcopy import dtype_name, first_elements, read_all
+from ..torchapi import dtype_name
+from .hostcopy import first_elements, read_all
 
-_MAX_NODES, _MAX_STATE_NODES = 20_000, 512
+_MAX_NODES = 20_000
+_MAX_STATE_NODES = 512
 _MAX_TEXT = 512
 _MAX_PROBED_ROWS = 1024
-FLOAT_SHARE = (
-    16  # floats rarely decide an assert and images are large, so they get 1/16 of the budget
-)
+FLOAT_SHARE = 16  # floats rarely decide an assert and images are large, so they get one part in 16
 _NARROWED_ALLOWANCE = 3  # masks decide asserts, so they may cost the ring some of its batches
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 _STORED_AS_THEY_ARE = frozenset({type(None), bool, int})
 _PLAIN_KEYS = frozenset({type(None), bool, int, str})
 _COMPARED_BY_VALUE = frozenset({int, bool, str, torch.device})
-_NAMED = (torch.dtype, torch.device, enum.Enum, type)
 _TYPED_NODES = frozenset({"dict", "list", "tuple", "object", "enum"})
 _new_tuple = tuple.__new__  # a named tuple's own constructor is a Python call
 _order_of_copying = operator.itemgetter(0, 1)
 _NOT_DATA = (
-    torch.nn.Module,
+    Module,
     types.ModuleType,
     types.FunctionType,
     types.MethodType,
@@ -60,31 +69,37 @@ def is_cache(name: object, value: object) -> bool:
 
 
 class Encoder:
-    """Call ``encode`` for each value, then ``plan`` or ``finish`` once.
+    """The trees and tensors of one record.
 
-    This runs at every step and token, so the usual values take as few Python calls as they can.
+    Call `encode` for each value, then `plan` or `finish` once. This runs at every step and token,
+    so the usual values take as few Python calls as they can.
     """
 
     def __init__(
         self,
         budget: int,
         probes: bool = False,
-        name_of: Callable[[torch.nn.Module], str | None] = lambda module: None,
+        name_of: Callable[[Module], str | None] = lambda module: None,
     ) -> None:
-        """With ``probes``, a tensor over the budget leaves a few values of each row. ``name_of`` names a module."""
+        """With ``probes``, a tensor over the budget leaves a few values of each row.
+
+        ``name_of`` gives the name of a module that belongs to the model being called.
+        """
         self.classes: set[type] = set()
         self.caches: list[Any] = []  # those among the first value's own entries
         self.left_out = 0  # bytes that were over the budget
-        self._budget, self._probes, self._name_of = budget, probes, name_of
+        self._budget = budget
+        self._probes = probes
+        self._name_of = name_of
         self._nodes_left = _MAX_NODES
-        self._wanted: list[
-            tuple[bool, int, Json, Tensor]
-        ] = []  # whether it is floating, and its size
+        # For each tensor: whether it is floating, its number of elements, its node, and itself.
+        self._wanted: list[tuple[bool, int, Json, Tensor]] = []
         self._seen: dict[int, Json] = {}
         self._enclosing: set[int] = set()
         self._repeating = False
 
     def encode(self, value: Any, shapes_only: bool = False, depth: int = 0) -> Tree:
+        """Return a value's tree. With ``shapes_only``, floating tensors leave no bytes."""
         kind = type(value)
         if kind in _STORED_AS_THEY_ARE:
             return value
@@ -99,19 +114,28 @@ class Encoder:
             return self._tensor(value, shapes_only)
         self._enclosing.add(id(value))
         if issubclass(kind, dict):
-            fits = (
-                dict.__len__(value) <= self._nodes_left
-            )  # through the base: a subclass's methods are the user's
-            self._nodes_left -= dict.__len__(value) * fits
-            node = self._mapping(value, shapes_only, depth + 1) if fits else _opaque(value)
+            length = dict.__len__(value)
+            if length > self._nodes_left:
+                node: Tree = _opaque(value)
+            else:
+                self._nodes_left -= length
+                node = self._mapping(value, shapes_only, depth + 1)
         elif issubclass(kind, (list, tuple)):
             node = self._sequence(value, shapes_only, depth + 1)
-        elif (
-            kind is slice
-            or issubclass(kind, _NAMED)
-            or (issubclass(kind, Module) and self._name_of(value) is not None)
-        ):
-            node = self._simple(value, depth + 1)
+        elif kind is slice:
+            ends = value.start, value.stop, value.step
+            node = {"t": "slice", "items": [self.encode(end, False, depth + 1) for end in ends]}
+        elif kind is torch.dtype or kind is torch.device:
+            node = _named_value(value)
+        elif issubclass(kind, enum.Enum):
+            node = {"t": "enum", "value": value.name}
+        elif issubclass(kind, type):
+            node = {"t": "class"}
+            if value.__module__ != "builtins":
+                self.classes.add(value)
+                node["class"] = qualified_name(value)
+        elif issubclass(kind, Module) and (name := self._name_of(value)) is not None:
+            node = {"t": "module", "value": name}
         else:
             node = self._object(value, shapes_only, depth + 1)
         self._enclosing.discard(id(value))
@@ -121,7 +145,10 @@ class Encoder:
         return node
 
     def encode_state(self, value: Any) -> Tree:
-        """A model's attribute. It may be a log that grows at every step, so it gets few nodes."""
+        """Return the tree of a model's attribute.
+
+        It gets few nodes, since the attribute may be a log that grows at every step.
+        """
         self._nodes_left = _MAX_STATE_NODES
         return self.encode(value, shapes_only=True)
 
@@ -131,35 +158,29 @@ class Encoder:
         if length > self._nodes_left:
             return _opaque(value)
         self._nodes_left -= length
-        if (
-            shapes_only
-            and type(value) is list
-            and length > 1
-            and not self._repeating
-            and _are_alike(value)
-        ):
+        may_repeat = shapes_only and type(value) is list and length > 1 and not self._repeating
+        if may_repeat and _are_alike(value):
             self._repeating = True  # a cache's layers
             first = self.encode(value[0], True, depth)
             self._repeating = False
             return {"t": "list", "items": [first], "times": length}
         items = []
         for item in base.__iter__(value):
-            items.append(
-                item if type(item) in _STORED_AS_THEY_ARE else self.encode(item, shapes_only, depth)
-            )
+            is_plain = type(item) in _STORED_AS_THEY_ARE
+            items.append(item if is_plain else self.encode(item, shapes_only, depth))
         return {"t": base.__name__, "items": items}
 
     def _mapping(self, mapping: dict[Any, Any], shapes_only: bool, depth: int) -> Json:
         # An OrderedDict keeps its order apart from the dict below it.
-        entries = list(
-            (OrderedDict if issubclass(type(mapping), OrderedDict) else dict).items(mapping)
-        )
+        base = OrderedDict if issubclass(type(mapping), OrderedDict) else dict
+        entries = list(base.items(mapping))
         pairs = []
         has_plain_keys = True
         for key, value in entries:
             kind = type(value)
             is_plain_key = type(key) in _PLAIN_KEYS
             has_plain_keys &= is_plain_key
+            # This repeats `is_cache` and the usual cases of `encode`, to save their calls.
             is_cache = kind.__name__.endswith("Cache") or (is_plain_key and key in CACHE_ARGUMENTS)
             if is_cache and depth == 1 and value is not None:
                 self.caches.append(value)
@@ -180,56 +201,32 @@ class Encoder:
         named = [[_key_name(key, number), node] for number, (key, node) in enumerate(pairs)]
         return {"t": "dict", "pairs": named, "keys": encoded}
 
-    def _simple(self, value: Any, depth: int) -> Json:
-        kind = type(value)
-        if kind is torch.dtype or kind is torch.device:
-            return _named_value(value)
-        if kind is slice:
-            ends = value.start, value.stop, value.step
-            return {"t": "slice", "items": [self.encode(end, False, depth) for end in ends]}
-        if issubclass(kind, enum.Enum):
-            return {"t": "enum", "value": value.name}
-        if not issubclass(kind, type):
-            return {"t": "module", "value": self._name_of(value)}
-        if value.__module__ == "builtins":
-            return {"t": "class"}
-        self.classes.add(value)
-        return {"t": "class", "class": f"{value.__module__}:{value.__qualname__}"}
-
     def _object(self, value: Any, shapes_only: bool, depth: int) -> Tree:
-        kind, numpy = type(value), sys.modules.get("numpy")
+        kind = type(value)
         if kind is torch.Generator:
             return {"t": "generator"}
-        if (
-            numpy
-            and issubclass(kind, (numpy.ndarray, numpy.generic))
-            and value.dtype.name in DTYPES
-        ):
+        numpy: Any = sys.modules.get("numpy")
+        is_numpy = numpy and issubclass(kind, (numpy.ndarray, numpy.generic))
+        if is_numpy and value.dtype.name in DTYPES:
             if issubclass(kind, numpy.generic):
                 return self.encode(value.item())
-            node = self._tensor(
-                torch.from_numpy(numpy.array(value, value.dtype.name, order="C")), shapes_only
-            )
+            copy = numpy.array(value, value.dtype.name, order="C")
+            node = self._tensor(torch.from_numpy(copy), shapes_only)
             node["numpy"] = True
             return node
         is_plain = kind.__dictoffset__ and not issubclass(kind, _NOT_DATA)
         state = object.__getattribute__(value, "__dict__") if is_plain else _other_state(value)
         if not isinstance(state, dict):
             return _opaque(value)
-        if type(state.get("data")) is dict and issubclass(
-            kind, Mapping
-        ):  # a UserDict, such as BatchEncoding
+        if type(state.get("data")) is dict and issubclass(kind, Mapping):  # as BatchEncoding is
             return self._mapping(state["data"], shapes_only, depth)
         return {"t": "object", "state": self._mapping(state, shapes_only, depth)["pairs"]}
 
     def _tensor(self, tensor: Tensor, shapes_only: bool) -> Json:
         if id(tensor) in self._seen:
             return self._seen[id(tensor)]
-        if (
-            issubclass(type(tensor), torchapi.LazyTensor)
-            or tensor.is_nested
-            or tensor.dim() > MAX_DIMS
-        ):
+        is_lazy = issubclass(type(tensor), torchapi.LazyTensor)
+        if is_lazy or tensor.is_nested or tensor.dim() > MAX_DIMS:
             return _opaque(tensor)
         dtype = tensor.dtype
         node: Json = {"t": "tensor", "dtype": dtype_name(dtype), "shape": list(tensor.shape)}
@@ -248,8 +245,13 @@ class Encoder:
         return unpack(pieces, iter(read_all(tensors)), nodes)
 
     def plan(self) -> tuple[list[Piece], list[Tensor]]:
-        """Choose what to copy, integers first, and give the nodes their keys. Each piece's chunks are tensors."""
-        room, float_room = self._budget, self._budget // FLOAT_SHARE
+        """Choose what to copy, integers and small tensors first, and give the nodes their keys.
+
+        Returns the pieces, and the tensors whose bytes make them up. Integers over the budget are
+        narrowed to int16. Of any other tensor over it, only the first values are kept.
+        """
+        room = self._budget
+        float_room = self._budget // FLOAT_SHARE
         narrowed_room = self._budget * _NARROWED_ALLOWANCE
         pieces: list[Piece] = []
         tensors: list[Tensor] = []
@@ -261,7 +263,8 @@ class Encoder:
             key = f"t{len(pieces)}"
             if size <= room and (not floating or size <= float_room):
                 room -= size
-                float_room -= size if floating else 0
+                if floating:
+                    float_room -= size
                 node["key"] = key
                 pieces.append(_new_tuple(Piece, (key, node["dtype"], shape, shape, 0)))
                 tensors.append(tensor)
@@ -277,12 +280,8 @@ class Encoder:
                 start = first_elements(tensor, 64)
                 pieces.append(Piece(None, node["dtype"], tuple(start.shape), shape))
                 tensors.append(start)
-                if (
-                    self._probes
-                    and len(shape) > 1
-                    and shape[0] <= _MAX_PROBED_ROWS
-                    and tensor.is_contiguous()
-                ):
+                has_few_rows = len(shape) > 1 and shape[0] <= _MAX_PROBED_ROWS
+                if self._probes and has_few_rows and tensor.is_contiguous():
                     rows = tensor.view(shape[0], -1)
                     probe = rows[:, probed_columns(rows.shape[1])]
                     node["probe"] = f"t{len(pieces)}"
@@ -305,16 +304,16 @@ def _key_name(key: object, number: int) -> object:
 
 
 def _are_alike(items: Sequence[Any]) -> bool:
-    """Whether their shapes-only records would be equal. This runs over a cache's layers at every token.
+    """Whether the items' shapes-only trees would be equal.
 
-    Floating tensors need only agree in shape and dtype. An integer tensor is the same only as itself.
+    Floating tensors need only agree in shape and dtype. An integer tensor is the same only as
+    itself. This runs over a cache's layers at every token, so no Python loop goes over the items.
     """
     if len(set(map(type, items))) > 1:
         return False
     columns: Iterable[Sequence[Any]] = [items]
-    if type(items[0]).__dictoffset__ and not issubclass(
-        type(items[0]), (Tensor, type, dict, list, tuple)
-    ):
+    kind = type(items[0])
+    if kind.__dictoffset__ and not issubclass(kind, (Tensor, type, dict, list, tuple)):
         states = list(map(object.__getattribute__, items, itertools.repeat("__dict__")))
         if len(set(map(len, states))) > 1:
             return False
@@ -348,14 +347,9 @@ def _opaque(value: object) -> Json:
 def _other_state(value: Any) -> dict[str, Any] | None:
     """The fields of an object that has no plain ``__dict__``, or None if it is no data."""
     kind = type(value)
-    if issubclass(kind, torch.nn.Module) and is_cache(
-        None, value
-    ):  # as in some transformers 4 releases
-        return {
-            name: item
-            for name, item in state_of(value).items()
-            if name not in torchapi.MODULE_STATE
-        }
+    if issubclass(kind, Module) and is_cache(None, value):  # as in some transformers 4 releases
+        state = state_of(value)
+        return {name: item for name, item in state.items() if name not in torchapi.MODULE_STATE}
     if issubclass(kind, _NOT_DATA):
         return None
     if dataclasses.is_dataclass(kind):

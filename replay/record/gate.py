@@ -1,4 +1,4 @@
-"""The one way from a hook to the recorder. It keeps every failure of ours away from the job."""
+"""The gate between the hooks and the recorder, which keeps our failures away from the job."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ..frameworks.peek import peek
 from ..store.format import STOPPED_WARNING
 from ..store.records import Where
 from ..store.settings import Settings
+from ..text import error_line
 from .calls import RunningCall
 from .observer import Observer
 from .recorder import Recorder
@@ -38,20 +39,23 @@ class ThreadState(threading.local):
 NO_SPANS: list[int] = []
 
 
-class Gate:
+class RecordingGate:
+    """The switch, the lock and the threads' states, through which hooks reach the recorder."""
+
     def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
         self.settings = settings
         self.observer = observer
         self.root = os.getcwd()
         self.thread = ThreadState()
         self.on = False
-        self.replicated: RunningCall | None = (
-            None  # the call that DataParallel's threads are running
-        )
+        self.replicated: RunningCall | None = None  # the call that DataParallel's threads run
         self.reset()
 
     def reset(self, forked_as: tuple[int, int] | None = None) -> None:
-        """Start afresh, as a forked child must: it has its own records, and the lock may have been held."""
+        """Make a new recorder and a new lock.
+
+        A forked child needs both: it has its own records, and the lock may have been held.
+        """
         self._lock = threading.RLock()
         self.recorder = Recorder(self.settings, self.root, self.observer, forked_as)
 
@@ -72,7 +76,10 @@ class Gate:
         return self.observer if torch.utils.data.get_worker_info() is None else None
 
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Run ``action(recorder, *args)``. Returns None where nothing is to be recorded, or recording fails."""
+        """Run ``action(recorder, *args)``.
+
+        Returns None where nothing is to be recorded, or recording fails.
+        """
         thread = self.thread
         if not self.on or thread.busy or torchapi.worker_state._worker_info is not None:
             return None
@@ -102,21 +109,21 @@ class Gate:
             self.recorder.opened.give_up(error)
         guard = ", without the guard" if self.settings.guard else ""
         with contextlib.suppress(Exception):
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            cause = error_line(error)
             if os.environ.get("REPLAY_DEBUG"):
                 traceback.print_exception(error)
             # Not warnings.warn, which `-W error` would turn into a crash.
             sys.stderr.write(f"{STOPPED_WARNING} {cause}. Training goes on{guard}.\n")
 
 
-torchapi.hide_from_dynamo(Gate.safely, callees_too=True)
+torchapi.hide_from_dynamo(RecordingGate.safely, callees_too=True)
 
 
 def _came_from_signal_handler(error: Exception) -> bool:
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    callables = [peek(handler, "func", handler) for handler in handlers if callable(handler)]
-    functions = (
-        function for handler in callables for function in (handler, type(handler).__call__)
-    )
-    codes = {peek(peek(function, "__func__", function), "__code__") for function in functions}
+    """Whether the job's own signal handler raised it, while our code happened to be running."""
+    codes = set()
+    for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
+        handler = peek(handler, "func", handler)
+        for function in (handler, type(handler).__call__):
+            codes.add(peek(peek(function, "__func__", function), "__code__"))
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,6 +1,7 @@
 """The points at which the job is intercepted. Each one hands the job's own call on, unchanged.
 
-Whatever looks at the job's objects goes through `gate.safely`, so that nothing of ours can raise into the job.
+Whatever looks at the job's objects goes through `gate.safely`, so that nothing of ours can raise
+into the job.
 """
 
 from __future__ import annotations
@@ -8,7 +9,6 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -20,24 +20,23 @@ from .. import torchapi
 from ..cuda.rules import OpRule, rules_by_op
 from ..frameworks.libraries import READS_AHEAD
 from ..frameworks.wrappers import is_transparent, wrapper_kind
-from ..torchapi import is_dynamo_tracing
+from ..torchapi import Args, Kwargs, is_dynamo_tracing
 from . import context
+from .audit import may_hold_a_kernel
 from .calls import Invocation, RunningCall, call_ended, record_call
-from .gate import NO_SPANS, Gate
-from .graph_hooks import GraphHooks
-from .model.outlines import may_hold_a_kernel
+from .gate import NO_SPANS, RecordingGate
+from .graphs import GraphHooks
 from .model.reach import is_user_function, models_in
 from .nan.autograd import next_number
 from .operands import check_limits, readable_limits
-from .patches import Patches
+from .patches import Function, Patches
 from .recorder import Recorder
 from .samples.lineage import follow_datasets
 from .samples.loaders import follow_loaders
 
-Function = Callable[..., Any]
 
-
-def install_hooks(gate: Gate, patches: Patches) -> None:
+def install_hooks(gate: RecordingGate, patches: Patches) -> None:
+    """Intercept the job until ``patches`` are undone."""
     graphs = GraphHooks(gate, patches)
     call = Module.__call__
     patches.wrap(Module, "__call__", functools.partial(_module_call, gate, graphs))
@@ -50,8 +49,8 @@ def install_hooks(gate: Gate, patches: Patches) -> None:
         patches.on_undo(register_optimizer_step_post_hook(_after_update(gate)).remove)
     follow_loaders(
         patches,
-        lambda action, *args: gate.safely(lambda recorder: action(recorder.trails, *args)),
-        lambda trail: gate.recorder.loader_restarted(trail),
+        lambda action, *args: gate.safely(lambda recorder: action(recorder.iterators, *args)),
+        lambda state: gate.recorder.loader_restarted(state),
     )
     follow_datasets(patches)
     if torchapi.CAN_TAP:
@@ -60,8 +59,9 @@ def install_hooks(gate: Gate, patches: Patches) -> None:
 
 
 def _run_model(
-    gate: Gate, running: RunningCall, run: Function, /, *args: Any, **kwargs: Any
+    gate: RecordingGate, running: RunningCall, run: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run a call that has been recorded, and then record what was noted while it ran."""
     thread = gate.thread
     trace = running.trace
     thread.inside = "model"
@@ -94,8 +94,10 @@ def _run_model(
 torchapi.hide_from_dynamo(_run_model, callees_too=False)
 
 
-def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function:
-    thread, can_stand_in = gate.thread, torchapi.only_picks_call_impl(original)
+def _module_call(gate: RecordingGate, graphs: GraphHooks, original: Function) -> Function:
+    """Return the replacement of `Module.__call__`, which records a model's outermost call."""
+    thread = gate.thread
+    can_stand_in = torchapi.only_picks_call_impl(original)
 
     def __call__(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         # Every module of every step comes through these lines. They stand in for torch's frame,
@@ -109,7 +111,8 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
             spans += id(self), first, next_number()
             return output
         if thread.inside:
-            first, ops_before = next_number(), ops_so_far()
+            first = next_number()
+            ops_before = ops_so_far()
             output = original(self, *args, **kwargs)
             note_inner_call(self, args, kwargs, output, first, ops_before)
             return output
@@ -127,12 +130,10 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
         observer.call_returned(output)
         return output
 
-    def enter(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningCall | None:
+    def enter(module: Module, args: Args, kwargs: Kwargs) -> RunningCall | None:
         context_of_call = torchapi.context_of_call() if gate.on else None
-        if context_of_call not in (
-            "plain",
-            "graph-capture",
-        ):  # under a transform, each op is checked on its own
+        # Under a transform, each op is checked on its own.
+        if context_of_call not in ("plain", "graph-capture"):
             return None
         call = Invocation(module, args, kwargs, sys._getframe(2), torch.is_grad_enabled())
         return gate.safely(begin, call, context_of_call == "graph-capture")
@@ -140,9 +141,8 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
     def begin(recorder: Recorder, call: Invocation, is_captured: bool) -> RunningCall | None:
         state = call.module.__dict__
         if state.get("_is_replica"):  # DataParallel's thread: the whole batch is already recorded
-            return RunningCall(
-                gate.replicated.audit if gate.replicated else None, replica=context.current_device()
-            )
+            audit = gate.replicated.audit if gate.replicated else None
+            return RunningCall(audit, replica=context.current_device())
         wrapper = wrapper_kind(call.module)
         if (wrapper or "forward" in state) and is_transparent(call.module, wrapper):
             if wrapper == "DeepSpeedEngine":
@@ -162,12 +162,7 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
         return len(running.audit.entries) if running and running.audit else 0
 
     def note_inner_call(
-        module: Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        output: Any,
-        first: int,
-        ops_before: int,
+        module: Module, args: Args, kwargs: Kwargs, output: Any, first: int, ops_before: int
     ) -> None:
         running = thread.running
         if running is None or torchapi.context_of_call() == "tracing":
@@ -185,7 +180,9 @@ def _module_call(gate: Gate, graphs: GraphHooks, original: Function) -> Function
     return __call__
 
 
-def _compile(gate: Gate, original: Function) -> Function:
+def _compile(gate: RecordingGate, original: Function) -> Function:
+    """Return the replacement of `torch.compile`."""
+
     def compile(*args: Any, **kwargs: Any) -> Any:
         compiled = original(*args, **kwargs)
         if is_dynamo_tracing() or not args:
@@ -195,26 +192,29 @@ def _compile(gate: Gate, original: Function) -> Function:
     return compile
 
 
-def _recorded_step(gate: Gate, function: Any, compiled: Any) -> Function | None:
-    """A compiled function of the user's hides the model calls inside it, so its own call is recorded."""
-    if (
-        compiled is function
-        or not is_user_function(function)
-        or getattr(function, "__name__", "") == "forward"
-    ):
+def _recorded_step(gate: RecordingGate, function: Any, compiled: Any) -> Function | None:
+    """Return ``compiled`` in a wrapper that records its calls, or None if it needs none.
+
+    A compiled function of the user's hides the model calls inside it.
+    """
+    if compiled is function or not is_user_function(function):
+        return None
+    if getattr(function, "__name__", "") == "forward":
         return None
 
-    def begin(recorder: Recorder, call: tuple[Any, ...]) -> RunningCall | None:
-        models = models_in(function, *call[:2])
+    def begin(
+        recorder: Recorder, args: Args, kwargs: Kwargs, frame: FrameType, grad: bool
+    ) -> RunningCall | None:
+        models = models_in(function, args, kwargs)
         if not models:
             return None
-        invocation = Invocation(models[0], *call, function=function)  # type: ignore[misc]
-        return record_call(recorder, invocation, wrapper_kind(models[0]))
+        call = Invocation(models[0], args, kwargs, frame, grad, function)
+        return record_call(recorder, call, wrapper_kind(models[0]))
 
-    def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningCall | None:
+    def enter(args: Args, kwargs: Kwargs) -> RunningCall | None:
         if gate.thread.inside or not gate.on or torchapi.context_of_call() != "plain":
             return None
-        return gate.safely(begin, (args, kwargs, sys._getframe(2), torch.is_grad_enabled()))
+        return gate.safely(begin, args, kwargs, sys._getframe(2), torch.is_grad_enabled())
 
     @functools.wraps(compiled)
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -228,7 +228,8 @@ def _recorded_step(gate: Gate, function: Any, compiled: Any) -> Function | None:
     return step
 
 
-def _loader_next(gate: Gate, original: Function) -> Function:
+def _loader_next(gate: RecordingGate, original: Function) -> Function:
+    """Return the replacement of a DataLoader iterator's `__next__`, which records each batch."""
     thread = gate.thread
 
     def __next__(self: Any) -> Any:
@@ -257,7 +258,9 @@ def _loader_next(gate: Gate, original: Function) -> Function:
     return __next__
 
 
-def _backward(gate: Gate, original: Function) -> Function:
+def _backward(gate: RecordingGate, original: Function) -> Function:
+    """Return the replacement of the function that every backward pass goes through."""
+
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         is_the_jobs_own = (
             kwargs.get("accumulate_grad") and not gate.thread.inside and not torchapi.in_backward()
@@ -266,14 +269,16 @@ def _backward(gate: Gate, original: Function) -> Function:
         if observer:
             observer.backward_began()
         if is_the_jobs_own:
-            gate.safely(Recorder.backward_began, args[0] if args and type(args[0]) is tuple else ())
+            roots = args[0] if args and type(args[0]) is tuple else ()
+            gate.safely(Recorder.backward_began, roots)
         try:
             result = original(*args, **kwargs)
         except Exception as error:
             gate.safely(Recorder.ended, error, False)
             raise
         if is_the_jobs_own:
-            gate.safely(Recorder.backward_ended, len(args) > 2 and args[2] is True)
+            keeps_graph = len(args) > 2 and args[2] is True
+            gate.safely(Recorder.backward_ended, keeps_graph)
         if observer:
             observer.backward_ended()
         return result
@@ -281,7 +286,7 @@ def _backward(gate: Gate, original: Function) -> Function:
     return run_backward
 
 
-def _after_update(gate: Gate) -> Function:
+def _after_update(gate: RecordingGate) -> Function:
     def hook(optimizer: object, args: object, kwargs: object) -> None:
         if not is_dynamo_tracing():
             gate.safely(Recorder.optimizer_stepped, optimizer)
@@ -290,7 +295,7 @@ def _after_update(gate: Gate) -> Function:
     return hook
 
 
-def _excepthook(gate: Gate, original: Function) -> Function:
+def _excepthook(gate: RecordingGate, original: Function) -> Function:
     def excepthook(kind: type, error: BaseException, traceback: Any) -> Any:
         gate.safely(Recorder.ended, error, True)
         return original(kind, error, traceback)
@@ -298,17 +303,15 @@ def _excepthook(gate: Gate, original: Function) -> Function:
     return excepthook
 
 
-def _tap(gate: Gate, graphs: GraphHooks, op: torchapi.Op, rule: OpRule) -> Function:
+def _tap(gate: RecordingGate, graphs: GraphHooks, op: torchapi.Op, rule: OpRule) -> Function:
+    """Return the kernel that checks an asserting op's operands, and then launches it."""
     thread = gate.thread
     launch, below = torchapi.redispatcher(op)
+    # Inside a model, a replay can compute such an op's operands, so the job need not read them.
     left_to_replay = not (rule.rule.needs_recording or gate.settings.guard)
 
     def look(
-        recorder: Recorder,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        caller: FrameType,
-        is_captured: bool,
+        recorder: Recorder, args: Args, kwargs: Kwargs, caller: FrameType, is_captured: bool
     ) -> Exception | None:
         if torchapi.in_fake_kernel():  # as when DTensor works out an op's sharding in torch 2.10
             return None
@@ -321,7 +324,7 @@ def _tap(gate: Gate, graphs: GraphHooks, op: torchapi.Op, rule: OpRule) -> Funct
             # What an audit keeps would lie in the pool of the CUDA graph that Inductor is making.
             if torchapi.runs_compiled_code(caller, _run_model.__code__):
                 running.audit.is_void = True
-                recorder.journal.note_blind_spot("compiled-model")
+                recorder.writer.note_blind_spot("compiled-model")
             else:
                 running.audit.note(rule, args, kwargs, caller, running.replica or 0)
         if left_to_replay and where == "model":
@@ -335,9 +338,8 @@ def _tap(gate: Gate, graphs: GraphHooks, op: torchapi.Op, rule: OpRule) -> Funct
         context_of_call = None if skip else torchapi.context_of_call()
         if context_of_call in (None, "backward", "tracing"):
             return launch(keys & below, *args, **kwargs)
-        refusal = gate.safely(
-            look, args, kwargs, sys._getframe().f_back, context_of_call == "graph-capture"
-        )
+        is_captured = context_of_call == "graph-capture"
+        refusal = gate.safely(look, args, kwargs, sys._getframe().f_back, is_captured)
         if refusal is not None:
             raise refusal
         thread.busy = True  # embedding runs on index_select, and is one op to the user

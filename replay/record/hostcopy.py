@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -21,36 +20,21 @@ bytes_at: Callable[[int, int], bytes] = ctypes.PYFUNCTYPE(
 )(("PyBytes_FromStringAndSize", ctypes.pythonapi))
 
 
-@functools.cache
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype)[len("torch.") :]
-
-
 def byte_size(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
 def host_bytes(tensor: Tensor) -> bytes:
-    """The job may have no NumPy, and NumPy has no bfloat16, so the memory is read directly."""
+    """Return the bytes of a tensor on the host.
+
+    Its memory is read directly, since the job may have no NumPy, and NumPy has no bfloat16.
+    """
     size = tensor.numel() * tensor.element_size()
     if not size:
         return b""
     if tensor.is_neg() or not tensor.is_contiguous():
         tensor = tensor.resolve_neg().contiguous()
     return bytes_at(tensor.data_ptr(), size)
-
-
-class may_sync:
-    """A job may forbid syncs, to find its own. Ours are not among those."""
-
-    def __enter__(self) -> None:
-        self._mode = torchapi.sync_debug_mode()
-        if self._mode:
-            torchapi.set_sync_debug_mode(0)
-
-    def __exit__(self, *error: object) -> None:
-        if self._mode:
-            torchapi.set_sync_debug_mode(self._mode)
 
 
 def first_device(payload: Payload) -> torch.device | None:
@@ -62,6 +46,7 @@ def first_device(payload: Payload) -> torch.device | None:
 
 
 def read_all(payload: Payload) -> list[bytes]:
+    """Return the bytes of each item, by one blocking copy for each device."""
     chunks = [b""] * len(payload)
     on_devices: dict[torch.device, dict[int, Tensor]] = {}
     for index, item in enumerate(payload):
@@ -107,5 +92,8 @@ def wait_until(is_done: Callable[[], object], patience: float) -> bool:
 
 
 def first_elements(tensor: Tensor, count: int) -> Tensor:
-    """A view of the start of the first row: reshaping a broadcast tensor would allocate all of it."""
+    """Return a view of the start of the first row.
+
+    Reshaping a broadcast tensor would allocate all of it.
+    """
     return tensor[(0,) * (tensor.dim() - 1)][:count] if tensor.dim() else tensor

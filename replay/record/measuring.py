@@ -1,8 +1,13 @@
-"""Measure an operand where it lies, so that a few numbers say all that a breach of its rule would need."""
+"""Measure an operand on its device, so that few bytes tell whether and where it breaks its rule.
+
+A few values are copied as they are. More come with their lowest and highest value. If they are too
+many to copy, the device also finds the first offender.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 
 import torch
@@ -11,40 +16,38 @@ from torch import Tensor
 from ..cuda.limit import Limit, extremes_on_device, without_repeats
 from ..results.finding import Site
 from ..store.filing.chunks import extremes_of, numbers_in
-from ..store.filing.events import Operand
-from ..store.filing.pieces import Piece
+from ..store.filing.events import Operand, Piece
 from ..store.format import DTYPES
-from .hostcopy import dtype_name, read_all
+from ..torchapi import dtype_name
+from .hostcopy import read_all
 
 _FEW_VALUES = 512  # so many are copied as they are, which costs no launch
 
+# The values that a limit tests, and the chunks and the pieces that `Measured` has for them.
+_Gathered = tuple[Tensor, list[Tensor], dict[str, Tensor]]
 
-def read_extremes(limits: list[Limit]) -> list[tuple[float, float]]:
+
+def read_extremes(limits: list[Limit]) -> list[tuple[float, ...]]:
     """Each limit's lowest and highest value, by one blocking copy."""
     tensors: list[Tensor] = []
-    are_whole = []
+    counts = []  # how many tensors each limit has, and their dtype
     for limit in limits:
         values = _tested_values(limit)
-        are_whole.append(values.numel() <= _FEW_VALUES)
-        tensors += [values] if are_whole[-1] else _extremes(limit, values)
-    chunks = read_all(tensors)
+        own = [values] if values.numel() <= _FEW_VALUES else _extremes(limit, values)
+        tensors += own
+        counts.append((len(own), dtype_name(own[0].dtype)))
+    chunks = iter(read_all(tensors))
     extremes = []
-    place = 0
-    for limit, is_whole in zip(limits, are_whole):
-        dtype = dtype_name(tensors[place].dtype)
-        if is_whole:
-            extremes.append(
-                extremes_of(numbers_in(chunks[place], dtype), limit.low, limit.high, limit.ignore)
-            )
-        else:
-            lowest, highest = numbers_in(chunks[place] + chunks[place + 1], dtype)
-            extremes.append((lowest, highest))
-        place += 1 if is_whole else 2
+    for limit, (count, dtype) in zip(limits, counts):
+        numbers = numbers_in(b"".join(itertools.islice(chunks, count)), dtype)
+        if count == 1:
+            numbers = extremes_of(numbers, limit.low, limit.high, limit.ignore)
+        extremes.append(numbers)
     return extremes
 
 
 def _tested_values(limit: Limit) -> Tensor:
-    """As `Limit.values` without repeats, but in the operand's own dtype where the host can read that."""
+    """Return `Limit.values` without repeats, and in the operand's dtype if the host can read it."""
     values = limit.operand
     if limit.derive:
         values = limit.derive(values)
@@ -56,16 +59,14 @@ def _tested_values(limit: Limit) -> Tensor:
 
 
 def _extremes(limit: Limit, values: Tensor) -> list[Tensor]:
-    """Of integers they are int64, and of floats in the values' dtype."""
+    """Return the lowest and highest value: in int64 for integers, and else in the values' dtype."""
     if limit.ignore is None and (values.is_floating_point() or values.dtype is torch.int64):
         return list(values.aminmax())
     return list(extremes_on_device(limit))
 
 
-def gather(
-    limit: Limit, limits: list[Limit], budget: int
-) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
-    """The tested values, and the chunks and pieces that `Measured` wants. Nothing here waits for the device."""
+def gather(limit: Limit, limits: list[Limit], budget: int) -> _Gathered:
+    """Return what is to be copied for one of an op's ``limits``, without waiting for the device."""
     values = _tested_values(limit)
     count = values.numel()
     if count * values.element_size() > budget:
@@ -74,17 +75,16 @@ def gather(
     return values, chunks, fault_tensors(limit, limits, budget)
 
 
-def _search_on_device(
-    limit: Limit, limits: list[Limit], budget: int
-) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
-    """For values that are too many to copy: the device finds the first offender, whether or not there is one."""
+def _search_on_device(limit: Limit, limits: list[Limit], budget: int) -> _Gathered:
+    """As `gather`, for values that are too many to copy.
+
+    The device looks for the first offender, and gives an answer whether or not there is one.
+    """
     values = limit.values(repeats=False)
     offenders = _offenders(limit, values)
     flat = offenders.reshape(-1)
     first = flat.view(torch.uint8).argmax()
-    value = values.reshape(-1).index_select(
-        0, first.view(1)
-    )  # a subscript would read `first` on the host
+    value = values.reshape(-1).index_select(0, first.view(1))  # a subscript would be a sync
     found = torch.stack([*extremes_on_device(limit), value.view(())])
     numbers = [
         found.double() if values.is_floating_point() else found,
@@ -130,10 +130,8 @@ def fault_tensors(
     if rows is not None:
         tensors["rows"] = rows
     for key, tensor in list(tensors.items()):
-        if (
-            tensor.numel() * tensor.element_size() > budget
-            or dtype_name(tensor.dtype) not in DTYPES
-        ):
+        size = tensor.numel() * tensor.element_size()
+        if size > budget or dtype_name(tensor.dtype) not in DTYPES:
             del tensors[key]
     return tensors
 
@@ -146,10 +144,12 @@ def pieces_of(tensors: dict[str, Tensor]) -> list[Piece]:
 
 
 def _offenders(limit: Limit, values: Tensor) -> Tensor:
-    """As `Limit.offenders`, without a copy of the operand in float64, which every step would pay for."""
-    low, high = limit.low, limit.high
+    """As `Limit.offenders`, without the copy in float64 that every step would pay for."""
+    low = limit.low
+    high = limit.high
     if values.is_floating_point():
-        low, high = _at_least(low, values.dtype), -_at_least(-high, values.dtype)
+        low = _at_least(low, values.dtype)
+        high = -_at_least(-high, values.dtype)
     inside = (values >= low).logical_and_(values <= high)
     if limit.ignore is not None:
         inside.logical_or_(values == limit.ignore)

@@ -1,4 +1,4 @@
-"""What a session tells its observer. A preflight is one, and a plain capture has none."""
+"""The interface through which a preflight follows a session. A plain capture has no observer."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class RecordedCall(NamedTuple):
 
 
 class Observer:
-    """Hears of the job's own fetches, model calls, checked ops and backward passes.
+    """A listener for the job's own fetches, model calls, checked ops and backward passes.
 
     The recorder is paused only during `batch_fetched` and `op_checked`. The other methods run
     outside its lock, and may take as long as they like, or never return.
@@ -28,7 +28,7 @@ class Observer:
         return None
 
     def batch_fetched(self, iterator: Any, batch: Any, origin: FetchRecord, is_held: bool) -> None:
-        """``is_held`` where a library hands the batch on only after it has fetched the next."""
+        """A loader has yielded. With ``is_held``, a library keeps the batch until the next one."""
 
     def loader_ended(self, iterator: Any, is_held: bool) -> None:
         """The job is about to get StopIteration."""

@@ -1,4 +1,4 @@
-"""Replace attributes, and put them back."""
+"""Replaced attributes of torch and other libraries, which can be put back."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from typing import Any
 
 from .. import torchapi
 
+Function = Callable[..., Any]
+
 
 class Patches:
+    """A set of changes that `undo` takes back, the latest first."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
 
@@ -17,9 +21,10 @@ class Patches:
         self._undo.append(action)
 
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        """Replace a function or a method with ``make(original)``."""
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(make(original))
-        # Picklers look a function up by these, and must find this one, or they would try to copy it.
+        # Picklers look a function up by these names, and copy one that they do not find.
         is_class = isinstance(owner, type)
         wrapper.__module__ = owner.__module__ if is_class else owner.__name__
         wrapper.__qualname__ = f"{owner.__qualname__}.{name}" if is_class else name
@@ -27,9 +32,8 @@ class Patches:
         setattr(owner, name, wrapper)
 
         def restore() -> None:
-            if (
-                getattr(owner, name) is wrapper
-            ):  # otherwise someone has wrapped ours, which now only passes through
+            # If someone has wrapped ours since, it stays, and only passes calls through.
+            if getattr(owner, name) is wrapper:
                 setattr(owner, name, original)
 
         self.on_undo(restore)

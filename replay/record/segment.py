@@ -1,4 +1,7 @@
-"""One file of a rank's log. Once pinned, a GPU can copy into it, and what lands outlives a SIGKILL."""
+"""One file of a rank's log.
+
+Once pinned, a GPU can copy into it, and what lands outlives a SIGKILL.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,14 @@ _pinned: set[Segment] = set()
 
 
 class PinningRefused(Exception):
-    pass
+    """The file system or the driver does not let a GPU write to a segment."""
 
 
 class Segment:
-    """A file of entries. It is mapped only for a device: in a mapping, a failing disk is a SIGBUS."""
+    """One file of log entries.
+
+    It is mapped only when a device must write to it: in a mapping, a failing disk is a SIGBUS.
+    """
 
     memory: memoryview
     tensor: torch.Tensor
@@ -36,7 +42,10 @@ class Segment:
         self._descriptor = os.open(path, flags, 0o666 if share else 0o600)
 
     def write(self, head: bytes, body: bytes, start: int, end: int) -> None:
-        """Write an entry where the last one ended. Its head goes in last, over that one's end mark."""
+        """Write an entry where the last one ended.
+
+        Its head goes in last, over that one's end mark.
+        """
         body_start = start + HEAD_SIZE
         body_end = body_start + len(body)
         if self.is_pinned:
@@ -55,6 +64,7 @@ class Segment:
         write_at(self._descriptor, bytes(HEAD_SIZE), 0)
 
     def pin(self, device: torch.device) -> None:
+        """Map the file and register it with CUDA. Raises PinningRefused."""
         try:
             os.posix_fallocate(self._descriptor, 0, self.size)
             mapping = mmap.mmap(self._descriptor, self.size)
@@ -78,17 +88,17 @@ class Segment:
         """Delete it, and free its space. No copy into it may be on its way."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
-        if not self.is_pinned:
+        if self.is_pinned:
+            self._unpin()
+        else:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, 0)  # a forked child may hold it open
         os.close(self._descriptor)
-        if not self.is_pinned:
-            return
+
+    def _unpin(self) -> None:
         runtime: Any = torch.cuda.cudart()
-        with (
-            contextlib.suppress(RuntimeError),
-            torch.cuda.device(self._device),
-        ):  # the device may be dead
+        # The device may be dead.
+        with contextlib.suppress(RuntimeError), torch.cuda.device(self._device):
             if int(runtime.cudaHostUnregister(self.tensor.data_ptr())):
                 _clear_error(self._device)
             else:
@@ -97,7 +107,7 @@ class Segment:
 
 
 def _clear_error(device: torch.device) -> None:
-    """A failed runtime call leaves its error to the next launch, which must not be the job's.
+    """Use up the error of a failed runtime call, which the job's next launch would raise.
 
     An assert's error cannot be cleared, so the second launch raises it.
     """

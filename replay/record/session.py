@@ -1,4 +1,4 @@
-"""Switch recording on and off."""
+"""A recording session, and what it does when its process starts, forks and exits."""
 
 from __future__ import annotations
 
@@ -12,26 +12,29 @@ import torch
 from .. import torchapi
 from ..store.settings import Settings
 from ..store.writer import record_path
+from .budget import DiskBudget
 from .context import rank_and_size
-from .gate import Gate
+from .gate import RecordingGate
 from .hooks import install_hooks
 from .observer import Observer
 from .patches import Patches
 from .recorder import Recorder
-from .space import Space
 
 # Kept on the errors module, which a job's private copy of this package shares with the public one.
 _ACTIVE = "_session"
-# A parent's recorders, which a forked child must never free: freeing a CUDA tensor there can abort it.
+# A parent's recorders. A forked child must keep them: freeing a CUDA tensor there can abort it.
 _inherited: list[object] = []
 
 _OLD_TORCH = (
-    f"replay: torch {torch.__version__} can record model calls, but not ops outside the model, such as a loss in "
-    "the training loop, and --guard does nothing. Those need torch 2.4 or newer.\n"
+    f"replay: torch {torch.__version__} can record model calls, but not ops outside the model, "
+    "such as a loss in the training loop, and --guard does nothing. "
+    "Those need torch 2.4 or newer.\n"
 )
 
 
-class Session(Gate):
+class Session(RecordingGate):
+    """A gate with its hooks, which are installed from `start` until `finish`."""
+
     def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
         super().__init__(settings, observer)
         self._patches = Patches()
@@ -60,7 +63,7 @@ class Session(Gate):
         self._patches.undo()
 
     def forked(self) -> None:
-        """The child of a process that is recording is its helper, and cannot use its CUDA context."""
+        """Start afresh in a forked child, which is a helper and cannot use its parent's GPU."""
         if self.recorder.opened is not None and not self.recorder.model_on_host:
             self.on = False
         _inherited.append((self.recorder, self.replicated))
@@ -81,14 +84,17 @@ def _after_fork() -> None:
 
 
 def _before_fork() -> None:
-    Space.has_forked = True
+    DiskBudget.has_forked = True
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def is_outdated(settings: Settings) -> bool:
-    """Launchers save the environment to files, so settings can outlive the capture that made them."""
+    """Whether the capture that made these settings is over.
+
+    Launchers save the environment to files, so settings can outlive their capture.
+    """
     gone = settings.host == socket.gethostname() and not os.path.isdir(settings.run_dir)
     return gone or os.path.exists(record_path(settings.run_dir, "job-end"))
 

@@ -6,36 +6,42 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..logs import Explanation
-from ..logs.explanation import Blame, CpuTwin, Ended, Place
+from ..logs.explanation import Blame, CodeLine, CpuTwin, LoggedFailure
 from ..text import counted, number_ranges, printable
 from .view import Code, Section, View
 
 
-class _Other(NamedTuple):
+class _OtherFailure(NamedTuple):
+    """What is said of a failure that is no assert."""
+
     what: str
     next_step: str
 
 
-_OTHER_FAILURES: dict[Ended, _Other] = {
-    "out-of-memory": _Other(
+_OTHER_FAILURES: dict[LoggedFailure, _OtherFailure] = {
+    "out-of-memory": _OtherFailure(
         "the job ran out of memory", "Lower the batch size or the sequence length, or ask for more."
     ),
-    "time-limit": _Other(
+    "time-limit": _OtherFailure(
         "the scheduler ended the job at its time limit",
         "Ask for more time, or resume from a checkpoint.",
     ),
-    "timeout": _Other(
+    "timeout": _OtherFailure(
         "a wait timed out",
-        "Read the logs of the ranks that did not report it: one of them died or hung first, perhaps on an assert.",
+        "Read the logs of the ranks that did not report it: one of them died or hung first, "
+        "perhaps on an assert.",
     ),
-    "hardware": _Other(
+    "hardware": _OtherFailure(
         "the GPU reported a hardware error", "Rerun on another GPU, and report this one."
     ),
-    "illegal-access": _Other(
+    "illegal-access": _OtherFailure(
         "a kernel made an illegal access",
-        "Rerun with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer. Bad data can cause this in kernels without checks.",
+        "Rerun with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer. "
+        "Bad data can cause this in kernels without checks.",
     ),
-    "exception": _Other("the job raised an exception", "Start from that exception's traceback."),
+    "exception": _OtherFailure(
+        "the job raised an exception", "Start from that exception's traceback."
+    ),
 }
 _VERDICTS = {
     True: "Misleading: CUDA reports late, so it blames an innocent line.",
@@ -85,7 +91,10 @@ def _sections(explanation: Explanation) -> Iterator[Section]:
     elif explanation.failure_line and not (twin and twin.error == explanation.failure_line):
         yield _section("Error", explanation.failure_line)
         if explanation.is_device_assert:
-            missing = "Unknown: the driver's assert lines are missing. Look in stderr, or the notebook's server log."
+            missing = (
+                "Unknown: the driver's assert lines are missing. Look in stderr, "
+                "or the notebook's server log."
+            )
             yield _section("Kernel", missing)
     if explanation.ranks:
         origin = " (from the launcher's summary)" if explanation.ranks_from_launcher else ""
@@ -155,7 +164,7 @@ def _twin_section(twin: CpuTwin) -> Section:
 
 
 def _code_lines(blamed: Blame) -> list[str]:
-    lines = _place_lines("", Place(blamed.file, blamed.line, blamed.source, blamed.function))
+    lines = _place_lines("", CodeLine(blamed.file, blamed.line, blamed.source, blamed.function))
     if blamed.user:
         lines += _place_lines("called from ", blamed.user)
     if blamed.inside and (blamed.inside.source or blamed.inside.function):
@@ -163,7 +172,7 @@ def _code_lines(blamed: Blame) -> list[str]:
     return lines
 
 
-def _place_lines(lead: str, place: Place) -> list[str]:
+def _place_lines(lead: str, place: CodeLine) -> list[str]:
     where = place.file
     if place.line is not None and place.file.startswith(("Cell In", "Input In")):
         where += f", line {place.line}"

@@ -13,7 +13,10 @@ _UNITS = (("day", 86_400), ("hour", 3_600), ("minute", 60))
 
 
 def describe_occasion(occasion: Occasion, with_age: bool = False) -> str:
-    """The age is for views that are read at once. A report may be kept, and its words must stay true."""
+    """The age is for views that are read at once.
+
+    A report may be kept, and its words must stay true.
+    """
     when = "time not recorded"
     if occasion.time is not None:
         moment = datetime.fromisoformat(occasion.time)
@@ -25,7 +28,10 @@ def describe_occasion(occasion: Occasion, with_age: bool = False) -> str:
     if occasion.cell or occasion.notebook:
         return f"{when}, in {occasion.cell or occasion.notebook}"
     if occasion.command:
-        return f"{when}, running {textwrap.shorten(occasion.command, _LONGEST_COMMAND, placeholder=' ...')}"
+        return (
+            f"{when}, running "
+            f"{textwrap.shorten(occasion.command, _LONGEST_COMMAND, placeholder=' ...')}"
+        )
     return when
 
 

@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
-from ..preflight.findings import FaultCount, Kept, LoaderCount, Offender, PreflightReport
+from collections.abc import Iterator
+
 from ..results.finding import show
+from ..results.preflight import (
+    FaultCount,
+    KeptFile,
+    LoaderCount,
+    Offender,
+    PreflightReport,
+    counted_batches,
+)
 from ..text import counted
 from .sections import sections
 from .view import Code, Section, Tone, View
@@ -18,56 +27,58 @@ _BANNERS: dict[str, tuple[str, Tone]] = {
 _FROM_THE_DIAGNOSIS = ("Where", "Value", "Sample", "Cause", "Fix", "Proof", "Next", "Our bug")
 
 
-def _sections(report: PreflightReport) -> list[Section]:
-    found = (
-        [part for part in sections(report.first) if part.label in _FROM_THE_DIAGNOSIS]
-        if report.first
-        else []
-    )
-    if len(report.faults) > 1 or any(fault.batches > 1 for fault in report.faults):
-        found.append(Section("Faults", list(map(_fault, report.faults)), starts_group=True))
-    first = report.first.fault if report.first else None
-    others = [
-        sample
-        for sample in report.samples
-        if not first or (sample.rank, sample.step) != (first.rank, first.step)
-    ]
-    follows_faults = any(section.label == "Faults" for section in found)
-    found.append(
-        Section(
-            "Also" if first else "Samples",
-            _offenders(others, report),
-            starts_group=not follows_faults,
-        )
-    )
+def view_of(report: PreflightReport) -> View:
+    parts = [*_findings(report), *_coverage(report)]
+    return View(*_BANNERS[report.verdict], report.summary, [part for part in parts if part.lines])
+
+
+def _findings(report: PreflightReport) -> Iterator[Section]:
+    """The diagnosis of the first fault, and then the other faults and samples."""
+    samples = report.samples
+    if report.first:
+        yield from (part for part in sections(report.first) if part.label in _FROM_THE_DIAGNOSIS)
+        first = report.first.fault
+        samples = [each for each in samples if (each.rank, each.step) != (first.rank, first.step)]
+    has_many = len(report.faults) > 1 or any(fault.batches > 1 for fault in report.faults)
+    if has_many:
+        yield Section("Faults", list(map(_fault, report.faults)), starts_group=True)
+    lines = [_offender(sample, report) for sample in samples[: _SHOWN + 1]]
+    label = "Also" if report.first else "Samples"
+    yield Section(label, _capped(lines, len(samples)), starts_group=not has_many)
+
+
+def _coverage(report: PreflightReport) -> Iterator[Section]:
+    """What was checked, what was not, and which files were kept."""
     checked = list(map(_loader, report.loaders))
     if report.checked:
         checked.append(f"Ops: {', '.join(report.checked)}.")
-    found.append(Section("Checked", checked, starts_group=True))
-    notes = [
-        f"{note.what[:1].upper()}{note.what[1:]}. To settle it, {note.remedy}."
-        for note in report.not_checked
-    ]
-    found.append(Section("Unchecked", _capped(notes)))
+    yield Section("Checked", checked, starts_group=True)
+    gaps = [f"{_capitalised(gap.what)}. To settle it, {gap.remedy}." for gap in report.not_checked]
+    yield Section("Unchecked", _capped(gaps))
     if report.scan_command and not report.first:
-        found.append(Section("Next", [Code(report.scan_command)]))
-    found.append(Section("Kept", _capped(list(map(_kept, report.kept))), starts_group=True))
-    return [section for section in found if section.lines]
+        yield Section("Next", [Code(report.scan_command)])
+    yield Section("Kept", _capped(list(map(_kept, report.kept))), starts_group=True)
 
 
-def _kept(file: Kept) -> str:
+def _capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _kept(file: KeptFile) -> str:
     if file.copy is None:
-        return f"The job changed {file.path} in place, unseen, and it was too large to copy beforehand."
+        return (
+            f"The job changed {file.path} in place, unseen, "
+            "and it was too large to copy beforehand."
+        )
     return f"The job deleted or changed {file.path}. It is kept as {file.copy}."
 
 
 def _capped(lines: list[str], total: int | None = None) -> list[str]:
+    """The first lines, and how many more there are, if that saves any."""
     more = (total or len(lines)) - _SHOWN
-    return (
-        lines[: _SHOWN + 1]
-        if more <= 1
-        else [*lines[:_SHOWN], f"and {more:,} more; the JSON lists them"]
-    )
+    if more <= 1:
+        return lines
+    return [*lines[:_SHOWN], f"and {more:,} more; the JSON lists them"]
 
 
 def _site(op: str, module: str | None) -> str:
@@ -76,49 +87,44 @@ def _site(op: str, module: str | None) -> str:
     return f"{op} in {module or 'the model itself'}"
 
 
-def _batches(count: int) -> str:
-    return f"{count:,} {'batch' if count == 1 else 'batches'}"
-
-
 def _fault(fault: FaultCount) -> str:
-    line = f" ({fault.source})" if fault.source else ""
-    unnamed = f" No sample could be named in {fault.unattributed:,}." if fault.unattributed else ""
+    where = _site(fault.op, fault.module)
+    if fault.source:
+        where += f" ({fault.source})"
     values = f"values {show(fault.lowest)}..{show(fault.highest)}, allowed {fault.allowed}"
-    return f"{_site(fault.op, fault.module)}{line}: {_batches(fault.batches)}; {values}.{unnamed}"
+    text = f"{where}: {counted_batches(fault.batches)}; {values}."
+    if fault.unattributed:
+        text += f" No sample could be named in {fault.unattributed:,}."
+    return text
 
 
-def _offenders(samples: list[Offender], report: PreflightReport) -> list[str]:
-    lines = []
-    for sample in samples[: _SHOWN + 1]:
-        name = f"batch row {sample.batch_row}"
-        if sample.dataset_index is not None:
-            name = f"dataset row {sample.dataset_index}"
-        elif sample.stream_position is not None:
-            name = f"position {sample.stream_position} of the stream"
-        details = [f"batch {sample.step}"]
-        if report.world_size > 1:
-            details.insert(0, f"rank {sample.rank}")
-        if len(report.loaders) > 1 and sample.phase:
-            details.insert(0, sample.phase)
-        if len(report.faults) > 1:
-            details.append(_site(sample.op, sample.module))
-        lines.append("; ".join(filter(None, [f"{name} ({', '.join(details)})", sample.origin])))
-    return _capped(lines, len(samples))
+def _offender(sample: Offender, report: PreflightReport) -> str:
+    name = f"batch row {sample.batch_row}"
+    if sample.dataset_index is not None:
+        name = f"dataset row {sample.dataset_index}"
+    elif sample.stream_position is not None:
+        name = f"position {sample.stream_position} of the stream"
+    details: list[str] = []
+    if len(report.loaders) > 1 and sample.phase:
+        details.append(sample.phase)
+    if report.world_size > 1:
+        details.append(f"rank {sample.rank}")
+    details.append(f"batch {sample.step}")
+    if len(report.faults) > 1:
+        details.append(_site(sample.op, sample.module))
+    text = f"{name} ({', '.join(details)})"
+    return f"{text}; {sample.origin}" if sample.origin else text
 
 
 def _loader(count: LoaderCount) -> str:
+    text = counted_batches(count.batches)
     if count.complete:
-        read = f"all {_batches(count.batches)}" if count.batches > 1 else "its 1 batch"
-    else:
-        read = _batches(count.batches) + ("" if count.total is None else f" of {count.total:,}")
-    samples = (
-        ""
-        if count.samples is None
-        else f", {count.samples:,} {'sample' if count.samples == 1 else 'samples'}"
-    )
-    ran = f"; {counted(count.ran, 'batch', 'batches')} ran for real" if count.ran else ""
-    return f"{count.name[:1].upper()}{count.name[1:]}: {read}{samples}{ran}."
-
-
-def view_of(report: PreflightReport) -> View:
-    return View(*_BANNERS[report.verdict], report.summary, _sections(report))
+        text = f"its {text}" if count.batches == 1 else f"all {text}"
+    elif count.total is not None:
+        text += f" of {count.total:,}"
+    if count.samples is not None:
+        noun = "sample" if count.samples == 1 else "samples"
+        text += f", {count.samples:,} {noun}"
+    if count.ran:
+        text += f"; {counted(count.ran, 'batch', 'batches')} ran for real"
+    return f"{_capitalised(count.name)}: {text}."

@@ -1,4 +1,4 @@
-"""A standalone script that hits the same op: the shape and the first offender, and none of the user's data."""
+"""A standalone script that hits the same op. Of the user's data it has only the first offender."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ from ..results.finding import Finding
 
 
 def standalone_script(finding: Finding | None) -> str:
-    """Only numbers from the capture reach the script, so a capture cannot put code into it."""
+    """Return the script. Only numbers reach it, so a capture cannot put code into it."""
     if finding is None:
         raise ReplayError(
-            "no fault was reproduced, so there is nothing to export. The report says what was checked."
+            "no fault was reproduced, so there is nothing to export. "
+            "The report says what was checked."
         )
     example = example_of(finding)
     if example is None:
         raise ReplayError(
-            f"there is no script for {finding.op}. Attach the output of `replay diagnose --json` instead."
+            f"there is no script for {finding.op}. Attach the output of `replay diagnose "
+            "--json` instead."
         )
-    names = {node.id for node in ast.walk(ast.parse(example.code)) if isinstance(node, ast.Name)}
+    names = {node.id for node in ast.walk(ast.parse(example)) if isinstance(node, ast.Name)}
     lines = [
-        f'"""Triggers the device-side assert in {finding.op}. On a CPU, most ops raise an ordinary error instead."""',
+        f'"""Triggers the device-side assert in {finding.op}. On a CPU, '
+        'most ops raise an ordinary error instead."""',
         "",
         "import torch",
     ]
@@ -40,7 +43,7 @@ def standalone_script(finding: Finding | None) -> str:
         lines.append(f"ignore_index = {int(finding.ignore or 0)}")
     if "operand" in names:
         lines += _operand(finding)
-    lines += ["", example.code, 'if device == "cuda":', "    torch.cuda.synchronize()", ""]
+    lines += ["", example, 'if device == "cuda":', "    torch.cuda.synchronize()", ""]
     return "\n".join(lines)
 
 
@@ -50,15 +53,14 @@ def _literal(number: float) -> str:
 
 
 def _operand(finding: Finding) -> list[str]:
-    """The lines that make an operand of the fault's shape, with its first offender in place."""
+    """Return the lines that make an operand of the fault's shape, with its first offender."""
+    fill = "0.5, dtype=torch.float"
     if finding.kind == "index":
-        fill, dtype = "0", "long"
+        fill = "0, dtype=torch.long"
     elif finding.dtype == "float64":  # float32 could round the offender into range
-        fill, dtype = "0.5", "double"
-    else:
-        fill, dtype = "0.5", "float"
+        fill = "0.5, dtype=torch.double"
     return [
         f"position = {tuple(finding.position)}",
-        f"operand = torch.full({tuple(finding.shape)}, {fill}, dtype=torch.{dtype}, device=device)",
+        f"operand = torch.full({tuple(finding.shape)}, {fill}, device=device)",
         "operand[position] = value",
     ]

@@ -14,13 +14,12 @@ from ..results.diagnosis import (
     Proof,
     RankReport,
     Report,
-    Sample,
-    SampleRef,
     Suspect,
     Unusual,
 )
 from ..results.finding import DerivationLine
-from ..text import counted, number_ranges
+from ..results.sample import Sample, SampleRef
+from ..text import counted, enumerated, number_ranges
 from .occasion import describe_occasion
 from .view import Code, Section, View
 
@@ -49,6 +48,7 @@ _ENDINGS = {
     "success": "The job finished",
     "unknown": "The capture does not show how",
 }
+_EVIDENCE = {"replay": "replayed", "recorded": "recorded"}
 _TOKEN_ROLES = {"added": "an added token", "special": "a special token"}
 _CHECKPOINT = {
     True: "The checkpoint matches the weights sampled at the crash.",
@@ -68,13 +68,11 @@ def view_of(report: Report) -> View:
 
 
 def sections(report: Report) -> list[Section]:
-    first = _fault(report) if report.verdict == "reproduced" else _no_fault(report)
+    """Return the sections that have something to say."""
     when = Section("When", [describe_occasion(report.when)])
-    return [
-        section
-        for section in (when, *first, *_nan_origin(report), *_context(report))
-        if section.lines
-    ]
+    first = _fault(report) if report.verdict == "reproduced" else _no_fault(report)
+    everything = (when, *first, *_nan_origin(report), *_context(report))
+    return [section for section in everything if section.lines]
 
 
 def _listed(*parts: str | None, separator: str = ", ") -> str:
@@ -102,50 +100,43 @@ def _moment(report: Report) -> str:
 
 
 def _fault(report: Report) -> Iterator[Section]:
-    fault, cause = report.fault, report.cause
-    module = (
-        "outside the model"
-        if fault.module is None
-        else f"in {fault.module or 'the forward of the model itself'}"
-    )
-    kind = fault.path[-1].type if fault.path else None
-    op, caller = (
-        _listed(f"{fault.op} {module}", kind),
-        fault.source and f"called from {_place(fault)}",
-    )
-    site = (
-        [op, caller, *_source_text(fault)]
-        if caller and fault.source_text
-        else [_listed(op, caller)]
-    )
-    yield Section("Where", [_moment(report), *site])
+    fault = report.fault
+    yield Section("Where", [_moment(report), *_site(fault)])
     yield Section("Value", [line for line in (fault.description, _value_details(fault)) if line])
     yield Section("Sample", _samples(report.samples) or ["None identified."])
-    if cause:
+    if cause := report.cause:
         yield Section("Cause", [cause.summary])
         yield Section("Why now", [cause.why_now])
         yield from _derivation(cause, fault)
         yield Section("Fix", list(_fixes(cause)), starts_group=True)
         yield Section("Proof", [" ".join(_proofs(cause, fault))])
-        if cause.next_fault:
-            yield Section(
-                "Next", [f"A second fault waits behind this one: {cause.next_fault.summary}."]
-            )
+        if waiting := cause.next_fault:
+            yield Section("Next", [f"A second fault waits behind this one: {waiting.summary}."])
+
+
+def _site(fault: FaultReport) -> list[str]:
+    op = f"{fault.op} outside the model"
+    if fault.module is not None:
+        op = f"{fault.op} in {fault.module or 'the forward of the model itself'}"
+    if fault.path:
+        op = _listed(op, fault.path[-1].type)
+    if not fault.source:
+        return [op]
+    caller = f"called from {_place(fault)}"
+    return [op, caller, Code(fault.source_text)] if fault.source_text else [f"{op}, {caller}"]
 
 
 def _derivation(cause: CauseReport, fault: FaultReport) -> Iterator[Section]:
-    """The lines behind the fault. One that only repeats "Where" is left out."""
+    """Yield the lines behind the fault, unless they only repeat "Where"."""
     if [line.source for line in cause.derivation] == [fault.source]:
         return
     for part, label in _DERIVATION_LABELS.items():
         lines = [line for line in cause.derivation if line.part == part]
-        shown = [
-            text for line in lines[:_DERIVATION_LINES_SHOWN] for text in _derivation_line(line)
-        ]
-        if len(lines) > _DERIVATION_LINES_SHOWN:
-            shown.append(
-                f"and {counted(len(lines) - _DERIVATION_LINES_SHOWN, 'earlier line')}; --json lists them"
-            )
+        shown: list[str] = []
+        for line in lines[:_DERIVATION_LINES_SHOWN]:
+            shown += _derivation_line(line)
+        if hidden := lines[_DERIVATION_LINES_SHOWN:]:
+            shown.append(f"and {counted(len(hidden), 'earlier line')}; --json lists them")
         yield Section(label, shown, starts_group=part == "op")
 
 
@@ -161,24 +152,18 @@ def _place(fault: FaultReport) -> str:
     return _listed(fault.source, fault.function and f"in {fault.function}")
 
 
-def _source_text(fault: FaultReport) -> list[Code]:
-    return [Code(fault.source_text)] if fault.source_text else []
-
-
 def _value_details(fault: FaultReport) -> str:
-    token = count = origin = None
+    details = []
     if fault.token is not None:
-        role = fault.token_role and _TOKEN_ROLES.get(
-            fault.token_role, f"the tokenizer's {fault.token_role} token"
-        )
-        token = _listed(repr(fault.token), role)
+        role = fault.token_role
+        meaning = role and _TOKEN_ROLES.get(role, f"the tokenizer's {role} token")
+        details.append(_listed(repr(fault.token), meaning))
     if fault.count and fault.count > 1:
-        count = _listed(
-            f"{fault.count} of {fault.size} values", "all masked" if fault.all_masked else None
-        )
+        masked = ", all masked" if fault.all_masked else ""
+        details.append(f"{fault.count} of {fault.size} values{masked}")
     if fault.input and fault.input not in (fault.description or ""):
-        origin = f"it comes from {fault.input}"
-    return _listed(token, count, origin, separator="; ")
+        details.append(f"it comes from {fault.input}")
+    return "; ".join(details)
 
 
 def sample_name(sample: SampleRef) -> str:
@@ -195,15 +180,13 @@ def _samples(samples: list[Sample]) -> list[str]:
     for sample in samples[: _SHOWN + 1]:
         line = sample_name(sample)
         if sample.length is not None:
-            is_padded = (sample.padded_to or 0) > sample.length
-            line += _listed(
-                f": {sample.length} tokens", f"padded to {sample.padded_to}" if is_padded else None
-            )
+            line += f": {sample.length} tokens"
+            if (sample.padded_to or 0) > sample.length:
+                line += f", padded to {sample.padded_to}"
         lines.append(_listed(line, sample.origin, separator="; "))
         if sample.text is not None:
-            lines.append(
-                f"  {sample.text[:_LONGEST_TEXT]}{'...' if len(sample.text) > _LONGEST_TEXT else ''}"
-            )
+            rest = "..." if len(sample.text) > _LONGEST_TEXT else ""
+            lines.append(f"  {sample.text[:_LONGEST_TEXT]}{rest}")
     if len(samples) > _SHOWN + 1:
         lines.append(f"and {len(samples) - _SHOWN - 1} more; --json lists them")
     return lines
@@ -220,21 +203,19 @@ def _fixes(cause: CauseReport) -> Iterator[str]:
 
 
 def _proofs(cause: CauseReport, fault: FaultReport) -> Iterator[str]:
-    replayed = fault.evidence == "replay"
+    test = "replay" if fault.evidence == "replay" else "the op's rule"
     outcomes: dict[Proof, str] = {
-        "passed": "every recorded batch passes replay"
-        if replayed
-        else "every recorded batch passes the op's rule",
+        "passed": f"every recorded batch passes {test}",
         "second-fault": "this fault goes, and another follows",
         "failed": "a recorded batch still fails",
     }
     is_single = len(cause.remedies) == 1
     for proof, outcome in outcomes.items():
         if numbers := _numbers_with(cause, proof):
-            name = "this fix" if is_single else f"fix {' or '.join(numbers)}"
+            name = "this fix" if is_single else f"fix {enumerated(numbers, 'or')}"
             yield f"With {name}, {outcome}."
     if untested := _numbers_with(cause, "untested"):
-        yield "Untested." if is_single else f"Untested: fix {' and '.join(untested)}."
+        yield "Untested." if is_single else f"Untested: fix {enumerated(untested)}."
 
 
 def _numbers_with(cause: CauseReport, proof: Proof) -> list[str]:
@@ -245,22 +226,18 @@ def _no_fault(report: Report) -> Iterator[Section]:
     if report.ended == "assert" and report.fault.rank is not None:
         yield Section("Where", [f"The assert came from {_moment(report)}."])
     suspects = _capped(list(map(_suspect, report.suspects)), "ops")
-    if report.suspects:
-        suspects[1:1] = _source_text(report.suspects[0])
+    if report.suspects and (code := report.suspects[0].source_text):
+        suspects.insert(1, Code(code))
     yield Section("Suspect", suspects)
     yield Section("Unusual", list(_unusual(report)))
     yield Section("Stood", _standings(report.ranks))
-    if all(batch.status == "unchecked" for batch in report.batches):
+    statuses = [batch.status for batch in report.batches]
+    if set(statuses) <= {"unchecked"}:
         return
-    ops = [
-        f"{c.op} x{c.count} ({'replayed' if c.evidence == 'replay' else 'recorded'})"
-        for c in report.checked
-    ]
-    total = counted(len(report.batches), "batch", "batches")
-    clean = sum(batch.status == "clean" for batch in report.batches)
-    yield Section(
-        "Checked", [f"{clean} of {total} clean. {', '.join(ops) or 'No asserting op was seen.'}"]
-    )
+    total = counted(len(statuses), "batch", "batches")
+    ops = ", ".join(f"{op.op} x{op.count} ({_EVIDENCE[op.evidence]})" for op in report.checked)
+    ops = ops or "No asserting op was seen."
+    yield Section("Checked", [f"{statuses.count('clean')} of {total} clean. {ops}"])
     if report.verdict == "not-reproduced" and report.ended == "assert":
         yield from _hardware(report)
 
@@ -296,15 +273,12 @@ def _who(ranks: list[int]) -> str:
 
 
 def _suspect(suspect: Suspect) -> str:
-    op = (
-        f"{suspect.op} in {suspect.module}"
-        if suspect.module not in (None, "", suspect.op)
-        else suspect.op
-    )
-    text = (
-        f"{_listed(op, _place(suspect))} (rank {suspect.rank}, batch {suspect.step}): {suspect.why}"
-    )
-    return _listed(text, *map(sample_name, suspect.samples[:_SHOWN]), separator="; ")
+    op = suspect.op
+    if suspect.module not in (None, "", op):
+        op = f"{op} in {suspect.module}"
+    text = f"{_listed(op, _place(suspect))} (rank {suspect.rank}, batch {suspect.step})"
+    samples = map(sample_name, suspect.samples[:_SHOWN])
+    return _listed(f"{text}: {suspect.why}", *samples, separator="; ")
 
 
 def _hardware(report: Report) -> Iterator[Section]:
@@ -314,8 +288,9 @@ def _hardware(report: Report) -> Iterator[Section]:
         "GPU", lines or ["The capture does not show which rank asserted."], starts_group=True
     )
     advice = (
-        "A faulty GPU, a driver or kernel bug, or memory that another kernel overwrote could do this. None is proven. "
-        "Resume on another GPU: if the job passes this batch there, test this one:"
+        "A faulty GPU, a driver or kernel bug, or memory that another kernel overwrote could do "
+        "this. None is proven. Resume on another GPU: if the job passes this batch there, "
+        "test this one:"
     )
     command = ["dcgmi", "diag", "-r", "3"]
     if ranks and ranks[0].gpu and ranks[0].gpu.uuid:
@@ -339,19 +314,18 @@ def _nan_origin(report: Report) -> Iterator[Section]:
     born = report.nan_origin
     if born is None:
         return
-    step = _step(born.step, born.global_step)
     rank = "the capture does not show on which rank" if born.rank is None else f"rank {born.rank}"
-    is_the_cause = (
-        report.cause is not None and report.cause.fixes == born.fixes
-    )  # and so has been said above
-    lines = [
-        _listed(rank, step),
-        *([] if is_the_cause else [born.summary]),
-        *_samples(born.samples),
-    ]
-    yield Section("NaN born", lines, starts_group=True)
-    has_a_fix = report.cause is not None and report.cause.id == "non-finite-values"
-    yield Section("NaN fix", [] if has_a_fix else born.fixes)
+    lines = [_listed(rank, _step(born.step, born.global_step))]
+    was_said_as_the_cause = report.cause and report.cause.fixes == born.fixes
+    if not was_said_as_the_cause:
+        lines.append(born.summary)
+    yield Section("NaN born", lines + _samples(born.samples), starts_group=True)
+    if not _is_caused_by_nan(report):
+        yield Section("NaN fix", born.fixes)
+
+
+def _is_caused_by_nan(report: Report) -> bool:
+    return report.cause is not None and report.cause.id == "non-finite-values"
 
 
 def _context(report: Report) -> Iterator[Section]:
@@ -368,42 +342,41 @@ def _context(report: Report) -> Iterator[Section]:
     yield Section("Note", report.notes)
     if report.scan_command:
         lines = report.scan_code.split("\n") if report.scan_code else [report.scan_command]
-        is_too_large = (
-            report.fault.bound is not None and (report.fault.value or 0) >= report.fault.bound
-        )
-        largest = ", and the largest value, which a fix must fit" if is_too_large else ""
-        purpose = f"Find every other sample that would do the same{largest}:"
-        if report.verdict != "reproduced":
-            purpose = "List the samples of about that size:"
-        yield Section("Scan", [purpose, *map(Code, lines)], starts_group=True)
+        yield Section("Scan", [_purpose_of_a_scan(report), *map(Code, lines)], starts_group=True)
     for traceback in (report.internal_errors or [])[:1]:
-        apology = "replay's own code failed, so this report lacks something. Please report this traceback:"
+        apology = (
+            "replay's own code failed, so this report lacks something. "
+            "Please report this traceback:"
+        )
         yield Section("Our bug", [apology, *map(Code, traceback.splitlines())], starts_group=True)
+
+
+def _purpose_of_a_scan(report: Report) -> str:
+    fault = report.fault
+    if report.verdict != "reproduced":
+        return "List the samples of about that size:"
+    purpose = "Find every other sample that would do the same"
+    if fault.bound is not None and (fault.value or 0) >= fault.bound:
+        purpose += ", and the largest value, which a fix must fit"
+    return f"{purpose}:"
 
 
 def _ranks(report: Report) -> Iterator[str]:
     first = report.fault.rank, report.fault.step
-    failing = [
-        batch
-        for batch in report.batches
-        if batch.status == "fails" and (batch.rank, batch.step) != first
-    ]
-    if failing:
-        where = number_ranges(list({batch.rank for batch in failing}))
-        yield f"{counted(len(failing), 'other batch fails', 'other batches fail')} too, on rank {where}."
+    failing = (batch for batch in report.batches if batch.status == "fails")
+    if others := [batch.rank for batch in failing if (batch.rank, batch.step) != first]:
+        fail = counted(len(others), "other batch fails", "other batches fail")
+        yield f"{fail} too, on rank {number_ranges(list(set(others)))}."
     bystanders = [rank for rank in report.ranks if rank.role == "bystander"]
     if not bystanders:
         return
-    who = _who([rank.rank for rank in bystanders])
+    clean = f"{_who([rank.rank for rank in bystanders])}: clean batches"
     if report.ended == "success":
-        yield f"{who}: clean batches."
+        yield f"{clean}."
+    elif any(rank.lost_a_peer for rank in bystanders):
+        yield f"{clean}; died waiting for rank {report.fault.rank}."
     else:
-        fate = (
-            "died waiting for"
-            if any(rank.lost_a_peer for rank in bystanders)
-            else "only went down with"
-        )
-        yield f"{who}: clean batches; {fate} rank {report.fault.rank}."
+        yield f"{clean}; only went down with rank {report.fault.rank}."
 
 
 def _log(report: Report) -> str | None:
@@ -412,26 +385,31 @@ def _log(report: Report) -> str | None:
         return None
     if log.agrees:
         return f"The log's kernel, {log.kernel}, agrees with the replay."
-    return f"The log's kernel, {log.kernel}, disagrees with the replay: it belongs to {' or '.join(log.ops[:3])}."
+    return (
+        f"The log's kernel, {log.kernel}, disagrees with the replay: "
+        f"it belongs to {' or '.join(log.ops[:3])}."
+    )
 
 
 def _weights(report: Report) -> Iterator[str]:
-    weights, checkpoint = report.weights, report.weights.checkpoint
-    if (
-        weights.finite is False
-        and not report.nan_origin
-        and not (report.cause and report.cause.id == "non-finite-values")
-    ):
-        since = (
-            "" if weights.non_finite_since is None else f" since batch {weights.non_finite_since}"
-        )
+    weights = report.weights
+    checkpoint = weights.checkpoint
+    if weights.finite is False and not report.nan_origin and not _is_caused_by_nan(report):
+        first = weights.non_finite_since
+        since = "" if first is None else f" since batch {first}"
         yield f"They were non-finite{since}: {', '.join(weights.non_finite[:3])}."
     if checkpoint is None:
         return
     yield _CHECKPOINT[checkpoint.same]
     if checkpoint.missing:
-        yield f"It lacks {counted(len(checkpoint.missing), 'parameter')}, such as {checkpoint.missing[0]}."
+        yield (
+            f"It lacks {counted(len(checkpoint.missing), 'parameter')}, "
+            f"such as {checkpoint.missing[0]}."
+        )
     if checkpoint.first_non_finite is None:
         yield "Every output that could be computed is finite."
     else:
-        yield f"The first module whose output is not finite is {checkpoint.first_non_finite or 'the model itself'}."
+        yield (
+            "The first module whose output is not finite is "
+            f"{checkpoint.first_non_finite or 'the model itself'}."
+        )

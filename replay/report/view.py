@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..results.diagnosis import Verdict as Tone
+from ..results.diagnosis import Verdict
+
+Tone = Verdict  # red, green or yellow, as those verdicts are
 
 
 class Code(str):

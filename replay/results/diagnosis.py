@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..jsonform import INTERNAL, ONLY_IF_SET, Json, to_json
 from .finding import DerivationLine, Gap, Phase
+from .sample import Sample
 
 Verdict = Literal["reproduced", "not-reproduced", "inconclusive"]
 Ended = Literal[
@@ -37,35 +38,9 @@ CauseId = Literal[
 
 
 @dataclass(frozen=True)
-class SampleRef:
-    """A sample's place in its batch, and in the user's data."""
-
-    batch_row: int | None = None
-    dataset_index: int | None = None
-    stream_position: int | None = None
-    source_index: int | None = (
-        None  # its row as the user loaded it, before any split, shuffle or join
-    )
-    name: str | None = None  # its own file or id
-    file: str | None = None
-    line: int | None = None
-    origin: str | None = None  # those in words, with the numbering, or why the trail ends
-    data_path: str | None = field(default=None, metadata=INTERNAL)  # what to hand to `replay scan`
-
-
-@dataclass(frozen=True)
-class Sample(SampleRef):
-    """A sample that is to blame. Ids are text, so ``tokens`` and ``text`` appear only on request."""
-
-    length: int | None = None
-    padded_to: int | None = None
-    offending: list[int] | None = None
-    tokens: list[str] | None = field(default=None, metadata=ONLY_IF_SET)
-    text: str | None = field(default=None, metadata=ONLY_IF_SET)
-
-
-@dataclass(frozen=True)
 class PathStep:
+    """One of the modules that lead from the model down to the op."""
+
     module: str
     type: str | None
 
@@ -138,6 +113,8 @@ class NanOrigin:
 
 @dataclass(frozen=True)
 class Remedy:
+    """One way to mend the cause, and what came of trying it on the recorded batches."""
+
     text: str
     code: str | None
     price: str | None
@@ -146,6 +123,8 @@ class Remedy:
 
 @dataclass(frozen=True)
 class NextFault:
+    """The fault that follows once the first is mended."""
+
     op: str
     module: str | None
     value: float
@@ -157,6 +136,8 @@ class NextFault:
 
 @dataclass(frozen=True)
 class CauseReport:
+    """Why the fault happened, and how to mend it."""
+
     id: CauseId
     title: str
     summary: str
@@ -169,6 +150,8 @@ class CauseReport:
 
 @dataclass(frozen=True)
 class CheckedOp:
+    """One kind of asserting op that was checked, and how."""
+
     op: str
     evidence: Evidence
     count: int
@@ -176,6 +159,8 @@ class CheckedOp:
 
 @dataclass(frozen=True)
 class LogReport:
+    """What the job's log says of the assert."""
+
     kernel: str | None
     ops: list[str]
     agrees: bool | None  # with the replay
@@ -184,6 +169,8 @@ class LogReport:
 
 @dataclass(frozen=True)
 class CheckpointReport:
+    """How the checkpoint that the user gave fits the capture."""
+
     same: bool | None = None  # whether these are the weights of the crash
     missing: list[str] = field(default_factory=list)
     first_non_finite: str | None = None
@@ -191,9 +178,9 @@ class CheckpointReport:
 
 @dataclass(frozen=True)
 class WeightsReport:
-    finite: (
-        bool | None
-    )  # True only after a full scan, and None where a few samples are all there is
+    """What is known of NaN and infinities in the weights."""
+
+    finite: bool | None  # True only after a full scan, and None where there are only samples
     non_finite: list[str]
     non_finite_since: int | None
     finite_until: int | None
@@ -202,6 +189,8 @@ class WeightsReport:
 
 @dataclass(frozen=True)
 class GpuReport:
+    """A rank's GPU, and what its driver said of its health."""
+
     index: int | None
     name: str | None
     uuid: str | None
@@ -213,20 +202,23 @@ class GpuReport:
 
 @dataclass(frozen=True, kw_only=True)
 class RankReport:
+    """One rank's part in the crash."""
+
     rank: int
     host: str | None = None
     gpu: GpuReport | None = None
     last_step: int | None = None
     exception: str | None = None
     lost_a_peer: bool | None = None
-    stood: str | None = field(
-        default=None, metadata=ONLY_IF_SET
-    )  # after a hang: how far it had come, in words
+    # After a hang: how far it had come, in words.
+    stood: str | None = field(default=None, metadata=ONLY_IF_SET)
     role: RankRole
 
 
 @dataclass(frozen=True)
 class BatchReport:
+    """The verdict on one recorded batch."""
+
     rank: int
     step: int
     phase: Phase | None
@@ -256,6 +248,8 @@ class Occasion:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """The whole diagnosis of one attempt."""
+
     schema: int = 1
     verdict: Verdict
     ended: Ended
@@ -282,12 +276,10 @@ class Report:
     batches: list[BatchReport]
     self_check: SelfCheck
     scan_command: str | None = None
-    scan_code: str | None = field(
-        default=None, metadata=INTERNAL
-    )  # the same in Python, for a notebook's crash
-    internal_errors: list[str] | None = field(
-        default=None, metadata=ONLY_IF_SET
-    )  # tracebacks of replay's own bugs
+    # The same in Python, for a notebook's crash.
+    scan_code: str | None = field(default=None, metadata=INTERNAL)
+    # Tracebacks of replay's own bugs.
+    internal_errors: list[str] | None = field(default=None, metadata=ONLY_IF_SET)
 
     def to_json(self) -> Json:
-        return dict(to_json(self))
+        return to_json(self)

@@ -1,8 +1,12 @@
-"""What checking an op can show. The recorder, the replay and the analysis all speak in these values."""
+"""What checking an op can show.
+
+The recorder, the replay and the analysis all speak in these values.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -31,7 +35,10 @@ class Extremes(NamedTuple):
 
 @dataclass(frozen=True)
 class Allowed:
-    """The values that a kernel accepts: ``low..high`` inclusive, and ``ignore``. NaN is never one."""
+    """The values that a kernel accepts: ``low..high`` inclusive, and ``ignore``.
+
+    NaN is never one.
+    """
 
     low: float
     high: float
@@ -60,7 +67,10 @@ class Allowed:
 
 @dataclass(frozen=True)
 class Site:
-    """Where an operand was checked. Two sites can be the same in several senses, and each has a name here."""
+    """Where an operand was checked.
+
+    Two sites can be the same in several senses, and each has a name here.
+    """
 
     op: str
     module: str | None  # None is outside any model, and "" is the model's own forward
@@ -90,15 +100,13 @@ class Site:
     def describe(self) -> str:
         if self.module is None:
             return f"{self.op} outside the model"
-        return (
-            f"{self.op} in {self.module}"
-            if self.module
-            else f"{self.op} in the model's own forward"
-        )
+        if not self.module:
+            return f"{self.op} in the model's own forward"
+        return f"{self.op} in {self.module}"
 
 
 @dataclass(frozen=True)
-class Passed:
+class PassedOperand:
     """An operand that met its rule."""
 
     site: Site
@@ -106,9 +114,7 @@ class Passed:
     extremes: Extremes
     after_guess: bool = False
     # For a comparison with the job:
-    exact: bool = field(
-        default=True, compare=False
-    )  # otherwise ``extremes`` are a range that it lies within
+    exact: bool = field(default=True, compare=False)  # or else it only lies within ``extremes``
     size: int = field(default=0, compare=False)
     total: int | None = field(default=None, compare=False)
 
@@ -160,9 +166,8 @@ class Finding:
     max: float
     unchecked: bool  # CUDA reads out of bounds here without asserting
     after_guess: bool = field(default=False, metadata=INTERNAL)
-    on_host: bool = field(
-        default=False, metadata=INTERNAL
-    )  # beside a GPU, where it would raise an ordinary error
+    # It lay on the host of a job with a GPU, where the op raises an ordinary error.
+    on_host: bool = field(default=False, metadata=INTERNAL)
 
     @property
     def site(self) -> Site:
@@ -183,20 +188,16 @@ class Finding:
         )
 
     def is_same_fault(self, other: Finding) -> bool:
-        same_cell = self.position == other.position and str(self.value) == str(
-            other.value
-        )  # NaN equals no NaN
-        return (
-            same_cell
-            and self.site.op_in_module == other.site.op_in_module
-            and self.bound == other.bound
-        )
+        is_same_op = self.site.op_in_module == other.site.op_in_module and self.bound == other.bound
+        is_same_value = str(self.value) == str(other.value)  # as numbers, NaN equals no NaN
+        return is_same_op and is_same_value and self.position == other.position
 
     def describe_value(self, name: str | None = None) -> str:
-        """``name`` is the offending cell as the user knows it, where that is known."""
+        """Say what is wrong. ``name`` is the offending cell as the user knows it, if known."""
         if self.kind == "count" and self.operand == "mask":
             return f"the mask selects {self.value} elements, and the source has {self.bound}"
-        return f"{name or cell(self.operand, self.position)} = {show(self.value)}, allowed {self.allowed.describe()}"
+        name = name or cell(self.operand, self.position)
+        return f"{name} = {show(self.value)}, allowed {self.allowed.describe()}"
 
     def describe(self) -> str:
         return f"{self.site.describe()}: {self.describe_value()}"
@@ -230,7 +231,10 @@ GapKind = Literal[
 
 @dataclass(frozen=True)
 class Gap:
-    """Something that was not checked, and what would settle it. Any gap rules out `not-reproduced`."""
+    """Something that was not checked, and what would settle it.
+
+    Any gap rules out `not-reproduced`.
+    """
 
     kind: GapKind = field(metadata=INTERNAL)
     what: str
@@ -238,13 +242,24 @@ class Gap:
 
 
 def show(value: object) -> str:
+    """Return a value as a report prints it: a float has up to seven digits."""
     if not isinstance(value, float):
         return str(value)
     short = f"{value:.7g}"
-    return (
-        repr(value) if short == "1" and value != 1 else short
-    )  # or it would seem to lie within 0..1
+    if short == "1" and value != 1:
+        return repr(value)  # or it would seem to lie within 0..1
+    return short
 
 
 def cell(name: str, position: tuple[int, ...] | None) -> str:
+    """Return the name of one element, as in ``labels[3, 7]``."""
     return f"{name}[{', '.join(map(str, position))}]" if position else name
+
+
+def position_in(shape: Sequence[int], flat_index: int) -> tuple[int, ...]:
+    """Return the position of the element that has this place in row-major order."""
+    position: list[int] = []
+    for size in reversed(shape):
+        flat_index, index = divmod(flat_index, size)
+        position.insert(0, index)
+    return tuple(position)

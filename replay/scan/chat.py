@@ -1,4 +1,7 @@
-"""Turn conversations into text with a captured chat template. The template is data, so it runs in Jinja's sandbox."""
+"""Turn conversations into text with a captured chat template.
+
+The template is data, so it runs in Jinja's sandbox.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,12 @@ import datetime
 import functools
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import jinja2
+import jinja2.ext
+import jinja2.sandbox
+
+from .tokenizer import Tokenizer
 
 Message = dict[str, Any]
 
@@ -27,22 +32,22 @@ def is_chat(value: object) -> bool:
 
 
 def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and ("role" in value or ("from" in value and "value" in value))
+    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
 
 
 def as_chat(value: Any) -> list[Message] | None:
-    """Return the conversation that a field holds, also where a table stores it, or each message, as text."""
+    """Return the conversation in a field, or None. It or its messages may be saved as text."""
     if isinstance(value, str) and value.startswith(("[{", "[\n")):
         value = _parsed(value)
-    elif (
-        isinstance(value, list)
-        and value
-        and all(isinstance(item, str) and item.startswith("{") for item in value)
-    ):
+    elif isinstance(value, list) and all(map(_is_object_text, value)):
         value = [_parsed(item) for item in value]
     if not is_chat(value):
         return None
     return [message if "role" in message else _from_share_gpt(message) for message in value]
+
+
+def _is_object_text(item: object) -> bool:
+    return isinstance(item, str) and item.startswith("{")
 
 
 def _from_share_gpt(message: Message) -> Message:
@@ -60,6 +65,7 @@ def _parsed(text: str) -> Any:
 
 
 def texts_in(value: Any) -> Iterator[str]:
+    """Yield the strings in nested lists and objects."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, (list, dict)):
@@ -67,42 +73,40 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(item)
 
 
-def render_chat(
-    templates: Mapping[str, str],
-    special_tokens: Mapping[str, object],
-    chat: list[Message],
-    row: Mapping[str, Any],
-) -> str:
-    """Return what `apply_chat_template` would, with the row's `tools` and `chat_template_kwargs` as TRL passes them."""
-    tools, options = row.get("tools"), row.get("chat_template_kwargs")
-    tools = (_parsed(tools) if isinstance(tools, str) else tools) or None
-    source = templates.get("tool_use" if tools and "tool_use" in templates else "default")
+def render_chat(tokenizer: Tokenizer, chat: list[Message], row: Mapping[str, Any]) -> str:
+    """Return what `apply_chat_template` would, given the row's other columns as TRL passes them."""
+    tools = row.get("tools")
+    if isinstance(tools, str):
+        tools = _parsed(tools)
+    source = tokenizer.templates.get("default")
+    if tools:
+        source = tokenizer.templates.get("tool_use", source)
     if source is None:
         raise TemplateFailure("the tokenizer has several, and none is the default")
-    variables = {**special_tokens, "documents": None, "add_generation_prompt": False}
-    variables |= options if isinstance(options, dict) else {}
+    variables = {**tokenizer.special_tokens, "documents": None, "add_generation_prompt": False}
+    if isinstance(options := row.get("chat_template_kwargs"), dict):
+        variables |= options
     try:
-        return _compiled(source).render(variables, messages=chat, tools=tools)
+        return _compiled(source).render(variables, messages=chat, tools=tools or None)
     except Exception as error:  # a template can fail as any code can
         raise TemplateFailure(" ".join(str(error).split())[:120]) from None
 
 
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words, and changes no text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
 @functools.lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
-    from jinja2.ext import Extension
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        """`{% generation %}` marks the assistant's words, and changes no text."""
-
-        tags = {"generation"}
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
+    """Return a template with the settings, filters and functions that transformers gives it."""
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _reject
@@ -117,7 +121,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML, which would change the tokens."""
+    """Return plain JSON. Jinja's own filter escapes HTML, which would change the tokens."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .cells import Unreadable
-
 # "elements" are single numbers, which have an offset. A "stream" is elements that are no samples.
 RowKind = Literal["samples", "elements", "stream"]
+
+
+class UnreadableRow(ValueError):
+    """A row that holds no numbers to check. The message is the reason, as the report gives it."""
 
 
 class FlatRows(NamedTuple):
@@ -39,8 +42,8 @@ class Chunk(NamedTuple):
     content: FlatRows
     fraction_read: float = 0
     skipped: Mapping[int, str] = {}  # the rows that cannot be checked, each with the reason
-    notes: tuple[str, ...] = ()  # how the rows were read, where that was a choice
-    doubts: tuple[str, ...] = ()  # why an offender among them could be missed
+    notes: Sequence[str] = ()  # how the rows were read, where that was a choice
+    doubts: Sequence[str] = ()  # why an offender among them could be missed
     lines: Sequence[int] | None = None  # where each row starts, in a text file
     row_kind: RowKind = "samples"
     is_totals: bool = False  # its one row sums up a table
@@ -62,7 +65,7 @@ def flatten(value: Any) -> FlatRow:
     lengths = [[len(value)]]
     while list in (types := set(map(type, values))):
         if types - {list, type(None)}:
-            raise Unreadable("lists stand beside numbers")
+            raise UnreadableRow("lists stand beside numbers")
         lengths.append([len(item or ()) for item in values])
         values = list(itertools.chain.from_iterable(filter(None, values)))
     return FlatRow(values, lengths, types)
@@ -86,10 +89,8 @@ def from_lists(rows: Mapping[int, FlatRow], count: int) -> FlatRows:
         values += row.values
     levels = [starts_of(level) for level in lengths]
     if all(row.types <= {int, bool} for row in rows.values()):
-        try:
+        with contextlib.suppress(OverflowError):
             return FlatRows(np.frombuffer(array.array("q", values), np.int64), levels, None, axes)
-        except OverflowError:
-            pass
     # Kept as objects, so that 10 beside 10.5 is still reported as 10.
     present = np.array([value is not None for value in values], bool)
     numbers = np.array([_as_number(value) for value in values], object)

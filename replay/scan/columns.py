@@ -17,18 +17,16 @@ _BATCH_VALUES = 1 << 18  # small enough to stay in the CPU's cache between decod
 _MOST_BATCH_ROWS = 1 << 16
 
 
-def column_paths(
-    fields: Iterable[Any], parents: tuple[str, ...] = ()
-) -> dict[str, tuple[str, ...]]:
-    """Every column and nested field, by its dotted name."""
-    paths: dict[str, tuple[str, ...]] = {}
+def _column_paths(fields: Iterable[Any], *parents: str) -> dict[str, tuple[str, ...]]:
+    """Return every column and nested field, by its dotted name."""
+    paths = {}
     for field in fields:
-        path, kind = (*parents, field.name), _element_type(field.type)
+        path = (*parents, field.name)
         paths[".".join(path)] = path
+        kind = _element_type(field.type)
         if pa.types.is_struct(kind):
-            paths |= {
-                name: inner for name, inner in column_paths(kind, path).items() if name not in paths
-            }
+            for name, inner in _column_paths(kind, *path).items():
+                paths.setdefault(name, inner)
     return paths
 
 
@@ -42,41 +40,34 @@ class TableReader:
 
     def __init__(self, schema: Any, request: ScanRequest) -> None:
         self._request = request
-        paths = column_paths(schema)
-        choice = request.choose(paths)
-        self.paths = [paths[column] for column in choice.columns]  # what must be read
-        self._records = None
-        if len(self.paths) > 1 or _may_be_text(schema, self.paths[0]):
-            self._records = RowReader(request, paths)
-            extras = [name for name in CHAT_COLUMNS if name in paths]
-            self.paths = [
-                (name,) for name in dict.fromkeys([*(path[0] for path in self.paths), *extras])
-            ]
-            unread = [name for name in schema.names if (name,) not in self.paths]
-            if request.column is None and not request.find(
-                set(paths) & set(request.criterion.stored_columns)
-            ):
-                # Whether these hold text too decides whether the list is complete.
-                self.paths += [(name,) for name in unread if _may_be_text(schema, (name,))]
-
-    @property
-    def reads_rows(self) -> bool:
-        return self._records is not None
+        paths = _column_paths(schema)
+        self.paths = [paths[column] for column in request.choose(paths).columns]  # to be read
+        self.row_reader = None
+        if len(self.paths) == 1 and not _may_be_text(schema, *self.paths[0]):
+            return
+        self.row_reader = RowReader(request, paths)
+        names = [path[0] for path in self.paths]
+        names += [name for name in CHAT_COLUMNS if name in paths]
+        has_ids = request.find(paths.keys() & request.criterion.stored_columns)
+        if request.column is None and not has_ids:
+            # Whether the others hold text too decides whether the list is complete.
+            names += [name for name in schema.names if _may_be_text(schema, name)]
+        self.paths = [(name,) for name in dict.fromkeys(names)]
 
     def read(self, batch: Any) -> Iterator[Chunk]:
         """Yield the batch's rows, in parts where they hold text."""
-        if self._records is None:
+        if self.row_reader is None:
             yield _read_numbers(batch, self.paths[0], self._request)
             return
         batch = batch.select([path[0] for path in self.paths])
         rows = max(1, min(BATCH_ROWS, BATCH_CHARACTERS * batch.num_rows // max(batch.nbytes, 1)))
         for start in range(0, batch.num_rows, rows):
-            yield self._records.read(batch.slice(start, rows).to_pylist())
+            yield self.row_reader.read(batch.slice(start, rows).to_pylist())
 
 
-def _may_be_text(schema: Any, path: tuple[str, ...]) -> bool:
-    kind = schema.types[schema.names.index(path[0])]
-    for name in path[1:]:
+def _may_be_text(schema: Any, column: str, *fields: str) -> bool:
+    kind = schema.types[schema.names.index(column)]
+    for name in fields:
         kind = _element_type(kind)[name].type
     kind = _element_type(kind)
     if pa.types.is_struct(kind):
@@ -125,7 +116,7 @@ def _is_list(kind: Any) -> bool:
 
 
 def _unnest(array: Any, fields: tuple[str, ...]) -> tuple[list[Any], Any]:
-    """The list arrays from the outermost in, and the flat values under them."""
+    """Return the list arrays from the outermost in, and the flat values under them."""
     lists = []
     while True:
         if isinstance(array, pa.ExtensionArray):
@@ -137,19 +128,21 @@ def _unnest(array: Any, fields: tuple[str, ...]) -> tuple[list[Any], Any]:
             array = array.flatten()
         elif fields:
             # flatten, unlike field, makes the fields of a null struct null.
-            array, fields = (
-                array.flatten()[[field.name for field in array.type].index(fields[0])],
-                fields[1:],
-            )
+            names = [field.name for field in array.type]
+            array = array.flatten()[names.index(fields[0])]
+            fields = fields[1:]
         else:
             return lists, array
 
 
-def without_rows(batch: Any, dropped: bytes | bytearray) -> Any:
-    """Return a batch as a table, less the rows whose byte in ``dropped`` is set."""
-    gone = np.flatnonzero(np.frombuffer(dropped, np.uint8)).tolist()
-    starts = [0, *(row + 1 for row in gone)]
-    ends = [*gone, batch.num_rows]
-    # Slices, because `filter` does not take every type of column.
-    kept = [batch.slice(start, end - start) for start, end in zip(starts, ends) if start < end]
-    return pa.Table.from_batches(kept, batch.schema).combine_chunks()
+def without_rows(batches: Iterable[Any], dropped: bytearray) -> Iterator[Any]:
+    """Yield each batch as a table, less the rows whose byte in ``dropped`` is set."""
+    done = 0
+    for batch in batches:
+        gone = np.flatnonzero(dropped[done : done + batch.num_rows]).tolist()
+        done += batch.num_rows
+        starts = [0, *(row + 1 for row in gone)]
+        ends = [*gone, batch.num_rows]
+        # Slices, because `filter` does not take every type of column.
+        if kept := [batch[start:end] for start, end in zip(starts, ends) if start < end]:
+            yield pa.Table.from_batches(kept).combine_chunks()

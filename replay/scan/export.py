@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from .hits import HIT_FIELDS, Hit
 
 Append = Callable[[list[Hit]], None]
 
-_FORMULA_OPENERS = ("=", "+", "-", "@")
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 _ROW_GROUP_HITS = 1 << 15
 
 
@@ -22,12 +23,14 @@ _ROW_GROUP_HITS = 1 << 15
 def hit_writer(path: Path) -> Iterator[Append]:
     """Yield a function that appends hits to a .csv, .jsonl or .parquet file.
 
-    The table takes the place of ``path`` only when the block succeeds, so a failed scan leaves an older one intact.
+    The table takes the place of ``path`` only when the block succeeds, so a failed scan leaves an
+    older one intact.
     """
     open_table = _FORMATS.get(path.suffix.lower())
     if open_table is None:
         raise ReplayError(
-            f"cannot tell which format to write to {path}. End its name with .csv, .jsonl or .parquet."
+            f"cannot tell which format to write to {path}. End its name with .csv, "
+            ".jsonl or .parquet."
         )
     with writing(path), replacing(path) as draft, open_table(draft) as append:
         yield append
@@ -48,18 +51,16 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def _csv_table(path: Path) -> Iterator[Append]:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-        # Quoted, so that a spreadsheet that splits on semicolons or tabs cannot start a cell inside the text.
+        # Quoted, so that a spreadsheet that splits on semicolons or tabs cannot start a cell inside
+        # the text.
         writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
         stream.write(",".join(HIT_FIELDS) + "\r\n")
-        yield lambda hits: writer.writerows(
-            [_cell(value) for value in hit.to_json().values()] for hit in hits
-        )
+        yield lambda hits: writer.writerows(map(_cell, hit.to_json().values()) for hit in hits)
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str) and (
-        value.lstrip().startswith(_FORMULA_OPENERS) or value.startswith(("\t", "\r"))
-    ):
+    """Return a value as a cell that no spreadsheet runs as a formula."""
+    if isinstance(value, str) and _FORMULA.match(value):
         return f"'{value}"
     return json.dumps(value) if isinstance(value, list) else value
 
@@ -103,14 +104,12 @@ def _parquet_table(path: Path) -> Iterator[Append]:
 
 
 def _parquet_row(hit: Hit) -> dict[str, object]:
-    split = None if hit.split is None else _valid_text(hit.split)
-    value = float(str(hit.value))  # a whole number that is too large for a float becomes infinity
-    return {**hit.to_json(), "file": _valid_text(hit.file), "split": split, "value": value}
-
-
-def _valid_text(name: str) -> str:
-    """File names need not be valid UTF-8, but Parquet's strings must be."""
-    return name.encode(errors="backslashreplace").decode()
+    row = hit.to_json()
+    for name in ("file", "split"):
+        if isinstance(text := row[name], str):  # Parquet needs valid UTF-8, and file names do not
+            row[name] = text.encode(errors="backslashreplace").decode()
+    row["value"] = float(str(hit.value))  # a whole number too large for a float becomes infinity
+    return row
 
 
 _FORMATS = {".csv": _csv_table, ".jsonl": _json_lines_table, ".parquet": _parquet_table}

@@ -3,52 +3,86 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import heapq
 import itertools
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ReplayError
 from ..store.capture import Capture
 from .chunks import Chunk
-from .criterion import Criterion
-from .formats import format_by_name, module_for
-from .hits import Hit, Spot, Totals, Unit
+from .criterion import Criterion, criteria_for_column
+from .formats import format_by_name, format_named, module_for
+from .formats.flat import parse_dtype
+from .hits import TOTALS_ROW, Hit, Spot, Totals
 from .judging import judge
-from .request import NoTokenizer, ScanRequest, TextReader, Unusable
+from .request import ScanRequest, Unusable
 from .shards import Shard, find_shards
+from .stored_values import with_stored_values
 from .template_length import with_template_length
 from .tokenizer import captured_tokenizer, named_tokenizer
 
-Progress = Callable[[int, int | None], None]
-
-TOTALS_ROW = "a row of totals"
 _HITS_AT_ONCE = 100
 
 
+@dataclass(frozen=True)
+class ScanOptions:
+    """What the user says about how to read the data, under the names of the command's flags.
+
+    A bad option is refused on construction, which is before any work.
+    """
+
+    column: str | None = None
+    dtype: str | None = None
+    format: str | None = None
+    tokenizer: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            parse_dtype(self.dtype)
+        if self.format is not None:
+            format_named(self.format)
+
+
 class FileScan:
-    """Yields the hits in batches, once and in flat memory.
+    """A scan of files and folders. Iterating it yields the hits in batches, once, in flat memory.
 
     ``tests`` then says for each test what was checked, and what was not. A sample that fails
-    several tests is one hit.
+    several tests is one hit. Each path, and each split in it, is a dataset of its own, so
+    ``dataset[split][dataset_index]`` is the sample.
+
+    Text needs the ``capture``, for its tokenizer, unless the options name one. ``progress`` gets
+    the bytes that are read, and those of all.
     """
 
     def __init__(
-        self, paths: Sequence[Path], requests: Sequence[ScanRequest], progress: Progress
+        self,
+        paths: Sequence[Path],
+        criteria: list[Criterion],
+        options: ScanOptions,
+        capture: Capture | None = None,
+        progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
+        if options.column is not None:
+            criteria = criteria_for_column(criteria, options.column)
+        named = None
+        if options.tokenizer is not None:
+            named = named_tokenizer(options.tokenizer, criteria[0])
+            criteria = [test if test.needs_own_column else test.of_tokens() for test in criteria]
         self.paths = paths
-        self.shards = distinct_shards(paths)
+        self.options = options
+        self.tokenizer = functools.cache(lambda: named or captured_tokenizer(capture, criteria[0]))
+        self.shards = find_shards(paths)
         self.found = 0
-        self.files_with_hits: set[Path] = set()
+        self.shards_with_hits: dict[Path, Shard] = {}
         self.tests: list[Totals] = []  # those that any row could be put to
-        self.untested: list[tuple[Criterion, str]] = []  # the others, each with the reason
-        self._passes = [_Pass(request, self) for request in requests]
+        self.untested: list[Totals] = []  # the others, where a gap says why
+        self._passes = [_FilePass(criterion, self) for criterion in criteria]
         self._progress = progress
-        self._bytes = sum(shard.size for shard in self.shards) * len(requests)
+        self._bytes = sum(shard.size for shard in self.shards) * len(criteria)
 
     @property
     def totals(self) -> Totals:
@@ -62,19 +96,19 @@ class FileScan:
             hits = self._hits_in(shard)
             while batch := list(itertools.islice(hits, _HITS_AT_ONCE)):
                 self.found += len(batch)
-                self.files_with_hits.add(shard.path)
+                self.shards_with_hits[shard.path] = shard
                 yield batch
-        self.tests = [one.totals for one in self._passes if one.totals.rows]
+        for one in self._passes:
+            if one.totals.rows:
+                self.tests.append(one.totals)
+            elif one.totals.gaps:
+                self.untested.append(one.totals)
         if not self.tests:
             raise self._passes[0].nothing_checked()
-        unused = (one for one in self._passes if not one.totals.rows)
-        self.untested = [
-            (one.totals.criterion, one.totals.gaps[0].reason) for one in unused if one.totals.gaps
-        ]
-        self._progress(self._bytes, self._bytes)
+        self.show_progress()
 
     def request_for(self, shard: Shard) -> ScanRequest:
-        """Return a request with which the file's rows were read, so that a copy numbers them alike."""
+        """Return a request that the file's rows were read with, so that a copy counts alike."""
         readers = (one for one in self._passes if shard.path in one.files_read)
         return next(readers).request_for(shard)
 
@@ -89,27 +123,38 @@ class FileScan:
         return (next(same) for _, same in itertools.groupby(merged, _place_in_file))
 
 
-class _Pass:
+class _FilePass:
     """Puts the files to one test."""
 
-    def __init__(self, request: ScanRequest, scan: FileScan) -> None:
-        self.totals = Totals(request.criterion)
+    def __init__(self, criterion: Criterion, scan: FileScan) -> None:
+        self.totals = Totals(criterion)
         self.bytes_read = 0
         self.files_read: set[Path] = set()
-        self._request = request
+        self._criterion = criterion
         self._scan = scan
         self._refusals: list[Unusable] = []
-        self._rows_before: Counter[tuple[str, str | None, str | None]] = Counter()
+        self._rows_before: Counter[object] = Counter()  # by dataset, split and column
 
     def prepare(self) -> None:
-        """Allow for the tokens that the job adds to a stored row, which takes a reading of its own."""
-        if self.totals.criterion.recorded:
-            self.totals.criterion = with_template_length(self.totals.criterion, self._all_chunks())
-        self.totals.doubts += self.totals.criterion.doubts
+        """Allow for what the job does to a stored row. It takes a reading of its own."""
+        if self._criterion.recorded:
+            chunks = (chunk for _, chunk in self._all_chunks())
+            self.totals.criterion = with_template_length(self._criterion, chunks)
+        elif self._criterion.seen:
+            self.totals.criterion = with_stored_values(self._criterion, self._all_chunks())
+        self.totals.doubts = self.totals.criterion.doubts
 
     def request_for(self, shard: Shard) -> ScanRequest:
-        among_others = len(self._scan.shards) > 1 or shard.path not in self._scan.paths
-        return dataclasses.replace(self._request, path=shard.path, among_others=among_others)
+        scan = self._scan
+        return ScanRequest(
+            shard.path,
+            self._criterion,
+            scan.options.column,
+            scan.options.dtype,
+            scan.options.format,
+            scan.tokenizer,
+            among_others=len(scan.shards) > 1 or shard.path not in scan.paths,
+        )
 
     def hits_in(self, shard: Shard, note: str | None) -> Iterator[Hit]:
         before = self.bytes_read
@@ -129,167 +174,70 @@ class _Pass:
             self.totals.leave_out("file", refusal.reason, Spot(str(shard.path)))
         self.bytes_read = before + shard.size
 
-    def _all_chunks(self) -> Iterator[Chunk]:
+    def _all_chunks(self) -> Iterator[tuple[object, Chunk]]:
+        """Yield each chunk, after what its rows are numbered within."""
         for shard in self._scan.shards:
             with contextlib.suppress(Unusable):  # the scan itself names it
                 for chunk in self._chunks(shard):
                     self._scan.show_progress()
-                    yield chunk
+                    yield _numbering_key(shard, chunk), chunk
 
     def _chunks(self, shard: Shard) -> Iterator[Chunk]:
-        if shard.left_out:
-            raise Unusable(shard.path, shard.left_out, "Pass the data's own path.")
         request = self.request_for(shard)
-        with reading_errors(request):
+        if shard.left_out:
+            raise request.unusable(shard.left_out, "Pass the data's own path.")
+        with request.reading_errors():
             yield from module_for(request).read(request)
 
     def _test(self, chunk: Chunk, shard: Shard, file_row: int, note: str | None) -> list[Hit]:
-        """Add the chunk to the totals, and return its hits."""
-        totals = self.totals
+        """Add the chunk, which starts at ``file_row``, to the totals. Return its hits."""
         file = str(shard.path)
         lines = chunk.lines
-        result = judge(chunk.content, totals.criterion)
-        unit: Unit = "token" if chunk.row_kind == "stream" else "sample"
-        totals.checked[unit] = totals.checked.get(unit, 0) + chunk.rows - len(chunk.skipped)
-        totals.found += len(result.findings)
-        totals.notes += [text for text in chunk.notes if text not in totals.notes]
-        totals.doubts += [text for text in chunk.doubts if text not in totals.doubts]
-        if chunk.column is not None and chunk.column not in totals.columns:
-            totals.columns.append(chunk.column)
-        for row, reason in chunk.skipped.items():
-            reason = f"it is {TOTALS_ROW}" if chunk.is_totals else reason
-            totals.leave_out(
-                "row", reason, Spot(file, lines[row] if lines else None, file_row + row)
-            )
+        result = judge(chunk.content, self.totals.criterion)
+        self.totals.add(chunk, result)
         if chunk.is_totals:
             note = TOTALS_ROW
-            totals.totals_rows += len(result.findings)
-        else:
-            totals.widen(result.extremes, result.lowest)
+        for row, reason in chunk.skipped.items():
+            spot = Spot(file, lines[row] if lines else None, file_row + row)
+            self.totals.leave_out("row", f"it is {note}" if chunk.is_totals else reason, spot)
 
         if chunk.row_kind == "stream":
             return [
                 Hit(None, file, shard.split, None, value, 1, offset=file_row + row, note=note)
-                for row, _, value, _ in result.findings
+                for row, _, value, _ in result.offences
             ]
-        numbering = shard.dataset, shard.split, chunk.column
+        numbering = _numbering_key(shard, chunk)
         first = self._rows_before[numbering]
         self._rows_before[numbering] += chunk.rows
         hits = []
-        for row, position, value, count in result.findings:
+        for row, position, value, count in result.offences:
             line = lines[row] if lines else None
-            offset = file_row + row if chunk.row_kind == "elements" else None
-            hits.append(
-                Hit(
-                    first + row,
-                    file,
-                    shard.split,
-                    position,
-                    value,
-                    count,
-                    line,
-                    offset,
-                    file_row + row,
-                    note,
-                )
+            own_row = file_row + row
+            offset = own_row if chunk.row_kind == "elements" else None
+            hit = Hit(
+                first + row, file, shard.split, position, value, count, line, offset, own_row, note
             )
+            hits.append(hit)
         return hits
 
     def nothing_checked(self) -> ReplayError:
-        if gap := next((gap for gap in self.totals.gaps if gap.what == "row"), None):
-            where = gap.first[0].describe()
-            return ReplayError(
-                f"no row could be checked. In {where}, {gap.reason}. Mend that, or name another --column."
-            )
+        """Return the error that best says why not one row was checked."""
+        for gap in self.totals.gaps:
+            if gap.what == "row":
+                return ReplayError(
+                    f"no row could be checked. In {gap.first[0].describe()}, {gap.reason}. "
+                    "Mend that, or name another --column."
+                )
         if self._refusals:  # that of a file which looks like data says most
-            return next(
-                (refusal for refusal in self._refusals if format_by_name(refusal.file)),
-                self._refusals[0],
-            )
+            return min(self._refusals, key=lambda refusal: not format_by_name(refusal.file))
         named = ", ".join(map(str, self._scan.paths))
         return ReplayError(f"{named} holds no rows. Pass the data that the job trains on.")
 
 
+def _numbering_key(shard: Shard, chunk: Chunk) -> object:
+    """Return a key that is equal for chunks whose rows are numbered together."""
+    return shard.dataset, shard.split, chunk.column
+
+
 def _place_in_file(hit: Hit) -> int:
     return hit.offset or hit.file_row or 0
-
-
-@contextlib.contextmanager
-def reading_errors(request: ScanRequest) -> Iterator[None]:
-    """Turn what reading a file can raise into one line that names it."""
-    try:
-        yield
-    except PermissionError:
-        raise ReplayError(
-            f"cannot read {request.path}: permission denied. Check who owns it."
-        ) from None
-    except OSError as error:
-        raise request.damaged(error) from None
-    except RecursionError:
-        raise request.damaged("its rows are nested too deeply") from None
-    except MemoryError:
-        remedy = "Save it as JSON Lines with short rows, or scan it with more memory."
-        raise ReplayError(
-            f"reading {request.path} takes more memory than there is. {remedy}"
-        ) from None
-
-
-def distinct_shards(paths: Sequence[Path]) -> list[Shard]:
-    """Return each file once: one may be named twice, or lie in a folder that is named too."""
-    once: dict[str, Shard] = {}
-    for path in paths:
-        for shard in find_shards(path):
-            once.setdefault(os.path.abspath(shard.path), shard)
-    return list(once.values())
-
-
-def scan_file(
-    path: Path | Sequence[Path],
-    criteria: Criterion | Sequence[Criterion],
-    *,
-    column: str | None = None,
-    progress: Progress | None = None,
-    dtype: str | None = None,
-    format: str | None = None,
-    capture: Capture | None = None,
-    tokenizer: str | None = None,
-) -> FileScan:
-    """Return a scan of files, folders and `datasets` folders.
-
-    Text needs the ``capture``, for its tokenizer, or the name of a ``tokenizer``. Each path, and
-    each split in it, is a dataset of its own, so ``dataset[split][dataset_index]`` is the sample.
-    Progress is in bytes.
-    """
-    paths = (
-        [Path(path)] if isinstance(path, (str, os.PathLike)) else [Path(entry) for entry in path]
-    )
-    tests = [criteria] if isinstance(criteria, Criterion) else list(criteria)
-    if column is not None:
-        tests = tests_of_column(tests, column)
-    named = None
-    if tokenizer is not None:
-        named = named_tokenizer(tokenizer, tests[0])
-        tests = [test if test.needs_own_column else test.of_tokens() for test in tests]
-
-    @functools.cache
-    def load() -> TextReader | NoTokenizer | None:
-        try:
-            return named or (captured_tokenizer(capture, tests[0]) if capture else None)
-        except NoTokenizer as reason:
-            return reason
-
-    def text_reader() -> TextReader | None:
-        loaded = load()
-        if isinstance(loaded, NoTokenizer):
-            raise NoTokenizer(str(loaded), loaded.remedy)
-        return loaded
-
-    requests = [ScanRequest(Path(), test, column, dtype, format, text_reader) for test in tests]
-    return FileScan(paths, requests, progress or (lambda done, total: None))
-
-
-def tests_of_column(tests: list[Criterion], column: str) -> list[Criterion]:
-    """Return the tests of the input that a column is named after, or else of the first input."""
-    named = [test for test in tests if column in test.stored_columns]
-    named = [test for test in named if test.field == named[0].field]
-    return named or [test for test in tests if not test.needs_own_column]

@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ..jsonform import spelled
 from ..results.finding import Extremes
-from .criterion import Criterion
+from .chunks import Chunk
+from .criterion import Criterion, distinct
+from .judging import ChunkResult
 
-Number = int | float
-Unit = Literal["sample", "token"]
-
+TOTALS_ROW = "a row of totals"
 _PLACES_KEPT = 20
-
-
-def reportable(value: Number) -> Number | str:
-    """JSON has no NaN or infinity, so they travel as text."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @dataclass(frozen=True, slots=True)
 class Hit:
     """An offending sample. Its fields, in order, are the JSON's keys and the columns of a table."""
 
-    dataset_index: (
-        int | None
-    )  # its row in its split, counted across files. A flat token file has no rows
+    dataset_index: int | None  # its row in its split, across files. A flat token file has no rows
     file: str
     split: str | None
     position: list[int] | None  # of the first offending value in the sample
-    value: Number  # that value, or the length or count that is too high
+    value: float  # that value, or the length or count that is too high
     count: int  # of offending values, or of elements past the limit
     line: int | None = None  # in a text file, from 1
     offset: int | None = None  # in a flat file, in elements
@@ -39,7 +33,7 @@ class Hit:
 
     def to_json(self) -> dict[str, object]:
         row = {name: getattr(self, name) for name in HIT_FIELDS}
-        row["value"] = reportable(self.value)
+        row["value"] = spelled(self.value)
         return row
 
 
@@ -47,6 +41,8 @@ HIT_FIELDS = tuple(Hit.__annotations__)
 
 
 class Spot(NamedTuple):
+    """A file, or a row of one."""
+
     file: str
     line: int | None = None
     file_row: int | None = None
@@ -67,8 +63,7 @@ class Omission:
     first: list[Spot] = field(default_factory=list)
 
     def to_json(self) -> dict[str, object]:
-        first = [spot._asdict() for spot in self.first]
-        return {"what": self.what, "reason": self.reason, "count": self.count, "first": first}
+        return {**vars(self), "first": [spot._asdict() for spot in self.first]}
 
 
 @dataclass
@@ -76,19 +71,19 @@ class Totals:
     """What one test has shown so far."""
 
     criterion: Criterion
-    checked: dict[Unit, int] = field(default_factory=dict)
+    checked: Counter[str] = field(default_factory=Counter)  # of "sample" and of "token"
     found: int = 0
     totals_rows: int = 0  # among those found
     extremes: Extremes | None = None  # of the offenders, without NaN and rows of totals
     lowest: float | None = None  # of all values, offending or not
-    columns: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # how the data was read, where that was a choice
-    doubts: list[str] = field(default_factory=list)  # why an offender could have been missed
+    columns: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # how the data was read, where that was a choice
+    doubts: tuple[str, ...] = ()  # why an offender could have been missed
     _gaps: dict[tuple[str, str], Omission] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
-        return sum(self.checked.values())
+        return self.checked.total()
 
     @property
     def gaps(self) -> list[Omission]:
@@ -101,12 +96,21 @@ class Totals:
     def not_checked(self, what: Literal["row", "file"]) -> int:
         return sum(gap.count for gap in self.gaps if gap.what == what)
 
-    def widen(self, extremes: Extremes | None, lowest: float | None) -> None:
-        """Take in the offenders' extremes and the lowest value of some more rows."""
-        if extremes is not None:
-            self.extremes = extremes.joined(self.extremes or extremes)
-        if lowest is not None and (self.lowest is None or lowest < self.lowest):
-            self.lowest = lowest
+    def add(self, chunk: Chunk, result: ChunkResult) -> None:
+        """Take in some more rows, and how their test came out."""
+        unit = "token" if chunk.row_kind == "stream" else "sample"
+        self.checked[unit] += chunk.rows - len(chunk.skipped)
+        self.found += len(result.offences)
+        self.columns = distinct(*self.columns, chunk.column)
+        self.notes = distinct(*self.notes, *chunk.notes)
+        self.doubts = distinct(*self.doubts, *chunk.doubts)
+        if chunk.is_totals:
+            self.totals_rows += len(result.offences)
+            return
+        if result.extremes:
+            self.extremes = result.extremes.joined(self.extremes or result.extremes)
+        if result.lowest is not None and (self.lowest is None or result.lowest < self.lowest):
+            self.lowest = result.lowest
 
     def leave_out(self, what: Literal["row", "file"], reason: str, spot: Spot) -> None:
         gap = self._gaps.setdefault((what, reason), Omission(what, reason))

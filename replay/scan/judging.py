@@ -1,4 +1,10 @@
-"""The range, length and count test. Every format and every loader is put to this one."""
+"""The range, length and count test. Every format and every loader is put to this one.
+
+A file has millions of rows, so no row is looked at on its own. One NumPy operation finds the flat
+indices of a chunk's offenders, and a binary search in its levels gives their rows and positions.
+Of the rows `[1, 9]` and `[9]`, laid end to end, the 9s have the indices 1 and 2. The level
+`[0, 2, 3]` puts them at position 1 of row 0, and position 0 of row 1.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..results.finding import Extremes
-from .chunks import FlatRows, from_array
+from .chunks import FlatRows
 from .criterion import Criterion
 
 # A row, the position of its first offender, that value, and its number of offenders. Under a
@@ -21,7 +27,7 @@ Offence = tuple[int, list[int] | None, int | float, int]
 class ChunkResult(NamedTuple):
     """The outcome of the test for some rows."""
 
-    findings: Sequence[Offence] = ()
+    offences: Sequence[Offence] = ()
     extremes: Extremes | None = None  # of all offenders, not only each row's first, without NaN
     lowest: float | None = None  # under a range test: of all values but the ignored one
 
@@ -35,25 +41,20 @@ def judge(rows: FlatRows, criterion: Criterion) -> ChunkResult:
     return _too_long(rows, criterion)
 
 
-def judge_array(samples: np.ndarray, criterion: Criterion) -> ChunkResult:
-    """Return the offenders of an array whose first axis is the samples."""
-    return judge(from_array(samples), criterion)
-
-
 def _outside_range(rows: FlatRows, criterion: Criterion) -> ChunkResult:
     seen = rows.values if rows.present is None else rows.values[rows.present]
     if not seen.size:
         return ChunkResult()
     if seen.dtype != object:
-        low, high = seen.min().item(), seen.max().item()
-        if criterion.allowed.covers(low, high):  # the usual case, at a glance. NaN fails it
+        low = seen.min().item()
+        if criterion.allowed.covers(low, seen.max().item()):  # the usual case. NaN fails it
             return ChunkResult(lowest=low)
     unignored = _extremes(seen if criterion.ignore is None else seen[seen != criterion.ignore])
     lowest = unignored.lowest if unignored else None
     offenders = _marked(rows, criterion.allowed.offenders(rows.values))
     firsts, counts = _by_row(rows.levels, offenders)
-    findings = _findings(rows, offenders[firsts], rows.values[offenders[firsts]], counts)
-    return ChunkResult(findings, _extremes(rows.values[offenders]), lowest)
+    offences = _offences(rows, offenders[firsts], rows.values[offenders[firsts]], counts)
+    return ChunkResult(offences, _extremes(rows.values[offenders]), lowest)
 
 
 def _too_many(rows: FlatRows, criterion: Criterion) -> ChunkResult:
@@ -61,12 +62,12 @@ def _too_many(rows: FlatRows, criterion: Criterion) -> ChunkResult:
     markers = _marked(rows, rows.values == criterion.marker)
     firsts, counts = _by_row(rows.levels, markers)
     over = counts > limit
-    findings = _findings(rows, markers[firsts[over] + limit], counts[over], counts[over] - limit)
-    return ChunkResult(findings, _extremes(counts[over]))
+    offences = _offences(rows, markers[firsts[over] + limit], counts[over], counts[over] - limit)
+    return ChunkResult(offences, _extremes(counts[over]))
 
 
 def _too_long(rows: FlatRows, criterion: Criterion) -> ChunkResult:
-    """The limit is on the innermost lists: a sample of four choices is four sequences."""
+    """Test the innermost lists: a sample of four choices is four sequences."""
     if not rows.levels:
         return ChunkResult()
     limit = max(math.floor(criterion.high), 0)
@@ -77,8 +78,8 @@ def _too_long(rows: FlatRows, criterion: Criterion) -> ChunkResult:
         return ChunkResult()
     firsts, _ = _by_row(rows.levels[:-1], long)
     surplus = np.add.reduceat(lengths[long] - limit, firsts)
-    findings = _findings(rows, starts[long[firsts]] + limit, lengths[long[firsts]], surplus)
-    return ChunkResult(findings, _extremes(lengths[long]))
+    offences = _offences(rows, starts[long[firsts]] + limit, lengths[long[firsts]], surplus)
+    return ChunkResult(offences, _extremes(lengths[long]))
 
 
 def _marked(rows: FlatRows, mask: np.ndarray) -> np.ndarray:
@@ -87,7 +88,7 @@ def _marked(rows: FlatRows, mask: np.ndarray) -> np.ndarray:
 
 
 def _by_row(levels: Sequence[np.ndarray], indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each row with any of these sorted flat indices: its first among them, and how many."""
+    """For each row with any of these sorted flat indices, return its first, and their count."""
     if not levels:
         return np.arange(len(indices)), np.ones(len(indices), np.int64)
     row_starts = levels[0]
@@ -98,7 +99,7 @@ def _by_row(levels: Sequence[np.ndarray], indices: np.ndarray) -> tuple[np.ndarr
     return edges[:-1][counts > 0], counts[counts > 0]
 
 
-def _findings(
+def _offences(
     rows: FlatRows, flat: np.ndarray, values: np.ndarray, counts: np.ndarray
 ) -> list[Offence]:
     """Map flat indices back to a row and a position in it."""

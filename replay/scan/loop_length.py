@@ -2,13 +2,14 @@
 
 The loop may join a prefix to a batch, generate after it, or drop its last token to make targets.
 Each recorded batch shows that: it is the furthest position that the model looked up, less the
-width of the batch that it started from.
+width of the batch that it started from. If a batch 500 wide reached position 519, the loop added
+20, and a table of 512 positions takes samples of up to 492 tokens.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,10 @@ class Tokens(NamedTuple):
 
 
 def with_loop_length(criterion: Criterion, site: Site, verdicts: list[BatchVerdict]) -> Criterion:
-    """Return the test for samples as the loader yields them. ``verdicts`` has the failing one first."""
+    """Return the test for samples as the loader yields them.
+
+    ``verdicts`` has the failing one first.
+    """
     skipped_rows = (criterion.bound or 0) - int(criterion.high)
     recorded: dict[tuple[int, ...], None] = {}
     added: list[int] = []
@@ -59,18 +63,19 @@ def with_loop_length(criterion: Criterion, site: Site, verdicts: list[BatchVerdi
         # A failing batch stopped early, and a clean one may have met its end token.
         if in_clean_batches.count(most) < 2 or min(in_clean_batches) < most:
             doubts.append(
-                f"Generation was seen to add up to {most} positions. If it may run longer, shorter rows fail too."
+                f"Generation was seen to add up to {most} positions. If it may run longer, "
+                "shorter rows fail too."
             )
     elif most > 0 and min(added) < most:
         doubts.append(
-            f"The loop added {min(added)} to {most} tokens to a batch. If it adds more, shorter rows fail too."
+            f"The loop added {min(added)} to {most} tokens to a batch. If it adds more, "
+            "shorter rows fail too."
         )
-    return dataclasses.replace(
-        criterion.with_added(most), recorded=tuple(recorded), doubts=tuple(doubts)
-    )
+    return replace(criterion.with_added(most), recorded=tuple(recorded), doubts=tuple(doubts))
 
 
 def _added(reach: int, tokens: Tokens) -> int:
+    """Return how many tokens the loop added, given how many positions the model looked up."""
     if reach >= tokens.width:
         return reach - tokens.width
     dropped = max(map(len, tokens.samples)) - reach  # some models give padding no positions
@@ -103,44 +108,42 @@ def _in_loader(
     for name in _likeliest_first(fields, criterion):
         values = fields[name]
         layout = loaded.layout(paths[name])
-        is_one_number_each = values.ndim == 1 and layout is not None and layout.axis == 0
+        sample_axis = layout.axis if layout else None
+        if values.ndim == 1 and sample_axis == 0:  # one number for each sample
+            continue
         is_read = any(
             np.isin(values, other).mean() > _SHARED_WITH_THE_MODEL for other in given.values()
         )
-        if is_one_number_each or not (is_read or name == criterion.field):
+        if not is_read and name != criterion.field:
             continue
         mask = _mask_for(name, fields)
-        if layout is not None and layout.axis == 1 and values.ndim == 2:  # the sequence comes first
+        if sample_axis == 1 and values.ndim == 2:  # the sequence comes first
             values = values.T
             mask = None if mask is None else mask.T
         rows = values.reshape(-1, values.shape[-1])
         if mask is not None or loaded.fetch.collation == "custom":
-            lengths = None if layout is None else layout.lengths
+            lengths = layout.lengths if layout else None
             return Tokens(_unpadded(rows, mask, lengths), rows.shape[1])
         return Tokens(list(rows), rows.shape[1])
     return None
 
 
 def _likeliest_first(fields: dict[str, np.ndarray], criterion: Criterion) -> list[str]:
+    """Return the fields that could be the sequence: those with a usual name, then the largest."""
     usual = (criterion.field, *criterion.stored_columns)
-    names = [
-        name
-        for name, values in fields.items()
-        if values.ndim and values.size and "mask" not in name
-    ]
-    return sorted(
-        names,
-        key=lambda name: (usual.index(name) if name in usual else len(usual), -fields[name].size),
-    )
+    candidates = []
+    for name, values in fields.items():
+        if values.ndim and values.size and "mask" not in name:
+            candidates.append(name)
+    candidates.sort(key=lambda name: -fields[name].size)
+    return sorted(candidates, key=lambda name: (*usual, name).index(name))
 
 
 def _mask_for(name: str, fields: dict[str, np.ndarray]) -> np.ndarray | None:
+    if "label" in name:
+        return None
     for other, mask in fields.items():
-        if (
-            other.endswith("attention_mask")
-            and mask.shape == fields[name].shape
-            and "label" not in name
-        ):
+        if other.endswith("attention_mask") and mask.shape == fields[name].shape:
             return mask
     return None
 

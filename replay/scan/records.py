@@ -1,27 +1,94 @@
-"""Read rows that have named fields, from any format. A field holds numbers or text."""
+"""Read rows that have named fields, from any format. A field holds numbers or text.
+
+Numbers may have been saved as text: "3", "[1, 2]", or what NumPy and torch print. Other text is
+tokenised.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import ReplayError
-from .cells import Unreadable, looks_numeric, may_be_one_number, parse_cell, read_as_thousands
 from .chat import CHAT_COLUMNS, is_chat
-from .chunks import Chunk, FlatRow, flatten, from_lists
-from .request import Choice, ScanRequest, listed
+from .chunks import Chunk, FlatRow, UnreadableRow, flatten, from_lists
+from .request import ScanRequest, listed
+from .tokenizer import NoTokenizer
 from .tokenizing import tokenize_rows
+
+_WRAPPER = re.compile(r"(?:\w+\.)?(?:tensor|array|u?int\d+|float\d+)\(|,\s*(?:dtype|device)=[^)]*")
+_PIECE = re.compile(r"[\[\]]|[^\s,;\[\]()]+")
+_NUMBER = re.compile(
+    r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)|true|false", re.IGNORECASE
+)
+_WHOLE = re.compile(r"[-+]?\d{1,30}")
+# A spreadsheet may spell one number so: "49,152", "49 152", "0,5" or "(3)".
+_LOCAL_NUMBER = re.compile(r"-?[1-9]\d{0,2}(?:[\s,']\d{3})+(?:[.,]\d+)?|-?\d+,\d+|\(\d+\)")
+# In much of Europe, "49.152" is 49152.
+_WITH_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 BATCH_ROWS = 1000
 BATCH_CHARACTERS = 1 << 20
 _PROBED_ROWS = 200
 
-Record = dict[str, Any]
+SampleRecord = dict[str, Any]
+
+
+def _parse_cell(text: str) -> Any:
+    """Return a number or nested lists of numbers, or None for an empty cell."""
+    text = text.strip()
+    if text.startswith("[") and '"' not in text and "{" not in text:
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text)
+    if "..." in text and "[" in text:
+        raise UnreadableRow("the list was shortened with '...' when it was saved")
+    plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    stack: list[list[Any]] = [[]]
+    for piece in _PIECE.findall(_WRAPPER.sub(" ", plain)):
+        if piece == "[":
+            stack.append([])
+        elif piece == "]" and len(stack) > 1:
+            closed = stack.pop()
+            stack[-1].append(closed)
+        else:
+            stack[-1].append(_number(piece))
+    if len(stack) > 1:
+        raise UnreadableRow("the list is cut short")
+    (items,) = stack
+    if len(items) > 1:
+        return items
+    return items[0] if items else None
+
+
+def _number(piece: str) -> int | float:
+    if _WHOLE.fullmatch(piece):
+        return int(piece)
+    if not _NUMBER.fullmatch(piece):
+        raise UnreadableRow("the value is not a number or a list of numbers")
+    if piece.lower() in ("true", "false"):
+        return int(piece.lower() == "true")
+    return float(piece)
+
+
+def _looks_numeric(text: str) -> bool:
+    if text.lstrip().startswith(("[", "tensor(", "array(")) and "..." in text:
+        text = text.replace("...", "")
+    try:
+        _parse_cell(text)
+    except UnreadableRow:
+        return False
+    return True
 
 
 class Row(NamedTuple):
-    record: Record | str  # or why it cannot be checked
+    """A row of a text file."""
+
+    record: Any  # a SampleRecord, or a string that says why it cannot be checked
     line: int
     size: int  # in characters
 
@@ -34,12 +101,14 @@ def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:
         characters += row.size
         if len(batch) >= BATCH_ROWS or characters >= BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch
 
 
 def column_names(value: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted name of each field of a record, however deeply it is nested."""
     while isinstance(value, list):
         value = next((item for item in value if item not in (None, [])), None)
     if isinstance(value, dict):
@@ -48,16 +117,18 @@ def column_names(value: Any, prefix: str = "") -> Iterator[str]:
             yield from column_names(inner, f"{prefix}{key}.")
 
 
-def select(value: Any, column: str) -> Any:
+def _select(value: Any, column: str) -> Any:
     """Follow a dotted name through objects and lists of objects. A key may hold dots itself."""
     if isinstance(value, list):
-        return [select(item, column) for item in value]
+        return [_select(item, column) for item in value]
     if not isinstance(value, dict):
         return None
     if column in value:
         return value[column]
-    key = next((key for key in value if column.startswith(f"{key}.")), None)
-    return None if key is None else select(value[key], column[len(key) + 1 :])
+    for key in value:
+        if column.startswith(f"{key}."):
+            return _select(value[key], column[len(key) + 1 :])
+    return None
 
 
 def no_value(column: str) -> str:
@@ -65,13 +136,14 @@ def no_value(column: str) -> str:
 
 
 class RowReader:
-    """Learns a file's columns from its first rows, and turns batches of rows into chunks."""
+    """Turns batches of a file's rows into chunks. Its first values show if a column holds text."""
 
-    def __init__(self, request: ScanRequest, columns: Iterable[str] | None = None) -> None:
+    def __init__(self, request: ScanRequest, columns: Iterable[str]) -> None:
         self._request = request
-        self._available = None if columns is None else list(columns)
-        self.choice: Choice | None = None
-        self.holds_text: bool | None = None
+        self._available = list(columns)
+        self.choice = request.choose(self._available)
+        self._column = self.choice.label
+        self._holds_text: bool | None = None  # until a row has a value
         self._holds_lists = False  # in cells of text
         self._other_column = functools.lru_cache(maxsize=64)(request.find)
 
@@ -80,164 +152,149 @@ class RowReader:
         chunk = self.read([row.record for row in rows], [row.line for row in rows])
         return chunk._replace(fraction_read=fraction_read)
 
-    def read(self, rows: Sequence[Record | str], lines: Sequence[int] | None = None) -> Chunk:
+    def read(self, rows: Sequence[SampleRecord | str], lines: Sequence[int] | None = None) -> Chunk:
         """Return the chosen column of the rows. A string in place of a row is why it is skipped."""
         skipped = {at: row for at, row in enumerate(rows) if isinstance(row, str)}
         records = {at: row for at, row in enumerate(rows) if not isinstance(row, str)}
-        if (
-            self._available is None
-        ):  # writers leave out null fields, so one row is too few to learn them from
-            self._available = list(
-                dict.fromkeys(name for row in records.values() for name in column_names(row))
-            )
-        if self.choice is None:
-            self.choice = self._request.choose(self._available)
-        if self.holds_text is None:
-            self.holds_text = self._learn(self.choice, records.values())
-
-        if self.holds_text:
-            chunk = self._read_text(self.choice, len(rows), records, skipped)
+        if self._holds_text is None:
+            self._holds_text = self._learn(records.values())
+        if self._holds_text:
+            chunk = self._read_text(len(rows), records, skipped)
         else:
-            numbers = dict(self._numbers(self.choice.label, records, lines, skipped))
-            chunk = Chunk(len(rows), self.choice.label, from_lists(numbers, len(rows)))
-        skipped = dict(sorted({**skipped, **chunk.skipped}.items()))
-        return chunk._replace(skipped=skipped, lines=lines)
+            numbers = dict(self._numbers(records, lines, skipped))
+            chunk = Chunk(len(rows), self._column, from_lists(numbers, len(rows)))
+        skipped |= chunk.skipped
+        return chunk._replace(skipped=dict(sorted(skipped.items())), lines=lines)
 
-    def _learn(self, choice: Choice, records: Iterable[Record]) -> bool | None:
-        """Return whether the chosen columns hold text, or None while all their values are missing."""
-        if len(choice.columns) > 1:
+    def _learn(self, records: Iterable[SampleRecord]) -> bool | None:
+        """Return whether the chosen columns hold text, or None if all their values are missing."""
+        if len(self.choice.columns) > 1:
             return True
-        values = (select(record, choice.label) for record in records)
+        values = (_select(record, self._column) for record in records)
         present = [value for value in values if not _is_empty(value)][:_PROBED_ROWS]
         if not present:
             return None
-        cells = [value for value in present if isinstance(value, str) and looks_numeric(value)]
-        self._holds_lists = any(
-            isinstance(_cell_or_none(cell), list) and not may_be_one_number(cell) for cell in cells
-        )
+        cells = [value for value in present if isinstance(value, str)]
+        self._holds_lists = any(map(_is_surely_a_list, cells))
         if any(map(is_chat, present)):
             return True
-        is_for_ids = choice.label in self._request.criterion.stored_columns
-        if is_for_ids and any(
-            isinstance(value, str) and value.startswith("[") for value in present
-        ):
+        is_for_ids = self._column in self._request.criterion.stored_columns
+        if is_for_ids and any(cell.startswith("[") for cell in cells):
             return False  # lists, even if a spreadsheet has cut them all short
-        return sum(map(_is_text, present)) * 2 > len(
-            present
-        )  # "2024" may be a line of text, and "N/A" a missing id
+        # Most decide: "2024" may be a line of text, and "N/A" a missing id.
+        return len(list(filter(_is_text, present))) > len(present) / 2
 
     def _read_text(
-        self, choice: Choice, count: int, records: dict[int, Record], skipped: dict[int, str]
+        self, count: int, records: dict[int, SampleRecord], skipped: dict[int, str]
     ) -> Chunk:
-        parts = {}
+        samples = {}
         for at, record in records.items():
-            sequences = [
-                [select(record, column) for column in sequence] for sequence in choice.sequences
-            ]
-            if all(part is None for sequence in sequences for part in sequence):
-                skipped[at] = no_value(choice.label)
+            values = {column: _select(record, column) for column in self.choice.columns}
+            if all(value is None for value in values.values()):
+                skipped[at] = no_value(self._column)
             else:
-                parts[at] = sequences
-        chunk = tokenize_rows(parts, records, count, choice, self._request)
-        read = {*CHAT_COLUMNS, *(column.partition(".")[0] for column in choice.columns)}
-        unread = [
-            name for name in self._available or () if name and "." not in name and name not in read
-        ]
-        if unread and self._request.column is None:
-            note = f"Only {choice.label} was read, not {listed(unread)}. --column a+b reads others."
-            chunk = chunk._replace(notes=(*chunk.notes, note))
-            probed = list(records.values())[:_PROBED_ROWS]
-            if prose := [
-                name for name in unread if any(_is_prose(record.get(name)) for record in probed)
-            ]:
-                doubt = f"{listed(prose)} also holds text. If the job reads that, name it with --column."
-                chunk = chunk._replace(doubts=(*chunk.doubts, doubt))
+                samples[at] = [list(map(values.get, joined)) for joined in self.choice.sequences]
+        try:
+            chunk = tokenize_rows(samples, records, count, self.choice, self._request)
+        except NoTokenizer as error:
+            reason = f"column {self._column!r} holds text, and {error}"
+            raise self._request.unusable(reason, error.remedy) from None
+        if self._request.column is None:
+            return self._with_unread_columns(chunk, list(records.values())[:_PROBED_ROWS])
         return chunk
 
+    def _with_unread_columns(self, chunk: Chunk, records: list[SampleRecord]) -> Chunk:
+        """Return the chunk with a note on the other columns, and a doubt if one holds prose."""
+        read = {"", *CHAT_COLUMNS, *(column.partition(".")[0] for column in self.choice.columns)}
+        unread = [name for name in self._available if "." not in name and name not in read]
+        if not unread:
+            return chunk
+        note = f"Only {self._column} was read, not {listed(unread)}. --column a+b reads others."
+        chunk = chunk._replace(notes=[*chunk.notes, note])
+        prose = [name for name in unread if any(_is_prose(row.get(name)) for row in records)]
+        if not prose:
+            return chunk
+        doubt = f"{listed(prose)} also holds text. If the job reads that, name it with --column."
+        return chunk._replace(doubts=[*chunk.doubts, doubt])
+
     def _numbers(
-        self,
-        column: str,
-        records: dict[int, Record],
-        lines: Sequence[int] | None,
-        skipped: dict[int, str],
+        self, records: dict[int, SampleRecord], lines: Sequence[int] | None, skipped: dict[int, str]
     ) -> Iterator[tuple[int, FlatRow]]:
         for at, record in records.items():
-            value = select(record, column)
+            value = _select(record, self._column)
             try:
                 if isinstance(value, str):
-                    value = self._read_cell(value, lines[at] if lines else None)
+                    value = self._read_cell(value.strip(), lines[at] if lines else None)
                 if value is None:
-                    skipped[at] = self._lacking(column, record)
+                    skipped[at] = self._why_missing(record)
                 else:
-                    yield at, self._flat_row(value, column)
-            except Unreadable as reason:
-                skipped[at] = f"in {column}, {reason}"
+                    yield at, self._flat_row(value)
+            except UnreadableRow as reason:
+                skipped[at] = f"in {self._column}, {reason}"
 
-    def _lacking(self, column: str, record: Record) -> str:
-        names = tuple(name for name in record if name != column and record[name] is not None)
+    def _why_missing(self, record: SampleRecord) -> str:
+        reason = no_value(self._column)
+        names = tuple(name for name in record if name != self._column and record[name] is not None)
         other = self._other_column(names)
-        return (
-            no_value(column) if other is None else f"{no_value(column)}; try --column {other.label}"
-        )
+        return f"{reason}; try --column {other.label}" if other else reason
 
     def _read_cell(self, text: str, line: int | None) -> Any:
-        value = parse_cell(text)
-        if self._point_matters(text) or (may_be_one_number(text) and not self._holds_lists):
+        value = _parse_cell(text)
+        if self._is_ambiguous(text):
             where = self._request.path if line is None else f"{self._request.path}, line {line}"
             raise ReplayError(
-                f"{where}: {text.strip()!r} can be read in two ways. "
-                "Save numbers with a decimal point and no thousands separator, and lists in [brackets]."
+                f"{where}: {text!r} can be read in two ways. Save numbers with a decimal point "
+                "and no thousands separator, and lists in [brackets]."
             )
         return [value] if self._holds_lists and isinstance(value, (int, float)) else value
 
-    def _point_matters(self, text: str) -> bool:
-        criterion, thousands = self._request.criterion, read_as_thousands(text)
-        if thousands is None or criterion.high <= 1:  # a probability, where 1.125 is just that
+    def _is_ambiguous(self, text: str) -> bool:
+        """Whether a cell means something else in another locale, and that could matter."""
+        if _LOCAL_NUMBER.fullmatch(text):
+            return not self._holds_lists
+        criterion = self._request.criterion
+        if not _WITH_POINT.fullmatch(text) or criterion.high <= 1:  # a probability is just that
             return False
-        return criterion.allows(thousands) != criterion.allows(float(text))
+        return criterion.allows(int(text.replace(".", ""))) != criterion.allows(float(text))
 
-    def _flat_row(self, value: Any, column: str) -> FlatRow:
+    def _flat_row(self, value: Any) -> FlatRow:
         row = flatten(value)
         if dict in row.types:
-            raise self._request.holds_other(column, "objects", "numbers")
+            raise self._request.holds_other(self._column, "objects", "numbers")
         if str in row.types:
             numbers = [_single_number(item) for item in row.values]
             row = FlatRow(numbers, row.lengths, set(map(type, numbers)))
         if self._request.criterion.kind == "length" and not row.lengths:
-            raise self._request.holds_other(column, "single numbers", "sequences")
+            raise self._request.holds_other(self._column, "single numbers", "sequences")
         return row
 
 
 def _single_number(item: Any) -> Any:
     if not isinstance(item, str):
         return item
-    value = parse_cell(item)
+    value = _parse_cell(item)
     if not isinstance(value, (int, float)):
-        raise Unreadable("the value is not a number or a list of numbers")
+        raise UnreadableRow("the value is not a number or a list of numbers")
     return value
 
 
-def _cell_or_none(text: str) -> Any:
-    try:
-        return parse_cell(text)
-    except Unreadable:
-        return None
+def _is_surely_a_list(text: str) -> bool:
+    with contextlib.suppress(UnreadableRow):
+        return isinstance(_parse_cell(text), list) and not _LOCAL_NUMBER.fullmatch(text.strip())
+    return False
 
 
 def _is_empty(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    return not value.strip() if isinstance(value, str) else value in (None, [])
 
 
 def _is_prose(value: Any) -> bool:
     """Whether a field holds words, and not only an id or a category."""
-    return is_chat(value) or (
-        isinstance(value, str) and len(value.split(maxsplit=2)) > 2 and not looks_numeric(value)
-    )
+    if isinstance(value, str):
+        return len(value.split(maxsplit=2)) > 2 and not _looks_numeric(value)
+    return is_chat(value)
 
 
 def _is_text(value: Any) -> bool:
-    if isinstance(value, str):
-        return not looks_numeric(value)
-    if isinstance(value, list):
-        return any(isinstance(item, str) and not looks_numeric(item) for item in value)
-    return False
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, str) and not _looks_numeric(item) for item in items)

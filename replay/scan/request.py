@@ -2,63 +2,53 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..errors import ReplayError
-from .chat import Message
 from .criterion import Criterion
+from .tokenizer import NoTokenizer, Tokenizer
 
 LONGEST_ROW = 1 << 25  # in characters: of a line, a table's row, or a row of a JSON document
 _MOST_COLUMNS_LISTED = 30
-_NAME_A_TOKENIZER = (
-    "Name the job's with --tokenizer, or scan your DataLoader with crash.scan(loader)."
-)
-# The usual shapes of text data, likeliest first. "+" joins columns into one sequence, and "," parts two sequences.
+# The usual shapes of text data, likeliest first. "+" joins columns into one sequence, and "," parts
+# two sequences.
 _TEXT_LAYOUTS = (
-    *("prompt+chosen,prompt+rejected", "chosen,rejected", "prompt+completion"),
-    *("messages", "conversations", "conversation", "text"),
-    *(
-        "instruction+input+output",
-        "instruction+context+response",
-        "instruction+output",
-        "instruction+response",
-    ),
-    *("prompt+response", "question+answer", "sentence1+sentence2", "premise+hypothesis"),
-    *("sentence", "content", "prompt"),
+    "prompt+chosen,prompt+rejected",
+    "chosen,rejected",
+    "prompt+completion",
+    "messages",
+    "conversations",
+    "conversation",
+    "text",
+    "instruction+input+output",
+    "instruction+context+response",
+    "instruction+output",
+    "instruction+response",
+    "prompt+response",
+    "question+answer",
+    "sentence1+sentence2",
+    "premise+hypothesis",
+    "sentence",
+    "content",
+    "prompt",
 )
 
 
 class Unusable(ReplayError):
-    """A sound file that holds nothing to put to this test. Among others, it is named and passed over."""
+    """A sound file that holds nothing to put to this test.
+
+    Among others, it is named and passed over.
+    """
 
     def __init__(self, file: Path, reason: str, remedy: str) -> None:
         super().__init__(f"{file}: {reason}. {remedy}")
-        self.file, self.reason = file, reason
-
-
-class TextReader(Protocol):
-    """Turns text into the job's token ids."""
-
-    note: str  # what it can and cannot see
-    doubt: str | None  # why it could miss an offender
-    gives_positions: bool
-
-    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]: ...
-
-    def render(self, chat: list[Message], row: Mapping[str, Any]) -> str | None:
-        """Return a conversation as its chat template writes it, or None without a template."""
-
-
-class NoTokenizer(Exception):
-    """Its message is the reason why text cannot be scanned."""
-
-    def __init__(self, reason: str, remedy: str = _NAME_A_TOKENIZER) -> None:
-        super().__init__(reason)
-        self.remedy = remedy
+        self.file = file
+        self.reason = reason
 
 
 class Choice(NamedTuple):
@@ -84,21 +74,24 @@ class ScanRequest:
     column: str | None = None  # the user's choice
     dtype: str | None = None  # of a flat file
     format: str | None = None  # the user's name for it
-    text_reader: Callable[[], TextReader | None] = lambda: None
+    tokenizer: Callable[[], Tokenizer | NoTokenizer] = NoTokenizer  # loaded when text is met
     among_others: bool = False  # one file of a folder or of a list
 
     def for_only_column(self, name: str) -> ScanRequest:
-        """Return this test for a file whose rows have no fields, so that there is no column to choose."""
+        """Return this test for a file whose rows have no fields, and so no column to choose."""
         self.refuse_if_column_needed()
         return replace(self, column=name)
 
     def refuse_if_column_needed(self) -> None:
-        """For a file without columns, which is taken to hold the model's first input."""
+        """Refuse a file without columns, unless the test is of the model's first input."""
         if self.criterion.needs_own_column:
-            raise Unusable(self.path, "it has no column for that", "Pass data that has.")
+            raise self.unusable("it has no column for that", "Pass data that has.")
 
     def find(self, available: Iterable[str]) -> Choice | None:
-        """Return the columns to read. Case, spaces and hyphens count only where two names differ in nothing else."""
+        """Return the columns to read, or None.
+
+        Case, spaces and hyphens count only where two names differ in nothing else.
+        """
         exact = {name: name for name in available}
         loose = {_loosely(name): name for name in reversed(exact)}
         for sequences in self._candidates():
@@ -119,27 +112,23 @@ class ScanRequest:
         return candidates
 
     def choose(self, available: Iterable[str]) -> Choice:
+        """Return the columns to read. Raises Unusable if the file lacks them."""
         columns = list(available)
         if choice := self.find(columns):
             return choice
         names = self.criterion.stored_columns if self.column is None else (self.column,)
-        missing = (
-            f"no column {' or '.join(map(repr, names))}"
-            if names
-            else "no known column for this fault"
-        )
-        raise Unusable(
-            self.path,
-            f"it has {missing}; it has {listed(columns) or 'none'}",
-            "Name one with --column.",
-        )
+        missing = "no known column for this fault"
+        if names:
+            missing = f"no column {' or '.join(map(repr, names))}"
+        reason = f"it has {missing}; it has {listed(columns) or 'none'}"
+        raise self.unusable(reason, "Name one with --column.")
+
+    def unusable(self, reason: str, remedy: str) -> Unusable:
+        return Unusable(self.path, reason, remedy)
 
     def holds_other(self, column: str, kind: str, needed: str) -> Unusable:
-        return Unusable(
-            self.path,
-            f"column {column!r} holds {kind}, not {needed}",
-            "Name another with --column; a nested field is written outer.inner.",
-        )
+        remedy = "Name another with --column; a nested field is written outer.inner."
+        return self.unusable(f"column {column!r} holds {kind}, not {needed}", remedy)
 
     def bad_line(
         self, line: int, problem: str, remedy: str = "Fix or remove that line."
@@ -155,6 +144,25 @@ class ScanRequest:
         return ReplayError(
             f"{self.path} is damaged or cut short ({reason}). Copy or write it again."
         )
+
+    @contextlib.contextmanager
+    def reading_errors(self) -> Iterator[None]:
+        """Turn what reading the file can raise into one line that names it."""
+        try:
+            yield
+        except PermissionError:
+            raise ReplayError(
+                f"cannot read {self.path}: permission denied. Check who owns it."
+            ) from None
+        except OSError as error:
+            raise self.damaged(error) from None
+        except RecursionError:
+            raise self.damaged("its rows are nested too deeply") from None
+        except MemoryError:
+            raise ReplayError(
+                f"reading {self.path} takes more memory than there is. "
+                "Save it as JSON Lines with short rows, or scan it with more memory."
+            ) from None
 
 
 def listed(names: list[str]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +21,16 @@ _NOT_DATA = re.compile(
 TOOL_FOLDERS = (".git", ".cache", ".huggingface", ".ipynb_checkpoints", "__pycache__", "__MACOSX")
 _HUB_SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")
 _SPLIT_WORD = re.compile(
-    r"(?:^|[/_.-])((?:train|test|validation|valid|val|dev|eval)(?:_(?!part|shard|chunk)[a-z]+(?![a-z\d]))*)(?=[/_.-])"
+    r"(?:^|[/_.-])((?:train|test|validation|valid|val|dev|eval)"
+    r"(?:_(?!part|shard|chunk)[a-z]+(?![a-z\d]))*)(?=[/_.-])"
 )
 _CACHED_MAP = re.compile(r"(cache-[0-9a-f]+)(?:_\d+_of_\d+)?\.arrow")
 _CACHED_SPLIT = re.compile(r".+?-([\w.]+?)(?:-\d{5}-of-\d{5})?\.arrow")
 
 
 class Shard(NamedTuple):
+    """One file of a dataset."""
+
     path: Path
     size: int
     split: str | None = None
@@ -35,7 +38,21 @@ class Shard(NamedTuple):
     left_out: str | None = None  # why it is not to be read
 
 
-def find_shards(path: Path) -> list[Shard]:
+def find_shards(paths: Iterable[Path]) -> list[Shard]:
+    """Return each file once: one may be named twice, or lie in a folder that is named too."""
+    once: dict[str, Shard] = {}
+    for path in paths:
+        for shard in _shards_of(path):
+            once.setdefault(os.path.abspath(shard.path), shard)
+    return list(once.values())
+
+
+def sorted_entries(folder: Path) -> list[Path]:
+    """Return a folder's entries in the order of whole paths, as `datasets` and `glob` sort them."""
+    return sorted(folder.iterdir(), key=lambda path: f"{path}/" if path.is_dir() else str(path))
+
+
+def _shards_of(path: Path) -> list[Shard]:
     try:
         if path.is_file():
             return [Shard(path, path.stat().st_size, dataset=str(path))]
@@ -46,7 +63,8 @@ def find_shards(path: Path) -> list[Shard]:
             return shards
     except OSError as error:
         raise ReplayError(
-            f"cannot read {error.filename or path}: {error.strerror}. Check the path, and that the copy is complete."
+            f"cannot read {error.filename or path}: {error.strerror}. Check the path, "
+            "and that the copy is complete."
         ) from None
     problem = "is not a regular file" if path.exists() else "does not exist"
     raise ReplayError(f"{path} {problem}. Pass a data file, or a folder of them.")
@@ -57,20 +75,16 @@ def _walk(folder: Path, top: Path, seen: set[str]) -> Iterator[Shard]:
         for split in _listed_in(folder / "dataset_dict.json", "splits"):
             yield from _saved_dataset(_inside(folder, split), split)
         return
-    if (folder / "state.json").is_file() and (
-        folder == top or (folder / "dataset_info.json").is_file()
-    ):
+    has_info = (folder / "dataset_info.json").is_file()  # without state.json, it is a cache
+    if (folder / "state.json").is_file() and (folder == top or has_info):
         yield from _saved_dataset(folder, None)
         return
-    is_cache = (folder / "dataset_info.json").is_file()
-    # Sorted as the text of whole paths, as `datasets` and sorted(glob(...)) order them.
-    for path in sorted(
-        folder.iterdir(), key=lambda path: f"{path.name}/" if path.is_dir() else path.name
-    ):
+    for path in sorted_entries(folder):
+        name = path.name
         is_folder = path.is_dir()
-        if path.name in TOOL_FOLDERS or (not is_folder and _NOT_DATA.fullmatch(path.name)):
+        if name in TOOL_FOLDERS or (not is_folder and _NOT_DATA.fullmatch(name)):
             continue
-        if path.name.startswith((".", "_")):
+        if name.startswith((".", "_")):
             yield Shard(path, 0, left_out="its name starts with . or _, so loaders pass it over")
         elif is_folder:
             if (real := os.path.realpath(path)) not in seen:  # a link may lead back
@@ -78,15 +92,14 @@ def _walk(folder: Path, top: Path, seen: set[str]) -> Iterator[Shard]:
                 yield from _walk(path, top, seen)
         elif not path.is_file():
             yield Shard(path, 0, left_out="it is a broken link, or not a regular file")
-        elif is_cache and (
-            named := _CACHED_MAP.fullmatch(path.name) or _CACHED_SPLIT.fullmatch(path.name)
-        ):
+        elif has_info and (named := _CACHED_MAP.fullmatch(name) or _CACHED_SPLIT.fullmatch(name)):
             yield Shard(path, path.stat().st_size, named[1], str(folder))
         else:
             yield _loose_shard(path, top)
 
 
 def _loose_shard(path: Path, top: Path) -> Shard:
+    """Return a file that no manifest lists, in the split that its path names."""
     name = path.relative_to(top).as_posix()
     named = _HUB_SHARD.search(name)
     if named is None or named[1] in ("data", "part", "shard", "chunk"):
@@ -99,13 +112,12 @@ def _loose_shard(path: Path, top: Path) -> Shard:
 
 
 def _saved_dataset(folder: Path, split: str | None) -> list[Shard]:
-    """Only the files that state.json lists: `map` leaves cache files beside them."""
-    entries = _listed_in(folder / "state.json", "_data_files")
-    paths = [
-        _inside(folder, entry.get("filename") if isinstance(entry, dict) else None)
-        for entry in entries
-    ]
-    return [Shard(path, path.stat().st_size, split, str(folder)) for path in paths]
+    """Return the files that state.json lists, and not the caches that `map` leaves beside them."""
+    shards = []
+    for entry in _listed_in(folder / "state.json", "_data_files"):
+        path = _inside(folder, entry.get("filename") if isinstance(entry, dict) else None)
+        shards.append(Shard(path, path.stat().st_size, split, str(folder)))
+    return shards
 
 
 def _listed_in(manifest: Path, key: str) -> list[Any]:
@@ -119,12 +131,14 @@ def _listed_in(manifest: Path, key: str) -> list[Any]:
 
 
 def _inside(folder: Path, name: object) -> Path:
+    """Return the file that a manifest names, which may only be one in its folder."""
     if not isinstance(name, str) or "\0" in name:
         raise ReplayError(
             f"{folder} lists {name!r}, which is not a file name. Save the dataset again."
         )
     if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
         raise ReplayError(
-            f"{folder} lists {name!r}, which leads outside the folder. Save it again, or copy it with `cp -rL`."
+            f"{folder} lists {name!r}, which leads outside the folder. Save it again, "
+            "or copy it with `cp -rL`."
         )
     return folder / name

@@ -1,15 +1,26 @@
-"""Put a scan of files into words, and into JSON."""
+"""What a scan of files prints: its report, its JSON, and the commands to run next."""
 
 from __future__ import annotations
 
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..jsonform import to_json
 from ..results.finding import show
-from ..text import counted
+from ..store.capture import Capture
+from ..text import as_argument, counted
 from .clean_copy import Copied
-from .files import TOTALS_ROW, FileScan
-from .hits import Hit, Omission, Totals, reportable
+from .files import FileScan
+from .hits import TOTALS_ROW, Hit, Omission, Totals
+from .stored_values import doubt_on_so_many
 
 _GAPS_SHOWN = 10
 _PLACES_SHOWN = 3
+
+_NAMES_DATA = re.compile(r"data|train|valid|eval|corpus|input", re.IGNORECASE)
 
 
 def summary_json(scan: FileScan, copied: Copied | None = None) -> dict[str, object]:
@@ -31,17 +42,18 @@ def summary_json(scan: FileScan, copied: Copied | None = None) -> dict[str, obje
 
 
 def _test_json(test: Totals) -> dict[str, object]:
-    extremes = test.extremes
+    smallest, largest = test.extremes or (None, None)
     return {
         "column": ", ".join(test.columns) or None,
         "test": test.criterion.describe(),
         "rows": test.rows,
         "count": test.found,
-        "smallest": None if extremes is None else reportable(extremes.lowest),
-        "largest": None if extremes is None else reportable(extremes.highest),
+        "smallest": to_json(smallest),
+        "largest": to_json(largest),
         "size_needed": test.size_needed,
-        "lowest_seen": None if test.lowest is None else reportable(test.lowest),
+        "lowest_seen": to_json(test.lowest),
         "added": test.criterion.added,
+        "shift": test.criterion.shift,
     }
 
 
@@ -49,10 +61,8 @@ def summary_lines(scan: FileScan, shown: list[Hit]) -> list[str]:
     """Return the report, which lists the hits in ``shown``."""
     lines = [_headline(test) for test in scan.tests]
     lines += [f"  {_describe_hit(hit, scan)}" for hit in shown]
-    if scan.found > len(shown):
-        lines.append(
-            f"  and {scan.found - len(shown)} more; --output FILE or --json lists them all"
-        )
+    if more := scan.found - len(shown):
+        lines.append(f"  and {more} more; --output FILE or --json lists them all")
     for test in scan.tests:
         lines += _sizes(test)
     lines += caveats(scan)
@@ -71,35 +81,29 @@ def _headline(test: Totals) -> str:
     return f"{test.found} of {checked} {outcome}: {subject} {test.criterion.describe()}."
 
 
-def _sizes(test: Totals) -> list[str]:
-    extremes, criterion = test.extremes, test.criterion
-    if extremes is None:
-        return []
-    lines = []
-    if extremes.lowest != extremes.highest:
-        what = {"range": "values", "length": "lengths", "count": "counts"}[criterion.kind]
-        lines.append(
-            f"The offending {what} run from {show(extremes.lowest)} to {show(extremes.highest)}."
-        )
-    if (
-        test.lowest is not None
-        and not criterion.holds_tokens
-        and extremes.highest == criterion.high + 1
-    ):
-        lowest = f"The lowest value in any row is {show(test.lowest)}"
+def _sizes(test: Totals) -> Iterator[str]:
+    """Yield what the offenders say about the size that a fix needs."""
+    if test.extremes is None:
+        return
+    criterion = test.criterion
+    smallest, largest = test.extremes
+    if smallest != largest:
+        what = "value" if criterion.kind == "range" else criterion.kind
+        yield f"The offending {what}s run from {show(smallest)} to {show(largest)}."
+    is_off_by_one = largest == criterion.high + 1 and not criterion.holds_tokens
+    if is_off_by_one and test.lowest is not None:
+        lowest = show(test.lowest)
+        line = f"The lowest value in any row is {lowest}"
         if test.lowest == criterion.low + 1:
-            lines.append(
-                f"{lowest}, so the values seem to count from {show(test.lowest)}: subtract 1 from each."
-            )
-        else:
-            lines.append(f"{lowest}.")
-    if meaning := criterion.marker_meaning(extremes.highest):
-        lines.append(f"{show(extremes.highest)} is {meaning}, so a larger size is not the fix.")
+            line += f", so the values seem to count from {lowest}: subtract 1 from each"
+        yield f"{line}."
+    if meaning := criterion.marker_meaning(largest):
+        yield f"{show(largest)} is {meaning}, so a larger size is not the fix."
     if size := test.size_needed:
-        lines.append(
-            f"To take {show(extremes.highest)} as it is, the size must grow from {criterion.bound} to {size}."
+        yield (
+            f"To take {show(largest)} as it is, "
+            f"the size must grow from {criterion.bound} to {size}."
         )
-    return lines
 
 
 def caveats(scan: FileScan) -> list[str]:
@@ -135,6 +139,9 @@ def _gaps(scan: FileScan) -> list[Omission]:
 
 def _doubts(scan: FileScan) -> list[str]:
     doubts = [doubt for test in scan.tests for doubt in test.doubts]
+    first = scan.totals
+    if doubt := doubt_on_so_many(first.criterion, first.found, first.rows):
+        doubts.append(doubt)
     if not scan.found and not doubts and scan.totals.criterion.is_of_a_fault:
         doubts.append(
             "No row holds what the job crashed on. If this is the data that it read, "
@@ -148,10 +155,17 @@ def _notes(scan: FileScan) -> list[str]:
     for test in scan.tests:
         criterion = test.criterion
         if criterion.added:
-            change = f"{counted(abs(criterion.added), 'token')} {'longer' if criterion.added > 0 else 'shorter'}"
-            limit = show(criterion.high + criterion.added)
+            tokens = counted(abs(criterion.added), "token")
+            direction = "longer" if criterion.added > 0 else "shorter"
             notes.append(
-                f"The model takes {limit} tokens, and the capture shows inputs {change} than their rows."
+                f"The model takes {show(criterion.high + criterion.added)} tokens, and the capture "
+                f"shows inputs {tokens} {direction} than their rows."
+            )
+        if criterion.shift:
+            direction = "lower" if criterion.shift > 0 else "higher"
+            notes.append(
+                f"The job's recorded samples are {abs(criterion.shift)} {direction} than their "
+                "rows, so the range was moved to fit the stored values."
             )
         if criterion.kind == "length" and test.found and not criterion.is_of_a_fault:
             notes.append(
@@ -159,22 +173,22 @@ def _notes(scan: FileScan) -> list[str]:
             )
         if test.totals_rows:
             notes.append(
-                "A row of totals is no sample, though a loader reads it as one. Delete it; it sizes no fix."
+                "A row of totals is no sample, though a loader reads it as one. Delete it; "
+                "it sizes no fix."
             )
         notes += test.notes
-    for criterion, reason in scan.untested:
-        notes.append(f"Not tested, whether {criterion.field} {criterion.describe()}: {reason}.")
+    for test in scan.untested:
+        question = f"{test.criterion.field} {test.criterion.describe()}"
+        notes.append(f"Not tested, whether {question}: {test.gaps[0].reason}.")
     return list(dict.fromkeys(notes))
 
 
 def _describe_hit(hit: Hit, scan: FileScan) -> str:
     failed = (test for test in scan.tests if test.criterion.describe() == hit.note)
     criterion = next(failed, scan.totals).criterion
-    row = (
-        f"row {hit.dataset_index}"
-        if hit.split is None
-        else f"row {hit.dataset_index} of {hit.split}"
-    )
+    row = f"row {hit.dataset_index}"
+    if hit.split is not None:
+        row += f" of {hit.split}"
     if hit.offset is not None:
         where = f"{hit.file}, offset {hit.offset}"
     elif hit.line is not None:
@@ -190,3 +204,61 @@ def _describe_hit(hit: Hit, scan: FileScan) -> str:
     if criterion.kind == "count":
         return f"{where}: {hit.value} times"
     return f"{where}: {hit.value} at {hit.position}" if hit.position else f"{where}: {hit.value}"
+
+
+def copy_command(
+    capture: Capture, directory: Path, data: Sequence[Path], options: Sequence[str]
+) -> str:
+    """Return the scan again with --clean-copy.
+
+    If the job's command names the folder that holds the data, the copy is of that folder.
+    """
+    folders = {path.resolve().parent for path in data}
+    arguments = _data_arguments(_job_command(capture)).values()
+    holders = [path for path in arguments if {path.resolve()} == folders]
+    paths = holders[:1] or data
+    # Not beside the data, where a loader that reads the whole folder would find both.
+    name = paths[0].resolve().name if len(paths) == 1 else "data"
+    target = f"clean-{name}"
+    number = 1
+    while os.path.lexists(target):
+        number += 1
+        target = f"clean{number}-{name}"
+    words = map(as_argument, (directory, *paths))
+    return shlex.join(["replay", "scan", *words, *options, "--clean-copy", target])
+
+
+def rerun_command(capture: Capture, data: Sequence[Path], copy: Path) -> str | None:
+    """Return the job's command with the copy in place of the data, or None if it names none."""
+    if len(data) != 1:
+        return None
+    command = _job_command(capture)
+    changed = list(command)
+    root = data[0].resolve()
+    for at, path in _data_arguments(command).items():
+        if path.resolve().is_relative_to(root):
+            option, equals, _ = command[at].rpartition("=")
+            changed[at] = f"{option}{equals}{copy / path.resolve().relative_to(root)}"
+    return shlex.join(changed) if changed != command else None
+
+
+def _job_command(capture: Capture) -> list[str]:
+    return list(capture.jobs[0].command) if capture.jobs else []
+
+
+def _data_arguments(command: list[str]) -> dict[int, Path]:
+    """Return the paths that a command gives as data, by their place in it.
+
+    The working folder is no dataset, and neither is a script or what an option such as
+    --output_dir names.
+    """
+    found = {}
+    for at, word in enumerate(command[1:], 1):
+        option, _, value = word.rpartition("=")
+        if not option and command[at - 1].startswith("-"):
+            option = command[at - 1]
+        if value.endswith(".py") or (option and not _NAMES_DATA.search(option)):
+            continue
+        if os.path.exists(value) and not Path.cwd().is_relative_to(Path(value).resolve()):
+            found[at] = Path(value)
+    return found

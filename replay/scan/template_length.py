@@ -12,9 +12,9 @@ or it leaves only tokens that all of them leave, as a template's are.
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +35,9 @@ _VARIES = (
 )
 
 
-class _Match(NamedTuple):
+class _LengthMatch(NamedTuple):
+    """A stored row that a recorded sample may have been made from."""
+
     row: tuple[int, ...]
     left: Counter[int]  # the sample's tokens that the row lacks
     added: int
@@ -50,21 +52,21 @@ def with_template_length(criterion: Criterion, chunks: Iterable[Chunk]) -> Crite
     """Return a length test that allows for the most that the job was seen to add to a row."""
     matches = _matches(criterion.recorded, chunks)
     likely = [match for match in matches if match.is_most_of_sample]
-    trusted = _borne_out(matches, len(criterion.recorded))
+    trusted = _confirmed(matches, len(criterion.recorded))
     measured = trusted or likely
     if not measured:
-        return dataclasses.replace(criterion, doubts=(*criterion.doubts, _NOT_FOUND))
+        return replace(criterion, doubts=(*criterion.doubts, _NOT_FOUND))
     added = [match.added for match in measured]
     seen = added + [match.added for match in likely]
     if max(seen) - min(seen) > _SEAM_TOKENS or max(seen) > max(added):
-        criterion = dataclasses.replace(criterion, doubts=(*criterion.doubts, _VARIES))
+        criterion = replace(criterion, doubts=(*criterion.doubts, _VARIES))
     return criterion.with_added(max(added))
 
 
-def _matches(recorded: tuple[tuple[int, ...], ...], chunks: Iterable[Chunk]) -> list[_Match]:
+def _matches(recorded: tuple[tuple[int, ...], ...], chunks: Iterable[Chunk]) -> list[_LengthMatch]:
     """Return the best match of each sample that has one."""
     samples = [(Counter(sample), len(sample)) for sample in recorded]
-    best: dict[int, _Match] = {}
+    best: dict[int, _LengthMatch] = {}
     for chunk in chunks:
         for row in _candidates(chunk, recorded):
             tokens = Counter(row)
@@ -75,7 +77,7 @@ def _matches(recorded: tuple[tuple[int, ...], ...], chunks: Iterable[Chunk]) -> 
                 missing = (tokens - sample).total()
                 score = len(row) - _COST_OF_A_MISSING_TOKEN * missing
                 if missing <= _slack(len(row)) and (known is None or score > known.score):
-                    best[number] = _Match(row, sample - tokens, length - len(row), score)
+                    best[number] = _LengthMatch(row, sample - tokens, length - len(row), score)
         likely = [match for match in _one_a_row(best.values()) if match.is_most_of_sample]
         agree = all(match.left == likely[0].left for match in likely)
         if agree and len(likely) >= _ENOUGH_MATCHES:
@@ -85,7 +87,8 @@ def _matches(recorded: tuple[tuple[int, ...], ...], chunks: Iterable[Chunk]) -> 
 
 def _candidates(chunk: Chunk, recorded: tuple[tuple[int, ...], ...]) -> Iterator[tuple[int, ...]]:
     """Yield the distinct sequences that are short enough, and made of the samples' tokens."""
-    values, levels = chunk.content.values, chunk.content.levels
+    values = chunk.content.values
+    levels = chunk.content.levels
     if not levels or values.dtype.kind not in "iu":
         return
     starts = levels[-1]
@@ -103,22 +106,23 @@ def _slack(length: int | np.ndarray) -> np.ndarray:
     return np.minimum(length // 3, _SEAM_TOKENS + length // 50)
 
 
-def _one_a_row(matches: Iterable[_Match]) -> list[_Match]:
-    """A row that is the best of several samples is the true row of the closest at most."""
+def _one_a_row(matches: Iterable[_LengthMatch]) -> list[_LengthMatch]:
+    """Return each row's closest match: it is the true row of one sample at most."""
     closest_last = sorted(matches, key=lambda match: (match.score, -match.added))
     return list({match.row: match for match in closest_last}.values())
 
 
-def _borne_out(matches: list[_Match], samples: int) -> list[_Match]:
+def _confirmed(matches: list[_LengthMatch], samples: int) -> list[_LengthMatch]:
+    """Return the matches that the others bear out."""
     if len(matches) < 2:
         return matches if samples == 1 else []
     usual, times = Counter(match.added for match in matches).most_common(1)[0]
     template = set.intersection(*(set(match.left) for match in matches))
 
-    def is_borne_out(match: _Match) -> bool:
+    def is_confirmed(match: _LengthMatch) -> bool:
         if match.added == usual and times * 2 > len(matches):
             return True
         others = sum(count for token, count in match.left.items() if token not in template)
         return others <= _SEAM_TOKENS and (bool(template) or match.added <= _SEAM_TOKENS)
 
-    return list(filter(is_borne_out, matches))
+    return list(filter(is_confirmed, matches))

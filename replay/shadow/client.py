@@ -30,36 +30,40 @@ _IMPORT_ALLOWANCE = 60.0  # on a network file system, importing torch alone can 
 _MAX_DEATHS = 3
 # The current folder comes off the path: it may be the capture, or hold the user's own replay.py.
 _START = (
-    "import sys; __name__ = 'replay_worker'; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
-    "from replay.shadow.worker import serve; serve(int(sys.argv[2]), sys.argv[3] == 'True')"
+    "import sys; __name__ = 'replay_worker'; "
+    "sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
+    "from replay.shadow.worker import serve; "
+    "serve(int(sys.argv[2]), sys.argv[3] == 'True')"
 )
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", **REPLAY_ENVIRONMENT}
 
 
 class WorkerDied(Exception):
-    """The message says how."""
+    """The replay's process has ended. The message says how."""
 
 
 class WorkerTimedOut(WorkerDied):
-    pass
+    """The replay's process took too long, and was killed."""
 
 
-class ShadowClient:
+class ReplayClient:
+    """The handle on a replay process. It starts one when needed, until a few have died."""
+
     def __init__(self, trusted: bool = False, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self._trusted, self._timeout = trusted, timeout
+        self._trusted = trusted
+        self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
         self._deaths: list[WorkerDied] = []
         self._answered = False
 
     def start(self) -> None:
-        """Returns at once, so that the process imports torch while the caller does something else."""
+        """Start the process without waiting, so that it imports torch while the caller works."""
         if self._process is not None:
             return
         self._connection, theirs = multiprocessing.connection.Pipe()
         self._output: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = {
-            key: value for key, value in os.environ.items() if key != VARIABLE
-        } | _ENVIRONMENT
+        environment = os.environ | _ENVIRONMENT
+        environment.pop(VARIABLE, None)
         home = os.path.dirname(PACKAGE_FOLDER)
         with theirs:
             self._process = subprocess.Popen(
@@ -73,7 +77,7 @@ class ShadowClient:
         self._answered = False
 
     def close(self) -> None:
-        """A later request starts a new process, whatever became of this one."""
+        """End the process. A later request starts a new one, whatever became of this one."""
         self._stop()
         self._deaths = []
 
@@ -89,19 +93,16 @@ class ShadowClient:
         if len(self._deaths) >= _MAX_DEATHS:
             raise self._deaths[-1]
         self.start()
-        patience = (
-            self._timeout
-            if self._answered
-            else self._timeout + min(_IMPORT_ALLOWANCE, self._timeout)
-        )
+        patience = self._timeout
+        if not self._answered:
+            patience += min(_IMPORT_ALLOWANCE, self._timeout)
         try:
             self._connection.send(request)
             if not self._connection.poll(patience):
-                self._deaths += [
-                    WorkerTimedOut(f"the replay did not finish in {self._timeout:g} s")
-                ] * _MAX_DEATHS
+                timeout = WorkerTimedOut(f"the replay did not finish in {self._timeout:g} s")
+                self._deaths += [timeout] * _MAX_DEATHS  # so that no later request waits as long
                 self._stop()
-                raise self._deaths[-1]
+                raise timeout
             answer = self._connection.recv()
         except (EOFError, OSError):
             self._deaths.append(WorkerDied(self._cause_of_death()))

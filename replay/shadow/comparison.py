@@ -1,4 +1,8 @@
-"""Check a replay against what the job recorded of the same call. Where they differ, it is no replay of this job."""
+"""Check a replay against the audit, which is what the job recorded of the same call.
+
+Where their asserting ops differ, the replay took another path than the job, and proves nothing
+about it.
+"""
 
 from __future__ import annotations
 
@@ -6,42 +10,38 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..results.finding import Extremes, Passed, Site, Undecided
+from ..results.finding import Extremes, Site, Undecided
 from ..store.records import AuditedOp, AuditRecord
-from .engine.ledger import Ledger
-from .protocol import Difference
-from .run import Pass
+from .engine.ledger import OpLedger
+from .protocol import OpDifference
+from .run import ReplayPass
 
 
 class _Replayed(NamedTuple):
+    """An asserting op of a replay, in the terms of an audit."""
+
     site: Site
     size: int
     bound: int | None
     extremes: Extremes | None  # the operand's own if ``exact``, and else what they lie within
+    after_guess: bool
+    follows_hidden_ops: bool  # a kernel came just before, in which the job may have run such ops
     exact: bool = False
     total: int | None = None
-    after_guess: bool = False
-    follows_hidden_ops: bool = (
-        False  # a kernel came just before, in which the job may have run asserting ops
-    )
 
 
-def _replayed(ledger: Ledger) -> Iterator[_Replayed]:
+def _replayed(ledger: OpLedger) -> Iterator[_Replayed]:
     hidden = False
-    for entry in ledger.trail:
-        if entry is None:
-            hidden = True
-            continue
+    for entry in ledger.sequence:
         if isinstance(entry, Undecided):
             size = math.prod(entry.shape or ())
+            yield _Replayed(entry.site, size, entry.bound, entry.range, entry.after_guess, hidden)
+        elif entry is not None and entry < len(ledger.checks):
+            op = ledger.checks[entry]
             yield _Replayed(
-                entry.site, size, entry.bound, entry.range, False, None, entry.after_guess, hidden
+                op.site, op.size, op.bound, op.extremes, op.after_guess, hidden, op.exact, op.total
             )
-        elif entry < len(ledger.checks):
-            check: Passed = ledger.checks[entry]
-            facts = check.extremes, check.exact, check.total, check.after_guess
-            yield _Replayed(check.site, check.size, check.bound, *facts, hidden)
-        hidden = False
+        hidden = entry is None
 
 
 def _name(op: str) -> str:
@@ -61,14 +61,19 @@ def _has_same_values(ours: _Replayed, theirs: AuditedOp) -> bool:
     return same_total and ours.extremes == (theirs.lowest, theirs.highest)
 
 
-def _twin_of(ours: _Replayed, theirs: list[AuditedOp]) -> int | None:
-    """It need not be the next one: a loop over a set of strings takes another order in each process."""
-    alike = ((number, op) for number, op in enumerate(theirs) if _is_same_op(ours, op))
-    for tried, (number, op) in enumerate(alike):
-        if _has_same_values(ours, op) and (
-            not tried or op.lowest is not None
-        ):  # no values, no excuse for others
+def _counterpart(ours: _Replayed, theirs: list[AuditedOp]) -> int | None:
+    """Return the position of the job's op that matches ours.
+
+    It need not be the next one: a loop over a set of strings takes another order in each process.
+    But a later op must show its values to count.
+    """
+    is_first = True
+    for number, op in enumerate(theirs):
+        if not _is_same_op(ours, op):
+            continue
+        if _has_same_values(ours, op) and (is_first or op.lowest is not None):
             return number
+        is_first = False
     return None
 
 
@@ -76,28 +81,31 @@ def _at(op: AuditedOp) -> str:
     return f"{op.op} at {op.source}" if op.source else op.op
 
 
-def _differing(ours: _Replayed, theirs: AuditedOp) -> Difference:
+def _differing(ours: _Replayed, theirs: AuditedOp) -> OpDifference:
     here = ours.site.describe()
     if _name(ours.site.op) != theirs.op:
-        return Difference(f"the job ran {_at(theirs)} where the replay runs {here}", None)
+        return OpDifference(f"the job ran {_at(theirs)} where the replay runs {here}")
     if not _is_same_op(ours, theirs):
-        sizes = f"{theirs.size} values and a bound of {theirs.bound} in the job, and {ours.size} and {ours.bound}"
-        return Difference(f"{here} had {sizes} in replay", ours.site)
+        job = f"{theirs.size} values and a bound of {theirs.bound}"
+        what = f"{here} had {job} in the job, and {ours.size} and {ours.bound} in replay"
+        return OpDifference(what, ours.site)
     assert ours.extremes is not None
-    job, replay = (
-        f"{theirs.lowest}..{theirs.highest}",
-        f"{ours.extremes.lowest}..{ours.extremes.highest}",
-    )
+    job = f"{theirs.lowest}..{theirs.highest}"
+    replay = f"{ours.extremes.lowest}..{ours.extremes.highest}"
     if job == replay:
-        return Difference(
-            f"{here} got other values in the job than in replay, within the same {job}", ours.site
-        )
-    return Difference(f"{here} got {job} in the job, and {replay} in replay", ours.site)
+        what = f"{here} got other values in the job than in replay, within the same {job}"
+    else:
+        what = f"{here} got {job} in the job, and {replay} in replay"
+    return OpDifference(what, ours.site)
 
 
-def first_difference(audit: AuditRecord, runs: list[Pass]) -> Difference | None:
-    """``runs`` are the passes under each guess. They agree up to the first guess."""
-    first, rest = runs[0], list(audit.ops)
+def first_difference(audit: AuditRecord, runs: list[ReplayPass]) -> OpDifference | None:
+    """Return the first op in which the job and a replay differ.
+
+    ``runs`` are the passes under each guess. They agree up to the first guess.
+    """
+    first = runs[0]
+    rest = list(audit.ops)
     job_is_whole = audit.returned and not audit.truncated
     for ours in _replayed(first.ledger):
         if ours.after_guess:
@@ -105,42 +113,42 @@ def first_difference(audit: AuditRecord, runs: list[Pass]) -> Difference | None:
         if ours.follows_hidden_ops:
             del rest[: next((n for n, op in enumerate(rest) if _is_same_op(ours, op)), 0)]
         if not rest:
-            missing = Difference(
-                f"the replay runs {ours.site.describe()}, and the job did not", ours.site
-            )
-            return missing if job_is_whole else None
-        twin = _twin_of(ours, rest)
-        if twin is None:
+            what = f"the replay runs {ours.site.describe()}, and the job did not"
+            return OpDifference(what, ours.site) if job_is_whole else None
+        position = _counterpart(ours, rest)
+        if position is None:
             return _differing(ours, rest[0])
-        del rest[twin]
+        del rest[position]
     if first.guesses:
         return _difference_after_guesses(rest, runs, job_is_whole)
     # CUDA's kernel for an op such as topk calls asserting ops of its own, at the line of that op.
     rest = [op for op in rest if op.source is None or op.source not in first.ledger.hiding_lines]
     ended_early = first.stop is not None or first.ledger.faults
-    if rest and not ended_early and first.ledger.trail[-1:] != [None]:
-        return Difference(f"the job ran {_at(rest[0])}, and the replay does not", None)
+    if rest and not ended_early and first.ledger.sequence[-1:] != [None]:
+        return OpDifference(f"the job ran {_at(rest[0])}, and the replay does not")
     return None
 
 
 def _difference_after_guesses(
-    theirs: list[AuditedOp], runs: list[Pass], job_is_whole: bool
-) -> Difference | None:
-    """The weights chose the job's path, so only what every guess agrees on can be held against it."""
+    theirs: list[AuditedOp], runs: list[ReplayPass], job_is_whole: bool
+) -> OpDifference | None:
+    """Compare what every guess agrees on, and no more, since the weights chose the job's path."""
     finished = [run for run in runs if run.stop is None]
     guessed = [[op for op in _replayed(run.ledger) if op.after_guess] for run in finished]
     if not guessed:
         return None
-    steady = (
-        set(guessed[0]).intersection(*guessed[1:]) if len(guessed) > 1 and job_is_whole else set()
-    )
+    steady = set()
+    if len(guessed) > 1 and job_is_whole:
+        steady = set(guessed[0]).intersection(*guessed[1:])
     for ours in guessed[0]:
         if ours in steady and ours.exact:
             alike = [op for op in theirs if _is_same_op(ours, op)]
             if alike and not any(_has_same_values(ours, op) for op in alike):
                 return _differing(ours, alike[0])
-    if any(run.ledger.faults or None in run.ledger.trail for run in finished):
+    if any(run.ledger.faults or None in run.ledger.sequence for run in finished):
         return None
     known = {_name(op.site.op) for ops in guessed for op in ops}
-    unknown = next((op for op in theirs if op.op not in known), None)
-    return Difference(f"the job ran {_at(unknown)}, and no replay does", None) if unknown else None
+    for op in theirs:
+        if op.op not in known:
+            return OpDifference(f"the job ran {_at(op)}, and no replay does")
+    return None

@@ -23,13 +23,18 @@ def is_within(path: TreePath, pattern: TreePath) -> bool:
 
 
 class Axis(NamedTuple):
+    """One dimension of one input."""
+
     path: TreePath
     dim: int
 
 
 @dataclass(frozen=True)
 class Resize:
-    """Bring these axes' sizes within ``least..most``. They are read from ``start`` on, in a circle."""
+    """Bring these axes' sizes within ``least..most``.
+
+    They are read from ``start`` on, in a circle.
+    """
 
     axes: tuple[Axis, ...]
     least: int = 0
@@ -61,8 +66,22 @@ class Shift:
 
 
 @dataclass(frozen=True)
+class Renumber:
+    """Write 0 for the first of ``codes``, 1 for the second, and so on. They are in rising order."""
+
+    paths: tuple[TreePath, ...]
+    codes: tuple[int, ...]
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        return np.where(np.isin(values, self.codes), np.searchsorted(self.codes, values), values)
+
+
+@dataclass(frozen=True)
 class Clamp:
-    """Bring all values within ``low..high``. It serves experiments: as a fix it would hide bad data."""
+    """Bring all values within ``low..high``.
+
+    It serves experiments: as a fix it would hide bad data.
+    """
 
     paths: tuple[TreePath, ...]
     low: float | None = None
@@ -74,7 +93,10 @@ class Clamp:
 
 @dataclass(frozen=True)
 class Grow:
-    """Give ``new`` rows to these modules' parameters. With ``settings``, sizes in configs follow."""
+    """Give ``new`` rows to these modules' parameters.
+
+    With ``settings``, sizes in configs follow.
+    """
 
     layers: tuple[str, ...]
     old: int
@@ -97,5 +119,5 @@ class Ignore:
     value: int
 
 
-ValueEdit = Replace | Shift | Clamp
+ValueEdit = Replace | Shift | Renumber | Clamp
 Edit = Resize | ValueEdit | Grow | Configure | Ignore

@@ -21,15 +21,13 @@ from .comparison import first_difference
 from .derivation.history import HistoryTooLong
 from .derivation.walk import derive_fault, derive_output
 from .engine.guesses import Guesses
-from .engine.tape import OtherPath
-from .full_replay import UNWRITTEN, replay_fully
+from .engine.tape import OtherPath, TapeCache
 from .lineage import trace_lineage
-from .model.rebuild import CannotRebuild, Shadow, rebuild
+from .model.rebuild import CannotRebuild, RebuiltModel, rebuild
 from .model.state import had_gradients
-from .outcomes import outcome_of
+from .outcomes import UNWRITTEN, outcome_of, replay_fully
 from .protocol import CheckpointMatch, CompareWeights, Derive, Outcome, Request, Stop
-from .run import Pass, Task, run_call
-from .tape_cache import TapeCache
+from .run import ReplayPass, Task, run_call
 
 _MODELS_KEPT = 8
 _TAPE_BYTES_KEPT = 300 << 20
@@ -37,11 +35,13 @@ _BYTES_A_CHECK = 600
 
 
 class Replayer:
+    """The worker's state: the models, tapes and checkpoints that it keeps between requests."""
+
     def __init__(self, trusted: bool) -> None:
         self._trusted = trusted
-        self._shadows: dict[str, Shadow | CannotRebuild] = {}
-        self._taped: TapeCache[Pass] = TapeCache(_TAPE_BYTES_KEPT)
-        self._checkpoints: dict[tuple[Path, Path], Checkpoint] = {}
+        self._models: dict[str, RebuiltModel | CannotRebuild] = {}
+        self._taped: TapeCache[ReplayPass] = TapeCache(_TAPE_BYTES_KEPT)
+        self._checkpoint = functools.cache(self._open_checkpoint)
 
     def answer(self, request: Request | CompareWeights) -> Outcome | CheckpointMatch:
         if isinstance(request, CompareWeights):
@@ -51,85 +51,79 @@ class Replayer:
     def replay(self, request: Request) -> Outcome:
         try:
             task = Task(request, request.call.blobs())
-            shadow = self._shadow(request.model, request.call.model or "")
-            _check_fit(request.call, shadow)
+            model = self._rebuilt(request.model, request.call.model or "")
+            _check_fit(request.call, model)
         except DamagedRecord as damage:
             return Outcome(stop=Stop(Gap("damaged", str(damage), "copy the capture again")))
         except CannotRebuild as refusal:
-            return Outcome(
-                stop=Stop(
-                    Gap("unreplayable", f"the model cannot be rebuilt: {refusal}", refusal.remedy)
-                )
-            )
+            why = f"the model cannot be rebuilt: {refusal}"
+            return Outcome(stop=Stop(Gap("unreplayable", why, refusal.remedy)))
         if request.weights:
-            task.checkpoint = self._checkpoint(request.weights, request.model).for_call(
-                request.call
-            )
+            checkpoint = self._checkpoint(request.weights, request.model)
+            task.checkpoint = checkpoint.for_call(request.call)
         if request.derive:
-            return _derive(shadow, task, request.derive)
-        plain = request.stop_at_fault and not (request.trace or request.weights or request.edits)
+            return _derive(model, task, request.derive)
+        is_special = request.trace or request.weights or request.edits
+        may_use_tape = request.stop_at_fault and not is_special
         shape = _shape_of(request.call)
-        if plain and (taped := self._by_tape(shape, task)):
+        if may_use_tape and (taped := self._by_tape(shape, task)):
             return _compared(outcome_of(taped), [taped], request)
-        runs, outcome = replay_fully(functools.partial(run_call, shadow, task))
+        runs, outcome = replay_fully(functools.partial(run_call, model, task))
         run = runs[0]
         outcome = _compared(outcome, runs, request)
         if request.trace:
             outcome.lineage = trace_lineage(task, run)
-            outcome.input_tables = input_tables(shadow.modules)
-        if plain and run.tape.reusable:
+            outcome.input_tables = input_tables(model.modules)
+        if may_use_tape and run.tape.reusable:
             self._keep(shape, run)
         return outcome
 
-    def _shadow(self, model: Path, digest: str) -> Shadow:
-        if digest not in self._shadows:
-            if len(self._shadows) >= _MODELS_KEPT:
-                self._shadows.clear()
+    def _rebuilt(self, path: Path, digest: str) -> RebuiltModel:
+        if digest not in self._models:
+            if len(self._models) >= _MODELS_KEPT:
+                self._models.clear()
             try:
-                self._shadows[digest] = rebuild(read_record(model, ModelRecord), self._trusted)
+                self._models[digest] = rebuild(read_record(path, ModelRecord), self._trusted)
             except CannotRebuild as refusal:
-                self._shadows[digest] = refusal
-        found = self._shadows[digest]
+                self._models[digest] = refusal
+        found = self._models[digest]
         if isinstance(found, CannotRebuild):
             raise found
         return found
 
-    def _checkpoint(self, weights: Path, model: Path) -> Checkpoint:
-        if (weights, model) not in self._checkpoints:
-            record = read_record(model, ModelRecord)
-            try:
-                modules = self._shadow(model, record.digest).modules
-            except CannotRebuild:
-                modules = None
-            self._checkpoints[weights, model] = Checkpoint(weights, record, self._trusted, modules)
-        return self._checkpoints[weights, model]
+    def _open_checkpoint(self, weights: Path, model: Path) -> Checkpoint:
+        record = read_record(model, ModelRecord)
+        try:
+            modules = self._rebuilt(model, record.digest).modules
+        except CannotRebuild:
+            modules = None
+        return Checkpoint(weights, record, self._trusted, modules)
 
-    def _keep(self, shape: str, run: Pass) -> None:
+    def _keep(self, shape: str, run: ReplayPass) -> None:
         run.stopped_by = run.ledger.failed = None  # they hold the pass's frames and tensors
-        checks = len(run.ledger.checks) + len(run.ledger.trail)
+        checks = len(run.ledger.checks) + len(run.ledger.sequence)
         self._taped.add(shape, run, run.tape.size + _BYTES_A_CHECK * (checks + 20))
 
-    def _by_tape(self, shape: str, task: Task) -> Pass | None:
+    def _by_tape(self, shape: str, task: Task) -> ReplayPass | None:
         runs = list(self._taped.entries_for(shape))
         inputs = task.inputs() if runs else {}
         return next(filter(None, (_rerun_tape(run, inputs) for run in runs)), None)
 
 
-def _derive(shadow: Shadow, task: Task, wanted: Derive) -> Outcome:
+def _derive(model: RebuiltModel, task: Task, wanted: Derive) -> Outcome:
     try:
-        run = run_call(shadow, task, Guesses())
+        run = run_call(model, task, Guesses())
     except HistoryTooLong:
         return Outcome()
     if run.history and run.ledger.failed:
-        return Outcome(
-            fault=run.ledger.faults[0], derivation=derive_fault(run.history, run.ledger.failed)
-        )
+        derivation = derive_fault(run.history, run.ledger.failed)
+        return Outcome(fault=run.ledger.faults[0], derivation=derivation)
     if run.history and wanted.output_size is not None:
         return Outcome(derivation=derive_output(run.history, wanted.output_size))
     return Outcome(stop=run.stop)
 
 
-def _compared(outcome: Outcome, runs: list[Pass], request: Request) -> Outcome:
+def _compared(outcome: Outcome, runs: list[ReplayPass], request: Request) -> Outcome:
     """``outcome``, with how it differs from what the job recorded of the call."""
     audit = request.audit
     if audit is not None and not outcome.stop and outcome.doubt is not UNWRITTEN:
@@ -138,29 +132,24 @@ def _compared(outcome: Outcome, runs: list[Pass], request: Request) -> Outcome:
     return outcome
 
 
-def _check_fit(call: CallRecord, shadow: Shadow) -> None:
+def _check_fit(call: CallRecord, model: RebuiltModel) -> None:
     modules = [call.target, *(setting.owner for setting in call.state if setting.kind != "global")]
-    has_all_flags = isinstance(call.training, bool) or len(call.training) == len(shadow.modules)
-    has_function = call.function is None or 0 <= call.function < len(shadow.steps)
-    if not (has_all_flags and has_function) or any(name not in shadow.modules for name in modules):
+    has_all_flags = isinstance(call.training, bool) or len(call.training) == len(model.modules)
+    has_function = call.function is None or 0 <= call.function < len(model.steps)
+    has_modules = all(name in model.modules for name in modules)
+    if not (has_all_flags and has_function and has_modules):
         raise DamagedRecord(call.path, "it does not fit its model")
 
 
 def _shape_of(call: CallRecord) -> str:
-    """Equal for calls that differ in nothing but their tensors' values."""
-    what = [call.model, call.target, call.inputs, call.positional, call.state]
-    how = [
-        call.training,
-        had_gradients(call),
-        call.autocast,
-        call.autocast_on_cpu,
-        call.deterministic,
-    ]
-    where = [call.on_host, call.placed, call.split, call.function]
-    return json.dumps([what, how, where])
+    """Return a key that is equal for calls that differ in nothing but their tensors' values."""
+    what = [call.model, call.target, call.function, call.inputs, call.positional, call.state]
+    modes = [call.training, had_gradients(call), call.deterministic]
+    devices = [call.on_host, call.placed, call.split, call.autocast, call.autocast_on_cpu]
+    return json.dumps([what, modes, devices])
 
 
-def _rerun_tape(run: Pass, inputs: dict[str, Tensor]) -> Pass | None:
+def _rerun_tape(run: ReplayPass, inputs: dict[str, Tensor]) -> ReplayPass | None:
     """The pass that these inputs would give, or None if only a full replay can tell."""
     checks = list(run.ledger.checks)
     faults = []

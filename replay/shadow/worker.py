@@ -1,4 +1,4 @@
-"""The process in which model code runs, so that its crash or hang cannot take the report with it."""
+"""The process in which model code runs, so that its crash or hang does not end the report."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def _exit_with(parent: int) -> None:
 
 
 def serve(descriptor: int, trusted: bool) -> None:
+    """Answer the requests that arrive on ``descriptor``, until the client closes it or dies."""
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
     warnings.simplefilter("ignore")
     gc.disable()  # imports make millions of objects and no garbage

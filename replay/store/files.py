@@ -16,20 +16,25 @@ from .writer import Blob
 
 
 class DamagedRecord(ReplayError):
+    """A record that cannot be read, or that fails a check."""
+
     def __init__(self, path: Path, why: str) -> None:
         super().__init__(f"{path.parent.name}/{path.name} is damaged: {why}")
-        self.path, self.why = path, why
+        self.path = path
+        self.why = why
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.path, self.why)
 
 
 class UnfinishedRecord(DamagedRecord):
-    """The process died while it wrote this, so what the record announced never ran."""
+    """A record whose process died while writing it, so that what it announced never ran."""
 
 
 @dataclass(frozen=True)
 class RecordFile:
+    """The file that a record was read from."""
+
     path: Path
     digests: dict[str, int]  # of each tensor's bytes
 
@@ -40,17 +45,17 @@ class RecordFile:
         except (OSError, safetensors.SafetensorError) as error:
             raise DamagedRecord(self.path, str(error)) from None
         blobs = {}
-        for key, tensor in stored:
-            blobs[key] = Blob.of(
-                TORCH_DTYPE_NAMES.get(tensor["dtype"], ""), tuple(tensor["shape"]), tensor["data"]
-            )
+        # The library's order differs from one read to the next, and a report must not.
+        for key, tensor in sorted(stored):
+            dtype = TORCH_DTYPE_NAMES.get(tensor["dtype"], "")
+            blobs[key] = Blob.of(dtype, tuple(tensor["shape"]), tensor["data"])
         if {key: blob.digest for key, blob in blobs.items()} != self.digests:
             raise DamagedRecord(self.path, "a tensor does not match its checksum")
         return blobs
 
 
 def open_regular(path: Path) -> BinaryIO:
-    # A link could point outside the capture, and a pipe would block.
+    """Open a file of a capture, unless it is a link, which may lead outside, or a pipe."""
     status = os.lstat(path)
     if not stat.S_ISREG(status.st_mode):
         raise DamagedRecord(path, "it is not a regular file")

@@ -6,12 +6,12 @@ SCALARS = (type(None), bool, int, float)
 
 VERSION = 3
 SUFFIX = ".safetensors"
-# Every header of every version starts with these bytes, then the CRC-32 of the rest of the header in hex.
+# In every version, a header starts with these bytes, then the CRC-32 of its rest in hex.
 HEADER_PREFIX = b'{"__metadata__":{"digest":"'
-DRAFT = "draft"  # a new record starts under this name: left empty by a kill, it would pass for a damaged one
-FIRST_HELPER = (
-    1_000_000  # a forked helper of a rank numbers its folder from here, as it is no restart
-)
+# A new record starts under this name. Left empty by a kill, it would pass for a damaged one.
+DRAFT = "draft"
+# A process that a rank forks numbers its folder from here, since it is no restart.
+FIRST_HELPER = 1_000_000
 STOPPED_MARKER = "stopped"
 LOADER_ENDED_MARKER = "loader-ended"
 STOPPED_WARNING = "replay: capture stopped:"

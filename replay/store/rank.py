@@ -8,6 +8,7 @@ import tempfile
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from ..results.finding import Phase, Site
 from .files import DamagedRecord, UnfinishedRecord
@@ -25,11 +26,12 @@ from .records import (
     RaisedError,
     RankRecord,
     Record,
+    SourcesRecord,
     StepRecord,
     TappedOp,
     TokenizerRecord,
 )
-from .recovery import is_unsettled, settle_copy
+from .recovery import is_unsettled, recover_in_copy
 
 _UNUSED_BATCHES_SHOWN = 8
 _RECORD_NAME = re.compile(
@@ -37,6 +39,8 @@ _RECORD_NAME = re.compile(
     + re.escape(SUFFIX)
 )
 _NAMED_BY_DIGEST = re.compile(r"[a-z]+-[0-9a-f]{16}")
+
+R = TypeVar("R")
 
 
 @dataclass(eq=False)
@@ -80,6 +84,8 @@ class Batch:
 
 @dataclass(eq=False)
 class Rank:
+    """One process of an attempt, with all that it recorded."""
+
     number: int
     folder: Path
     info: RankRecord
@@ -92,16 +98,19 @@ class Rank:
     nan_at_fault: NanRecord | None = None  # one that went straight into an asserting op
     unused: list[FetchRecord] = field(default_factory=list)  # loaded, but given to no step
     loader_ended: bool = False  # a loader ran out, and nothing was loaded after that
-    settled: Path | None = (
-        None  # a copy of the folder that stands in for it, where events were still waiting
-    )
+    # Where events were still waiting: a copy of the folder, in which they have been filed.
+    recovered: Path | None = None
+
+    @property
+    def records_folder(self) -> Path:
+        return self.recovered or self.folder
 
     @property
     def exception(self) -> RaisedError | None:
         return self.end.exception if self.end else None
 
     def model_path(self, digest: str) -> Path:
-        return _named(self.settled or self.folder, f"model-{digest}")
+        return _named(self.records_folder, f"model-{digest}")
 
     def model(self, digest: str) -> ModelRecord:
         return read_record(self.model_path(digest), ModelRecord)
@@ -111,7 +120,7 @@ class Rank:
 
 
 def _named(folder: Path, name: str) -> Path:
-    """The file of a record that another one refers to. The name is data, so it may not hold a path."""
+    """Return the file of a record that another names. The name is data, and may hold no path."""
     if not _NAMED_BY_DIGEST.fullmatch(name):
         raise DamagedRecord(
             folder / "record", "another record refers to it by a name that is not allowed"
@@ -119,45 +128,64 @@ def _named(folder: Path, name: str) -> Path:
     return folder / (name + SUFFIX)
 
 
+def sources_of(rank: Rank) -> SourcesRecord:
+    """Return the rank's source lines, or none if they are missing, as in format 1, or damaged.
+
+    No verdict rests on them.
+    """
+    try:
+        return read_record(rank.folder / f"sources{SUFFIX}", SourcesRecord)
+    except DamagedRecord:
+        return SourcesRecord()
+
+
 def load_batches(rank: Rank) -> None:
+    """Read the rank's records, and fill in all that follows from them."""
     if is_unsettled(rank.folder):
-        _settle(rank)
+        _recover(rank)
     records = _read_all(rank)
+    fetches = {record.number: record for record in _only(FetchRecord, records)}
+    in_steps = sorted(_only(StepRecord, records), key=lambda record: record.seq)
     rank.stopped = (rank.folder / STOPPED_MARKER).exists()
-    if rank.stopped and not any(
-        isinstance(record, (StepRecord, FetchRecord)) for record in records
-    ):
+    if rank.stopped and not (in_steps or fetches):
         rank.problems.append(
             f"recording stopped early in {rank.folder.name}, which freed its space"
         )
-    rank.loader_ended = ((rank.settled or rank.folder) / LOADER_ENDED_MARKER).exists()
-    rank.end = next((record for record in records if isinstance(record, EndRecord)), None)
-    births = [record for record in records if isinstance(record, NanRecord)]
+    rank.loader_ended = (rank.records_folder / LOADER_ENDED_MARKER).exists()
+    rank.end = _true_end(records)
+    births = _only(NanRecord, records)
     rank.nan = next((record for record in births if record.lasted != "fault"), None)
     rank.nan_at_fault = next((record for record in births if record.lasted == "fault"), None)
-    progress = [
-        record.seq for record in records if isinstance(record, (CallRecord, FetchRecord, OpsRecord))
-    ]
-    if rank.end and max(progress, default=0) > rank.end.seq:
-        rank.end = None  # the job caught that exception and went on
-    fetches = {record.number: record for record in records if isinstance(record, FetchRecord)}
-    in_steps = sorted(
-        (record for record in records if isinstance(record, StepRecord)), key=lambda r: r.seq
-    )
-    if in_steps:
-        _group(rank, in_steps, fetches)
-        rank.unused = _unused(in_steps, fetches)
-        by_step = {batch.step: batch for batch in rank.batches}
-        for record in records:
-            if isinstance(record, AuditRecord) and record.step in by_step:
-                by_step[record.step].audits[record.index] = record
-    else:  # no model call was seen
+    if not in_steps:  # no model call was seen
         recent = sorted(fetches)[-_UNUSED_BATCHES_SHOWN:]
         rank.batches = [Batch(rank.number, number, fetches=[fetches[number]]) for number in recent]
+        return
+    _group(rank, in_steps, fetches)
+    rank.unused = _unused(in_steps, fetches)
+    by_step = {batch.step: batch for batch in rank.batches}
+    for audit in _only(AuditRecord, records):
+        if audit.step in by_step:
+            by_step[audit.step].audits[audit.index] = audit
+
+
+def _only(kind: type[R], records: list[Record]) -> list[R]:
+    return [record for record in records if isinstance(record, kind)]
+
+
+def _true_end(records: list[Record]) -> EndRecord | None:
+    """Return the record of the end, unless the job caught that exception and went on."""
+    for end in _only(EndRecord, records):
+        later = (record for record in records if record.seq > end.seq)
+        if not any(isinstance(record, (CallRecord, FetchRecord, OpsRecord)) for record in later):
+            return end
+    return None
 
 
 def _unused(records: list[StepRecord], fetches: dict[int, FetchRecord]) -> list[FetchRecord]:
-    """Fetches from before the ring may lie in slots that await reuse, and count only if skipped."""
+    """Return the fetches that no step took.
+
+    Those from before the ring may lie in slots that await reuse, and count only if skipped.
+    """
     used = {use.number for record in records for use in record.fetches}
     oldest = records[-1].oldest
     recent = [use.number for record in records if record.step >= oldest for use in record.fetches]
@@ -166,18 +194,18 @@ def _unused(records: list[StepRecord], fetches: dict[int, FetchRecord]) -> list[
     return [fetches[number] for number in sorted(numbers) if number not in used]
 
 
-def _settle(rank: Rank) -> None:
-    """In a copy, since the capture may be read-only, or its job alive."""
+def _recover(rank: Rank) -> None:
+    """File the waiting events in a copy, since the capture may be read-only, or its job alive."""
     scratch = Path(tempfile.mkdtemp(prefix="replay-"))
     weakref.finalize(rank, shutil.rmtree, scratch, ignore_errors=True)
-    rank.settled = scratch / rank.folder.name
-    rank.settled.mkdir()
-    rank.problems += settle_copy(rank.folder, rank.settled)
+    rank.recovered = scratch / rank.folder.name
+    rank.recovered.mkdir()
+    rank.problems += recover_in_copy(rank.folder, rank.recovered)
 
 
 def _read_all(rank: Rank) -> list[Record]:
     records: dict[tuple[str, int], Record] = {}  # one that is kept for good may be in the ring too
-    for path in sorted((rank.settled or rank.folder).iterdir()):
+    for path in sorted(rank.records_folder.iterdir()):
         if not _RECORD_NAME.fullmatch(path.name):
             continue
         try:
@@ -195,14 +223,11 @@ def _group(rank: Rank, records: list[StepRecord], fetches: dict[int, FetchRecord
     oldest = max(record.oldest for record in records)
     batches: dict[int, Batch] = {}
     for record in records:
+        outlives_ring = isinstance(record, FaultRecord) or record.path.name.startswith("kept-")
         if isinstance(record, FaultRecord) and record.finding.unchecked:
             rank.warnings.append(record)
-        elif (
-            record.step >= oldest
-            or isinstance(record, FaultRecord)
-            or record.path.name.startswith("kept-")
-        ):
-            _file_under(batches.setdefault(record.step, Batch(rank.number, record.step)), record)
+        elif record.step >= oldest or outlives_ring:
+            _add_to(batches.setdefault(record.step, Batch(rank.number, record.step)), record)
     rank.batches = [batches[step] for step in sorted(batches)]
     for batch in rank.batches:
         used = batch.records[-1].fetches
@@ -215,7 +240,7 @@ def _group(rank: Rank, records: list[StepRecord], fetches: dict[int, FetchRecord
         rank.problems.append(f"{rank.folder.name} lacks {missing} of its records")
 
 
-def _file_under(batch: Batch, record: StepRecord) -> None:
+def _add_to(batch: Batch, record: StepRecord) -> None:
     if isinstance(record, OpsRecord):
         batch.ops = record
     elif isinstance(record, CallRecord):
@@ -225,10 +250,11 @@ def _file_under(batch: Batch, record: StepRecord) -> None:
 
 
 def _count_missing(batches: list[Batch], oldest: int) -> int:
-    """Calls and whole steps that the recorder kept, and that are not here."""
-    missing = sum(
-        max(0, batch.dropped_calls - batch.calls[-1].dropped) for batch in batches if batch.calls
-    )
+    """Count the calls and whole steps that the recorder kept, and that are not here."""
+    missing = 0
+    for batch in batches:
+        if batch.calls:
+            missing += max(0, batch.dropped_calls - batch.calls[-1].dropped)
     recent = [batch.step for batch in batches if batch.step >= oldest]
     if recent:
         missing += max(recent) - min(recent) + 1 - len(recent)

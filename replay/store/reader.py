@@ -26,15 +26,15 @@ def read_record(path: Path) -> Record: ...
 @overload
 def read_record(path: Path, kind: type[R]) -> R: ...
 def read_record(path: Path, kind: type[Record] = Record) -> Record:
+    """Return the record in a file, or raise DamagedRecord. Its tensors are not read yet."""
     head, data_size = _read_header(path)
     try:
         record = _parse(path, json.loads(head), data_size)
     except RecursionError:
         raise DamagedRecord(path, "it is nested too deeply") from None
     except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-        raise DamagedRecord(
-            path, str(error) if type(error) is ValueError else "it is malformed"
-        ) from None
+        why = str(error) if type(error) is ValueError else "it is malformed"
+        raise DamagedRecord(path, why) from None
     if not isinstance(record, kind):
         raise DamagedRecord(path, f"it is not a {kind.kind} record")
     return record
@@ -69,7 +69,8 @@ def _parse(path: Path, header: Json, data_size: int) -> Record:
     version = int(metadata["version"])
     if version > VERSION:
         raise ReplayError(
-            f"{path.parent} is in capture format {version}, and this replay reads up to {VERSION}. Upgrade replay."
+            f"{path.parent} is in capture format {version}, "
+            f"and this replay reads up to {VERSION}. Upgrade replay."
         )
     body, digests = json.loads(metadata["record"])
     tensors = {

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from ..jsonform import Json, to_json
 from ..results.finding import DerivationLine, Extremes, Finding, Phase
-from ..results.sample import Origin
+from ..results.sample import SampleOrigin
 from .format import MAX_RANKS
-from .nan import Birth, Divergence, Lasted
 from .tree import StoredTensors, Tree, check_shape, check_tree
 
 if TYPE_CHECKING:
@@ -29,10 +28,19 @@ BlindSpot = Literal["compiled-loop", "compiled-model", "cuda-graphs"]
 Collation = Literal["stacked", "custom", "none"]
 PlaceKind = Literal["attribute", "buffer", "config", "global"]
 TensorRole = Literal["parameter", "buffer", "constant"]
+Stage = Literal["loaded", "forward", "backward", "update"]
+Lasted = Literal["weights", "statistics", "losses", "fault"]
+
+# The names of a rank's two `NanRecord` files.
+LASTING_RECORD = "nan"
+FAULT_RECORD = "nan-at-fault"
+NAN_MARKER = "nan-lasted"  # an empty file in the run's folder, made by the rank that warns
 
 
 @dataclass(eq=False, kw_only=True)
 class Record:
+    """One file of a capture: a typed body, and any tensors."""
+
     kind: ClassVar[str]
     seq: int = 0  # a rank's records are ordered by it
     written: int | None = None  # Unix time. It is only shown: no order rests on it.
@@ -45,7 +53,7 @@ class Record:
         return self.file.path
 
     def blobs(self) -> dict[str, Blob]:
-        """Raises DamagedRecord if a tensor does not match its checksum."""
+        """Return its tensors. Raises DamagedRecord if one does not match its checksum."""
         return self.file.blobs()
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -59,8 +67,9 @@ class Record:
 
 
 class _WrittenAtEveryStep(Record):
+    """A record of JSON values and rows only, which can skip the slower general conversion."""
+
     def to_json(self) -> Json:
-        """These hold only JSON values and rows, so they skip the slower general conversion."""
         body = {"kind": self.kind, **vars(self), "written": self.written or int(time.time())}
         body.pop("file", None)
         return body
@@ -68,6 +77,8 @@ class _WrittenAtEveryStep(Record):
 
 @dataclass(frozen=True)
 class Gpu:
+    """The GPU that a rank used."""
+
     index: int | None = None
     name: str | None = None
     uuid: str | None = None
@@ -77,6 +88,8 @@ class Gpu:
 
 @dataclass(eq=False, kw_only=True)
 class RankRecord(Record):
+    """A process's place in its job, its machine, and what the recorder could see of it."""
+
     kind = "rank"
     rank: int
     world_size: int = 1
@@ -108,7 +121,10 @@ class WeightSample(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """A value that a forward pass may read. ``owner`` is a module's name, or for a global a function's number."""
+    """A value that a forward pass may read.
+
+    ``owner`` is a module's name, or for a global a function's number.
+    """
 
     kind: PlaceKind
     owner: str | int
@@ -118,6 +134,8 @@ class Setting(NamedTuple):
 
 @dataclass
 class TensorRow:
+    """A parameter, buffer or constant of a model, with all the names that it has there."""
+
     names: list[str]
     role: TensorRole
     dtype: str
@@ -138,6 +156,8 @@ class Outline(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class ModelRecord(Record):
+    """A model without its weights: enough to rebuild it, and to recognise its checkpoint."""
+
     kind = "model"
     digest: str
     classes: dict[str, str]  # by module name
@@ -150,18 +170,15 @@ class ModelRecord(Record):
     code_problem: str | None
     weights: list[WeightSample]
     weight_digest: str
-    input_casts: dict[str, str] = field(
-        default_factory=dict
-    )  # by module: the dtype that a wrapper gives its floats
+    # By module: the dtype that a wrapper gives its floats.
+    input_casts: dict[str, str] = field(default_factory=dict)
     outlines: list[Outline] = field(default_factory=list)
 
     @property
     def stored_config(self) -> StoredConfig | None:
         if self.config is None:
             return None
-        return StoredConfig(
-            *(self.config.get(key) for key in ("class", "values", "attention", "experts"))
-        )
+        return StoredConfig(*map(self.config.get, ("class", "values", "attention", "experts")))
 
     def check(self, tensors: StoredTensors) -> None:
         config = self.stored_config
@@ -176,6 +193,8 @@ class ModelRecord(Record):
 
 
 class StoredConfig(NamedTuple):
+    """A transformers config, and the implementations of attention and experts that it chose."""
+
     class_name: Any
     values: Any
     attention: Any
@@ -189,9 +208,8 @@ class SampleField(NamedTuple):
     kind: str  # int, float or text
     shape: list[int]
     checksum: int | None
-    probe: int | None = (
-        None  # without a checksum, that of the values which a probe holds, as float32
-    )
+    # Without a checksum: that of the values which a probe holds, as float32.
+    probe: int | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -209,9 +227,7 @@ class FetchRecord(_WrittenAtEveryStep):
     collation: Collation = "none"
     collate: str = ""
     samples: list[list[SampleField]] | None = None
-    origins: list[Origin] | None = (
-        None  # of each index. Left out where they only repeat the indices.
-    )
+    origins: list[SampleOrigin] | None = None  # of each index, unless they only repeat the indices
     follows_rows: bool = False  # the recorder looked for origins
 
     def check(self, tensors: StoredTensors) -> None:
@@ -219,6 +235,8 @@ class FetchRecord(_WrittenAtEveryStep):
 
 
 class FetchUse(NamedTuple):
+    """A step's use of a fetched batch."""
+
     number: int
     certain: bool  # False where the batch was paired with the step by order alone
 
@@ -267,11 +285,11 @@ class CallRecord(StepRecord, _WrittenAtEveryStep):
     grad: bool | None = None  # whether gradients were enabled; None in an older capture
     on_host: bool = True  # the job ran without a GPU
     autocast_on_cpu: bool = False  # on a GPU, it is CUDA's autocast unless this is set
-    placed: bool = False  # its tensors say where they lay. Otherwise all count as being on the GPU, if there was one.
+    # Its tensors say where they lay. Otherwise all count as being on the GPU, if there was one.
+    placed: bool = False
     split: Split | None = None
-    function: int | None = (
-        None  # which of the model's compiled step functions was called, in place of `target`
-    )
+    # Which of the model's compiled step functions was called, in place of `target`.
+    function: int | None = None
     compiled: bool = False
     graphed: bool = False  # a CUDA graph replayed it
     left_out: int = 0
@@ -309,9 +327,8 @@ class AuditRecord(_WrittenAtEveryStep):
     ops: list[AuditedOp] = field(default_factory=list)
     truncated: bool = False  # more ops followed
     returned: bool = False
-    awaited: bool = (
-        False  # the recorder waited for the values, so they are missing only if the job died first
-    )
+    # The recorder waited for the values, so they are missing only if the job died first.
+    awaited: bool = False
     has_values: bool = False
 
 
@@ -339,6 +356,8 @@ class TappedOp(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class OpsRecord(StepRecord):
+    """The asserting ops of one step whose operands were in range."""
+
     kind = "ops"
     ops: list[TappedOp] = field(default_factory=list)
 
@@ -350,9 +369,8 @@ class FaultRecord(StepRecord):
     kind = "fault"
     finding: Finding
     where: Where
-    library_caller: str | None = (
-        None  # the library's function that called the op, where the user's code did not
-    )
+    # The library's function that called the op, where the user's code did not.
+    library_caller: str | None = None
     after_calls: int = 0
     bad_weights: list[str] | None = None  # None where the weights were not scanned
 
@@ -363,6 +381,8 @@ class FaultRecord(StepRecord):
 
 @dataclass(frozen=True)
 class RaisedError:
+    """An exception of the job, as text."""
+
     type: str
     message: str
     frames: list[str]
@@ -375,12 +395,16 @@ class RaisedError:
 
 @dataclass(eq=False, kw_only=True)
 class EndRecord(Record):
+    """The last exception of a process, or its clean exit."""
+
     kind = "end"
     final: bool  # False for an exception that the job may go on to catch
     exception: RaisedError | None
 
 
 class SourceLine(NamedTuple):
+    """One line of the user's code."""
+
     file: str  # or `Cell In[2]`
     number: int
     function: str
@@ -410,14 +434,49 @@ class SourcesRecord(Record):
     cell_step: int = 0  # the first step of that cell
     lines: list[SourceLine] = field(default_factory=list)
     faults: list[FaultLines] = field(default_factory=list)
-    flags: list[str] = field(
-        default_factory=list
-    )  # the options that the command takes, without any value
+    flags: list[str] = field(default_factory=list)  # the command's options, without their values
+
+
+class Spread(NamedTuple):
+    """Where a tensor is not finite, along the two axes that may be the batch's.
+
+    None where that was not looked at.
+    """
+
+    shape: list[int]
+    first: list[int] | None
+    second: list[int] | None = None
+
+
+class Divergence(NamedTuple):
+    """Losses that grew until the numbers overflowed."""
+
+    since: int  # the first step with a raised loss
+    losses: list[float]  # the one before that, and the latest
+
+
+@dataclass(frozen=True)
+class Birth:
+    """Where a NaN or an infinity first appeared, as closely as the recorder could tell."""
+
+    stage: Stage
+    module: str | None = None  # the innermost one that is known to hold the birth
+    op: str | None = None
+    # Without ``op``: the one kind of op there that can make a NaN of finite values.
+    likely_op: str | None = None
+    narrowed: bool = True  # it may lie in a part of ``module``, or anywhere if that is None
+    in_loop: bool = False  # outside every model
+    seen_in: str | None = None  # the first module that is known to have used it
+    from_outside: bool = False  # it may have come from values without a gradient, as the data's are
+    came_in: bool = False  # it did: it was made where autograd does not look
+    used_by: str | None = None  # where it came in: the op that took it
+    input: str | None = None  # the call's argument that already held it
+    spreads: list[Spread] = field(default_factory=list)  # in the order in which it spread
 
 
 @dataclass(eq=False, kw_only=True)
 class NanRecord(Record):
-    """The birth of a NaN or an infinity."""
+    """The birth of a NaN or an infinity, and what became of it."""
 
     kind = "nan"
     step: int
@@ -431,6 +490,8 @@ class NanRecord(Record):
 
 @dataclass(eq=False, kw_only=True)
 class TokenizerRecord(Record):
+    """A tokenizer's sizes and special ids. Its tensors hold its vocabulary and definition."""
+
     kind = "tokenizer"
     size: int
     base_size: int
@@ -441,7 +502,7 @@ class TokenizerRecord(Record):
 
 @dataclass(frozen=True)
 class GpuHealth:
-    """None means unknown, which is not the same as healthy."""
+    """What the driver said of a GPU. None means unknown, which is not the same as healthy."""
 
     uuid: str | None = None
     driver: str | None = None

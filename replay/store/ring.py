@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from .format import DRAFT
 from .records import Record
-from .writer import Blob, record_path, write_record
+from .writer import Blob, open_for_writing, record_path, write_record
 
 _SPARE_SLOTS = 40  # a batch of a generation frees this many at once, and the next needs them again
 _HEADER_BYTES = 2048  # what a record is taken to need beside its tensors, until it is written
@@ -22,11 +22,11 @@ _HEADER_BYTES = 2048  # what a record is taken to need beside its tensors, until
 
 @dataclass
 class Slots:
-    sizes: list[int] = field(
-        default_factory=list
-    )  # of each slot's record, or 0 where there is none
-    free: list[int] = field(default_factory=list)
-    written: int = 0
+    """All that a `Ring` knows of its files, as plain data."""
+
+    sizes: list[int] = field(default_factory=list)  # of each slot's record, or 0 without one
+    free: list[int] = field(default_factory=list)  # spare: the file stays, to be overwritten
+    written: int = 0  # how many records have been numbered
 
 
 def slot_name(slot: int) -> str:
@@ -34,6 +34,8 @@ def slot_name(slot: int) -> str:
 
 
 class Ring:
+    """Writes the records in one rank's folder, and numbers them in order."""
+
     def __init__(self, folder: str, share: bool, slots: Slots | None = None) -> None:
         self.folder = folder
         self.share = share
@@ -102,6 +104,7 @@ class Ring:
         os.replace(record_path(self.folder, DRAFT), record_path(self.folder, name))
 
     def copy(self, slot: int, name: str) -> None:
+        """Copy a slot's record to a file of its own."""
         self.flush()
         shutil.copy(record_path(self.folder, slot_name(slot)), record_path(self.folder, DRAFT))
         self._publish_draft(name)
@@ -114,16 +117,13 @@ class Ring:
         """Make or remove an empty file, which even a full disk has room for."""
         path = os.path.join(self.folder, name)
         if is_set:
-            os.close(
-                os.open(
-                    path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o666 if self.share else 0o600
-                )
-            )
+            os.close(open_for_writing(path, self.share))
         else:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 
     def release(self, slot: int) -> None:
+        """Give a slot back for reuse."""
         self._unwritten.pop(slot, None)
         self._slots.free.append(slot)
         if len(self._slots.free) > _SPARE_SLOTS:

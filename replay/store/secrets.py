@@ -21,11 +21,11 @@ REDACTED = "<redacted>"
 SHORTEST_SECRET = 8  # unless its name leaves no doubt
 SHORTEST_PASSWORD = 4
 
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 
-class _Says(enum.IntEnum):
-    """What a name says of its value."""
+class _NameHint(enum.IntEnum):
+    """What a name says about its value."""
 
     NOTHING = 0
     KEY = 1  # most often a mapping's
@@ -56,20 +56,8 @@ _SYSTEM_VARIABLE = re.compile(
     r"|SLURM\w*_(NODE\w*|HOST)"
 )
 _SWITCHES = (
-    "true",
-    "false",
-    "none",
-    "null",
-    "yes",
-    "no",
-    "on",
-    "off",
-    "0",
-    "1",
-    "enabled",
-    "disabled",
-    "",
-)
+    "true", "false", "none", "null", "yes", "no", "on", "off", "0", "1", "enabled", "disabled", "",
+)  # fmt: skip
 _NUMBERS = re.compile(r"(?!.*\d{12})[\d\s.,:;+\-\[\]()ex]*")
 _SEPARATORS = re.compile(r"[-_./:,;=+@ ]+")
 # As in `classification`, `bfloat16`, `LlamaForCausalLM`, `8B` and `256color`.
@@ -77,12 +65,18 @@ _WORD = re.compile(
     r"([a-z]{1,15}|(?:[A-Z][a-z]{2,14})+[A-Z]{0,3}|[A-Z][a-z]?|[A-Z]{2,3})(\d{1,4}[a-zA-Z]?)?"
     r"|\d{1,4}([a-z]{1,8}|[A-Z]{1,2})|\d{0,11}"
 )
+_PLACEHOLDER = re.compile(r"<.*>|\{\w*\}")
+_MARKUP = re.compile(r"^[<\[]|[{`]")  # as in a vocabulary's `<|endoftext|>` and `[PAD]`
+_OPTION = re.compile(r"-[\w.-]+")
 _LONGEST_WORDS = 64
 _LONGEST_KEY = 500  # of a mapping
 
 _SHAPES = re.compile(
-    r"\b(hf_[A-Za-z0-9]{16,}|sk-[A-Za-z0-9_-]{16,}|gh[pousr]_[A-Za-z0-9]{20,}|(AKIA|ASIA)[A-Z0-9]{16}"
-    r"|(github_pat_|glpat-|xox[abeprs]-|AIza|wandb_v1_)[\w-]{16,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
+    # The keys of well-known services, and a JWT.
+    r"\b(hf_[A-Za-z0-9]{16,}|sk-[A-Za-z0-9_-]{16,}|gh[pousr]_[A-Za-z0-9]{20,}"
+    r"|(AKIA|ASIA)[A-Z0-9]{16}|(github_pat_|glpat-|xox[abeprs]-|AIza|wandb_v1_)[\w-]{16,}"
+    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
+    # What stands before the @ of a URL.
     r"|(?<=://)([^/\s:@]{0,200}:[^/\s]{1,500}|[\w-]{20,200})(?=@)"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+"
@@ -90,10 +84,11 @@ _SHAPES = re.compile(
 )
 _NAME_AND_SEPARATOR = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?=(?P<separator>
-        (?:\\?["'])?\]?[ \t]*(?::[\w\ |\[\]]{1,40}=[ ]*(?=[rbfu]{0,2}["'])|=>|==?|:=?)[ \t]*  # name=, "name":
-        | ["'],[ ]*(?=[rbfu]{0,2}["'])                                            # ("name", "value")
-        | [ ]+(?:\.{3,}|[|│])[ ]+                                                 # a table's row
-        | [ ]+(?!-)                                                               # --name value
+        (?:\\?["'])?\]?[ \t]*                                             # name=, "name":
+          (?::[\w\ |\[\]]{1,40}=[ ]*(?=[rbfu]{0,2}["'])|=>|==?|:=?)[ \t]*
+        | ["'],[ ]*(?=[rbfu]{0,2}["'])                                    # ("name", "value")
+        | [ ]+(?:\.{3,}|[|│])[ ]+                                         # a table's row
+        | [ ]+(?!-)                                                       # --name value
     ))""",
     re.VERBOSE,
 )
@@ -114,18 +109,18 @@ _CODE = re.compile(
 
 
 @functools.lru_cache(maxsize=4096)
-def _what_name_says(name: str) -> _Says:
+def _hint_of(name: str) -> _NameHint:
     words = _WORD_BREAK.sub("_", name).strip("_").lower()
     if _ORDINARY.search(words) or _SYSTEM_VARIABLE.fullmatch(name):
-        return _Says.NOTHING
+        return _NameHint.NOTHING
     if _CREDENTIAL.search(words):
-        return _Says.CREDENTIAL
+        return _NameHint.CREDENTIAL
     last = words.rpartition("_")[2]
     if last in ("key", "pass") or last.endswith("token"):
         if name.startswith("-") or (name.isupper() and "_" in name):  # an option or a variable
-            return _Says.CREDENTIAL
-        return _Says.TOKEN if last.endswith("token") else _Says.KEY
-    return _Says.KEY if last in ("sig", "signature", "sas") else _Says.NOTHING
+            return _NameHint.CREDENTIAL
+        return _NameHint.TOKEN if last.endswith("token") else _NameHint.KEY
+    return _NameHint.KEY if last in ("sig", "signature", "sas") else _NameHint.NOTHING
 
 
 def reads_as_words(value: str) -> bool:
@@ -136,25 +131,32 @@ def reads_as_words(value: str) -> bool:
 
 
 def _is_path(value: str) -> bool:
-    """A key in base64 may hold slashes too, so the value must start in a folder that exists."""
+    """Whether the value starts in a folder that exists. A key in base64 may hold slashes too."""
     if "/" not in value:
         return False
-    start = re.match(r"[:/]*[^/:]+", os.path.expanduser(value) if value.startswith("~/") else value)
+    if value.startswith("~/"):
+        value = os.path.expanduser(value)
+    start = re.match(r"[:/]*[^/:]+", value)
     return start is not None and os.path.isdir(start[0].lstrip(":"))
 
 
-def _is_secret(says: _Says, value: str) -> bool:
-    if says is _Says.NOTHING or value.lower() in _SWITCHES or value == REDACTED or _is_path(value):
+def _is_too_plain(value: str) -> bool:
+    """Whether the value can be a secret only under a name that leaves no doubt."""
+    if len(value) < SHORTEST_SECRET or value.lower() in _SWITCHES:
+        return True
+    return _NUMBERS.fullmatch(value) is not None
+
+
+def _is_secret(hint: _NameHint, value: str) -> bool:
+    if hint is _NameHint.NOTHING:
         return False
-    if says is _Says.CREDENTIAL or len(value) > _LONGEST_KEY:
-        return not re.fullmatch(r"<.*>|\{\w*\}", value)
-    if (
-        len(value) < SHORTEST_SECRET
-        or _NUMBERS.fullmatch(value)
-        or re.search(r"^[<\[]|[{`]", value)
-    ):
+    if value.lower() in _SWITCHES or value == REDACTED or _is_path(value):
         return False
-    is_variable_name = says is _Says.KEY or re.fullmatch(r"[a-z]\w*[_.][\w.]+", value)
+    if hint is _NameHint.CREDENTIAL or len(value) > _LONGEST_KEY:
+        return not _PLACEHOLDER.fullmatch(value)
+    if _is_too_plain(value) or _MARKUP.search(value):
+        return False
+    is_variable_name = hint is _NameHint.KEY or re.fullmatch(r"[a-z]\w*[_.][\w.]+", value)
     return not (is_variable_name and reads_as_words(value))
 
 
@@ -164,17 +166,14 @@ def is_secret_setting(name: object, value: object) -> bool:
         return False
     if len(name) > 80 or (len(value) < SHORTEST_SECRET and value.isdigit()):
         return False
-    return _is_secret(_what_name_says(name), value)
+    return _is_secret(_hint_of(name), value)
 
 
 def unnamed_in_environment() -> set[str]:
     """The values that could be secrets although their variables' names do not say so."""
     found = set()
     for name, value in list(os.environ.items()):
-        is_harmless = (
-            len(value) < SHORTEST_SECRET or value.lower() in _SWITCHES or _NUMBERS.fullmatch(value)
-        )
-        if not (is_harmless or _SYSTEM_VARIABLE.fullmatch(name) or _is_path(value)):
+        if not (_is_too_plain(value) or _SYSTEM_VARIABLE.fullmatch(name) or _is_path(value)):
             found.add(value)
     return found - named_in_environment()
 
@@ -185,7 +184,10 @@ def named_in_environment() -> set[str]:
 
 
 def secrets_in_environment() -> set[str]:
-    """The values to take out of any text. Words such as `cross_entropy` stay, or a log would lose its sense."""
+    """The values to take out of any text.
+
+    Words such as `cross_entropy` stay, or a log would lose its sense.
+    """
     unnamed = {value for value in unnamed_in_environment() if not reads_as_words(value)}
     return unnamed | named_in_environment()
 
@@ -194,12 +196,12 @@ def secrets_in_command(command: list[str]) -> set[str]:
     """The values of options with a secret's name, also inside a shell string, a URL or JSON."""
     found = set()
     for flag, value in zip(command, command[1:]):
-        is_option = re.fullmatch(r"-[\w.-]+", flag) and not value.startswith("--")
-        if is_option and _is_secret(_what_name_says(flag), value):
+        is_option = _OPTION.fullmatch(flag) and not value.startswith("--")
+        if is_option and _is_secret(_hint_of(flag), value):
             found.add(value)
     for word in command:
         flag, _, value = word.partition("=")
-        if re.fullmatch(r"-[\w.-]+", flag) and _is_secret(_what_name_says(flag), value):
+        if _OPTION.fullmatch(flag) and _is_secret(_hint_of(flag), value):
             found.add(value)  # whole, as it may hold spaces
         else:
             found |= secrets_in_text(word)
@@ -211,7 +213,7 @@ def secrets_in_text(text: str, is_code: bool = False) -> set[str]:
     return {text[start:end] for start, end in _spans(text, is_code)}
 
 
-def _spans(text: str, is_code: bool) -> Iterator[Span]:
+def _spans(text: str, is_code: bool) -> Iterator[TextSpan]:
     yield from (match.span() for match in _SHAPES.finditer(text))
     done = 0
     for match in _NAME_AND_SEPARATOR.finditer(text):
@@ -220,32 +222,34 @@ def _spans(text: str, is_code: bool) -> Iterator[Span]:
             yield span
 
 
-def _secret_after(match: re.Match[str], is_code: bool) -> Span | None:
+def _secret_after(match: re.Match[str], is_code: bool) -> TextSpan | None:
     """Where the value of the name in ``match`` lies, if it is a secret."""
-    text, name, separator = match.string, match["name"], match["separator"]
+    text = match.string
+    name, separator = match.group("name", "separator")
     if separator.isspace() and not name.startswith("--"):
         return None
-    says = _what_name_says(name)
+    hint = _hint_of(name)
     start = match.end("separator")
-    if says is _Says.NOTHING:
+    if hint is _NameHint.NOTHING:
         return _variable_at(text, name, start)
     before = text[max(match.start() - 5, 0) : match.start()]
     if separator == "=" and before.endswith(("?", "&", "&amp;")):
-        says = _Says.CREDENTIAL
+        hint = _NameHint.CREDENTIAL
         value = _IN_A_QUERY.match(text, start)
     else:
         if is_code and name.lower() == "token":
-            says = _Says.CREDENTIAL
+            hint = _NameHint.CREDENTIAL
         value = _QUOTED.match(text, start) or _bare_value(match, is_code)
-    if value is None or not _is_secret(says, value["value"]):
+    if value is None or not _is_secret(hint, value["value"]):
         return None
     return value.span("value")
 
 
 def _bare_value(match: re.Match[str], is_code: bool) -> re.Match[str] | None:
-    text, name, separator = match.string, match["name"], match["separator"]
+    text = match.string
+    name, separator = match.group("name", "separator")
     start = match.end("separator")
-    if _CODE.match(text, start) or (is_code and not _is_inside_a_string(text, start)):
+    if _CODE.match(text, start) or (is_code and not _is_in_string_or_comment(text, start)):
         return None
     value = _BARE.match(text, start)
     if value is None or value["value"] == name:
@@ -257,35 +261,37 @@ def _bare_value(match: re.Match[str], is_code: bool) -> re.Match[str] | None:
     return value
 
 
-def _is_inside_a_string(code: str, at: int) -> bool:
-    """Or inside a comment."""
+def _is_in_string_or_comment(code: str, at: int) -> bool:
     line = code[code.rfind("\n", 0, at) + 1 : at]
     return bool(line.count('"') % 2 or line.count("'") % 2 or "#" in line)
 
 
-def _variable_at(text: str, name: str, start: int) -> Span | None:
+def _variable_at(text: str, name: str, start: int) -> TextSpan | None:
     """Where a dump of the environment shows a value that could be a secret."""
     value = os.environ.get(name, "") if name.isupper() else ""
     if text.startswith(("'", '"'), start):
         start += 1
-    if (
-        len(value) >= SHORTEST_SECRET
-        and text.startswith(value, start)
-        and value in unnamed_in_environment()
-    ):
+    is_shown = len(value) >= SHORTEST_SECRET and text.startswith(value, start)
+    if is_shown and value in unnamed_in_environment():
         return start, start + len(value)
     return None
 
 
 def _occurrence_of(secret: str) -> str:
-    """A pattern for ``secret``. A short one must stand alone, or it would shred the text around it."""
+    """A pattern for ``secret``.
+
+    A short one must stand alone, or it would shred the text around it.
+    """
     if len(secret) >= SHORTEST_SECRET:
         return re.escape(secret)
     return rf"(?<![\w.]){re.escape(secret)}(?!\.?\w)"
 
 
 def redact(text: str, secrets: Iterable[str], is_code: bool = False) -> str:
-    """``text`` without ``secrets``, and without those that it shows by name or shape. Lines stay lines."""
+    """``text`` without ``secrets``, and without those that it shows by name or shape.
+
+    Lines stay lines.
+    """
     spans = list(_spans(text, is_code))
     shown = {text[start:end] for start, end in spans}
     repeatable = [
@@ -295,7 +301,8 @@ def redact(text: str, secrets: Iterable[str], is_code: bool = False) -> str:
         for spelling in {secret, repr(secret)[1:-1]}:
             if spelling and spelling in text:
                 spans += [match.span() for match in re.finditer(_occurrence_of(spelling), text)]
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for start, end in sorted(spans):
         if start >= done:
             pieces += [text[done:start], REDACTED]
@@ -305,7 +312,7 @@ def redact(text: str, secrets: Iterable[str], is_code: bool = False) -> str:
 
 
 def redact_code(line: str, secrets: Iterable[str]) -> str:
-    """As `redact`, for a line of Python, where a name's value is a secret only if it is a literal."""
+    """Redact a line of Python, where a name's value is a secret only if it is a literal."""
     return redact(line, secrets, is_code=True)
 
 
@@ -316,20 +323,20 @@ def known_secrets() -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1)
 def _long_secrets(_variables: int) -> tuple[str, ...]:
-    """The number of variables renews the cache, as a job may load more of them from a file."""
+    """Return the known secrets that are long enough to search for.
+
+    The number of variables renews the cache, as a job may load more of them from a file.
+    """
     return tuple(secret for secret in known_secrets() if len(secret) >= SHORTEST_SECRET)
 
 
 def screened(text: str, name: object = None) -> str:
-    """A string of a batch or a model's state, as it may be stored. ``name`` is its key, if it has one.
+    """Return a string of a batch or a model's state as it may be stored. ``name`` is its key.
 
     This is quick enough for every step: only a URL, or a text with a known secret, is parsed.
     """
-    if (
-        type(name) is str
-        and _what_name_says(name) is _Says.CREDENTIAL
-        and is_secret_setting(name, text)
-    ):
+    names_a_credential = type(name) is str and _hint_of(name) is _NameHint.CREDENTIAL
+    if names_a_credential and is_secret_setting(name, text):
         return REDACTED
     if len(text) < SHORTEST_SECRET:
         return text

@@ -7,7 +7,8 @@ import json
 import os
 from dataclasses import asdict, dataclass
 
-# deepspeed exports only a few prefixes to other nodes, and PYTHON is one. It escapes nothing, hence base32.
+# deepspeed hands other nodes only the variables with a few prefixes, and PYTHON is one. It escapes
+# nothing in their values, so the settings travel as base32.
 VARIABLE = "PYTHON_REPLAY_CAPTURE"
 PREFLIGHT_VARIABLE = "PYTHON_REPLAY_PREFLIGHT"
 DEFAULT_DIR = "crash_dir"
@@ -17,6 +18,8 @@ DEFAULT_MAX_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of one recording."""
+
     run_dir: str
     last: int = DEFAULT_LAST
     max_bytes: int = DEFAULT_MAX_BYTES
@@ -29,7 +32,7 @@ class Settings:
 
     @property
     def record_bytes(self) -> int:
-        """A batch is usually two records: what the loader gave, and what the model got."""
+        """The most that one record may hold. A batch is usually two: a fetch and a call."""
         return min(self.max_bytes // (2 * (self.last + 1)), 1 << 30)
 
     def encode(self) -> str:

@@ -32,6 +32,7 @@ class Leaf(NamedTuple):
 
 
 def children(node: Tree) -> list[tuple[Any, Any]]:
+    """Return each child of a node, with its position or key."""
     if not isinstance(node, dict):
         return []
     return [*enumerate(node.get("items", ())), *node.get("pairs", ()), *node.get("state", ())]
@@ -63,10 +64,9 @@ def leaves(tree: Tree) -> Iterator[Leaf]:
 
 
 def probed_columns(width: int) -> slice:
-    """Which values of a flattened row a probe holds."""
-    return slice(
-        None, None, width // _PROBED_VALUES | 1
-    )  # an odd step does not stay in one column of an image
+    """Return which values of a flattened row a probe holds."""
+    step = width // _PROBED_VALUES | 1  # an odd step does not stay in one column of an image
+    return slice(None, None, step)
 
 
 def path_name(path: TreePath, root: str = "batch") -> str:
@@ -76,37 +76,35 @@ def path_name(path: TreePath, root: str = "batch") -> str:
 
 
 def check_shape(shape: Any) -> None:
-    if (
-        not isinstance(shape, list)
-        or len(shape) > MAX_DIMS
-        or any(type(n) is not int or n < 0 for n in shape)
-    ):
+    """Raise ValueError unless a tensor could have this shape."""
+    is_list = isinstance(shape, list) and len(shape) <= MAX_DIMS
+    if not is_list or any(type(size) is not int or size < 0 for size in shape):
         raise ValueError(f"a shape is not a list of at most {MAX_DIMS} sizes")
-    if math.prod(max(n, 1) for n in shape) > MAX_ELEMENTS:
+    if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
         raise ValueError("a tensor declares more than 2**40 elements")
+
+
+def _check_tensor(node: Tree, tensors: StoredTensors) -> None:
+    check_shape(node["shape"])
+    if not isinstance(node["dtype"], str):
+        raise ValueError("a tensor has no dtype")
+    declared = node.get("stored", node["dtype"]), node["shape"]
+    if "key" in node and tensors[node["key"]] != declared:
+        raise ValueError("a tensor disagrees with its data")
+    if "probe" in node and node["probe"] not in tensors:
+        raise ValueError("a tensor lacks its probe")
 
 
 def check_tree(node: Tree, tensors: StoredTensors, depth: int = 0, copies: int = 1) -> None:
     """Raise ValueError unless the tree is well formed and agrees with the record's tensors."""
     if depth > MAX_NESTING:
         raise ValueError(f"a value is nested more than {MAX_NESTING} deep")
-    if not isinstance(node, dict):
-        if isinstance(node, list):
-            raise ValueError("a value has no type")
+    if not isinstance(node, (dict, list)):
         return
-    if not isinstance(node["t"], str):
+    if isinstance(node, list) or not isinstance(node["t"], str):
         raise ValueError("a value has no type")
     if node["t"] == "tensor":
-        check_shape(node["shape"])
-        if not isinstance(node["dtype"], str):
-            raise ValueError("a tensor has no dtype")
-        if "key" in node and tensors[node["key"]] != (
-            node.get("stored", node["dtype"]),
-            node["shape"],
-        ):
-            raise ValueError("a tensor disagrees with its data")
-        if "probe" in node and node["probe"] not in tensors:
-            raise ValueError("a tensor lacks its probe")
+        _check_tensor(node, tensors)
     copies *= int(node.get("times", 1))
     if not 0 < copies <= MAX_REPEATS:
         raise ValueError(f"a value is repeated more than {MAX_REPEATS} times")

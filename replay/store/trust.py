@@ -1,4 +1,7 @@
-"""Sign pickled model code with a per-user key. File ownership proves nothing: a download passes that test."""
+"""Sign pickled model code with a per-user key.
+
+File ownership proves nothing: a download passes that test.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ def _create_key() -> None:
 
 
 def sign(code: bytes) -> str | None:
-    """None where there is no key and none can be made, as in a container with a read-only home."""
+    """Return the code's signature, or None if no key can be made, as with a read-only home."""
     if _read_key() is None:
         with contextlib.suppress(OSError):
             _create_key()
@@ -44,6 +47,5 @@ def is_signed(code: bytes, signature: str | None) -> bool:
     key = _read_key()
     if key is None or signature is None:
         return False
-    return hmac.compare_digest(
-        hmac.new(key, code, "sha256").hexdigest().encode(), signature.encode("utf-8", "replace")
-    )
+    expected = hmac.new(key, code, "sha256").hexdigest()
+    return hmac.compare_digest(expected.encode(), signature.encode("utf-8", "replace"))

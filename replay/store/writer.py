@@ -42,19 +42,15 @@ class Blob(NamedTuple):
         import numpy as np
 
         if self.dtype == "bfloat16":  # the upper half of a float32
-            return (
-                (np.frombuffer(self.data, np.uint16).astype(np.uint32) << 16)
-                .view(np.float32)
-                .reshape(self.shape)
-            )
+            bits = np.frombuffer(self.data, np.uint16).astype(np.uint32) << 16
+            return bits.view(np.float32).reshape(self.shape)
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
 def _encode(body: Json, blobs: Mapping[str, Blob] | None) -> tuple[bytes, list[bytes]]:
     """A record's header and its tensors' bytes."""
-    ordered = sorted(
-        (blobs or {}).items(), key=lambda item: -DTYPES[item[1].dtype][1]
-    )  # keeps elements aligned
+    # The widest elements go first, which keeps all of them aligned.
+    ordered = sorted((blobs or {}).items(), key=lambda item: -DTYPES[item[1].dtype][1])
     digests = {key: blob.digest for key, blob in ordered}
     header: Json = {
         "__metadata__": {"digest": "", "version": str(VERSION), "record": _to_json([body, digests])}
@@ -74,7 +70,10 @@ def _encode(body: Json, blobs: Mapping[str, Blob] | None) -> tuple[bytes, list[b
 
 
 def free_bytes(folder: str) -> int | None:
-    """The room on a folder's disk. None where the file system reports no size, as some mounts do."""
+    """The room on a folder's disk.
+
+    None where the file system reports no size, as some mounts do.
+    """
     disk = os.statvfs(folder)
     return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
 
@@ -90,7 +89,7 @@ def write_record(
         free = free_bytes(os.path.dirname(path) or os.curdir)
         if free is not None and size > free // 2:
             raise OSError(errno.ENOSPC, "too little room is left on the disk")
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666 if share else 0o600)
+    descriptor = open_for_writing(path, share)
     try:
         place = 0
         for chunk in [b"".join(chunks)] if size < _JOINED_BYTES else chunks:
@@ -103,12 +102,18 @@ def write_record(
     return size
 
 
+def open_for_writing(path: str, share: bool) -> int:
+    """Return a descriptor of the file, which is created if need be. A link is not followed."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666 if share else 0o600)
+
+
 def write_at(descriptor: int, data: bytes, offset: int) -> int:
     """Write all of ``data``, and return where it ends."""
     view = memoryview(data)
     while view:
         written = os.pwrite(descriptor, view, offset)
-        view, offset = view[written:], offset + written
+        view = view[written:]
+        offset += written
     return offset
 
 
@@ -121,14 +126,14 @@ def folder_mode(share: bool) -> int:
 
 
 def new_run_name(root: str) -> str:
-    """Runs are numbered, not dated, so that their order survives wrong clocks and copying."""
+    """Return the name of the next launch's folder: a number, which survives wrong clocks."""
     names = os.listdir(root) if os.path.isdir(root) else []
     taken = [int(match.group(1)) for name in names if (match := re.match(r"run-(\d+)-", name))]
     return f"run-{max(taken, default=0) + 1:04d}-{os.urandom(4).hex()}"
 
 
 def claim_rank_folder(run_dir: str, rank: int, share: bool, start: int = 0) -> str:
-    """A restarted rank gets the next folder, so it never overwrites the first crash."""
+    """Make a new folder for the rank. A restart gets the next, and never overwrites the crash."""
     os.makedirs(run_dir, folder_mode(share), exist_ok=True)
     while True:
         folder = os.path.join(run_dir, f"rank-{rank:05d}-{start}")

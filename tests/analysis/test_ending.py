@@ -12,7 +12,10 @@ from tests.models import Lookup, token_loader, train
 from tests.support import picked
 
 ASSERT = "RuntimeError: CUDA error: device-side assert triggered\n"
-KERNEL = "/pytorch/aten/src/ATen/native/cuda/{}: block: [0,0,0], thread: [0,0,0] Assertion `{}` failed.\n"
+KERNEL = (
+    "/pytorch/aten/src/ATen/native/cuda/{}: block: [0,0,0], thread: "
+    "[0,0,0] Assertion `{}` failed.\n"
+)
 LOOKUP = KERNEL.format("Indexing.cu:1553: indexSelectLargeIndex", "srcIndex < srcSelectDimSize")
 LOSS = KERNEL.format(
     "Loss.cu:245: nll_loss_forward_reduce_cuda_kernel_2d", "t >= 0 && t < n_classes"
@@ -47,7 +50,8 @@ def ended_with(record, folder, investigate):
         ),
         (
             -15,
-            "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n",
+            "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO "
+            "TIME LIMIT ***\n",
             {},
             "signal",
             "time limit",

@@ -1,4 +1,6 @@
-"""Faults as vision and embedding libraries have them, in models small enough to need none of those libraries."""
+"""Faults as vision and embedding libraries have them, in models small enough to need none of those
+libraries.
+"""
 
 import pytest
 import torch
@@ -38,7 +40,9 @@ def test_each_subscript_has_its_own_history(report_of):
 
 
 class TwoStage(nn.Module):
-    """The weights match proposals to boxes, and a sampler drops those that are marked -1, as in Faster R-CNN."""
+    """The weights match proposals to boxes, and a sampler drops those that are marked -1, as in
+    Faster R-CNN.
+    """
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,6 @@
-"""The fixes that are printed for a LoRA job, written into its script as a user would, then trained, saved, loaded."""
+"""The fixes that are printed for a LoRA job, written into its script as a user would, then trained,
+saved, loaded.
+"""
 
 import copy
 import runpy
@@ -18,7 +20,9 @@ IDS = torch.tensor([[1, NEW_ID, 2, 3, NEW_ID, 4]])
 
 
 def variant(tied, adapts_the_table):
-    """The script keeps its base as it was before the token was added, as a checkpoint on a hub would be."""
+    """The script keeps its base as it was before the token was added, as a checkpoint on a hub
+    would be.
+    """
     source = SCRIPT.replace(
         "num_hidden_layers=1", f"num_hidden_layers=1, tie_word_embeddings={tied}"
     )
@@ -58,9 +62,7 @@ def logits(model, ids=IDS):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("tied", "adapts_the_table"), [(False, False), pytest.param(True, True, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("tied", "adapts_the_table"), [(False, False), (True, True)])
 def test_after_the_resize_the_new_row_trains_and_the_adapter_loads(
     report_of, run, tied, adapts_the_table
 ):

@@ -1,4 +1,7 @@
-"""The cause follows from structure. Names of modules and the order of samples change neither it nor the rows."""
+"""The cause follows from structure.
+
+Names of modules and the order of samples change neither it nor the rows.
+"""
 
 import random
 
@@ -171,10 +174,10 @@ def test_a_float64_target_just_above_1(report_of, inside):
 
 def test_a_failed_trace_does_not_cost_the_verdict(record, investigate, monkeypatch):
     from replay.analysis.diagnose import diagnose
-    from replay.analysis.trace.tracer import Tracer
+    from replay.analysis.trace.tracer import FaultTracer
 
     record(lambda: Lookup()(token_rows(bad=[1])))
-    monkeypatch.setattr(Tracer, "trace", lambda self: [][0])
+    monkeypatch.setattr(FaultTracer, "trace", lambda self: [][0])
     report = diagnose(investigate())
     assert (report.verdict, report.fault.value) == ("reproduced", 50)
     assert "IndexError" in report.internal_errors[0]

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from tests.models import Custom, Lookup, llama, token_rows
 from tests.support import rows
@@ -128,6 +128,17 @@ def test_labels_are_followed_through_the_code_before_the_loss(report_of, loss, i
     assert report["fault"]["input"].endswith("[1, 2]")
 
 
+@pytest.mark.parametrize("order", [("long", "short"), ("short", "long")])
+def test_of_joined_inputs_the_one_with_the_reported_offender_is_named(report_of, order):
+    data = [{"long": row, "short": row[:3]} for row in token_rows() % 4]
+    data[13] = {name: torch.full_like(ids, 4) for name, ids in data[13].items()}
+    model = Custom(lambda self, x: self.table(torch.cat([x[name] for name in order], 1)))
+    report = report_of(lambda: [model(x) for x in DataLoader(data, 4)])
+    assert report["fault"]["position"] == [1, 0]
+    assert report["fault"]["input"].endswith(f"{order[0]}[1, 0]")
+    assert rows(report) == [13]
+
+
 def test_an_id_that_goes_through_a_lookup_first(report_of):
     model = Custom(lambda self, x: self.table((torch.arange(51) // 50 * 4)[x]))
     assert rows(report_of(lambda: [model(x) for x in DataLoader(token_rows(bad=[13]), 4)])) == [13]
@@ -217,3 +228,18 @@ def test_a_value_that_merely_occurs_in_the_batch_blames_no_sample(report_of):
 
     report = report_of(job)
     assert (report["fault"]["op"], rows(report)) == ("index", [])
+
+
+@pytest.mark.parametrize("broken", [None, (None, 0)])
+@pytest.mark.parametrize("refills", [False, True])
+def test_a_collator_that_drops_samples_which_did_not_load(report_of, broken, refills):
+    samples = [(ids, 1) for ids in token_rows(bad=[14])]
+    samples[12] = broken
+
+    def collate(batch):
+        loaded = [sample for sample in batch if sample and sample[0] is not None]
+        return default_collate((loaded * 2)[:4] if refills else loaded)
+
+    model = Lookup()
+    report = report_of(lambda: [model(x) for x, _ in DataLoader(samples, 4, collate_fn=collate)])
+    assert [sample["dataset_index"] for sample in report["samples"]] == [14]

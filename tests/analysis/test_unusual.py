@@ -20,7 +20,7 @@ import replay
 from replay.analysis.diagnose import diagnose
 from replay.launch.job import JobExit, write_ending
 from replay.report.terminal import plain_text
-from replay.shadow.client import ShadowClient
+from replay.shadow.client import ReplayClient
 from replay.store.capture import open_capture
 from replay.store.settings import Settings
 from tests.kernels import kernel_in
@@ -33,8 +33,10 @@ TIMED_OUT = "Timed out waiting 20000ms for recv operation to complete"
 PEER_GONE = "Connection closed by peer [127.0.0.1]:1"
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
 WATCHDOG = (
-    "[rank{0}]:[E101 00:00:00.0 ProcessGroupNCCL.cpp:616] [Rank {0}] Watchdog caught collective operation timeout: "
-    "WorkNCCL(SeqNum=9, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600001 milliseconds "
+    "[rank{0}]:[E101 00:00:00.0 ProcessGroupNCCL.cpp:616] [Rank {0}] Watchdog caught collective "
+    "operation timeout: "
+    "WorkNCCL(SeqNum=9, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for "
+    "600001 milliseconds "
     "before timing out.\n"
 )
 
@@ -45,7 +47,10 @@ class Killed(Exception):
 
 @pytest.fixture
 def launch(folder, monkeypatch):
-    """Record each function as one rank of a job. They run one after the other, and end as they like."""
+    """Record each function as one rank of a job.
+
+    They run one after the other, and end as they like.
+    """
 
     def run_ranks(*ranks, status=1, log="", into=folder):
         monkeypatch.setenv("WORLD_SIZE", str(len(ranks)))
@@ -303,7 +308,9 @@ def test_a_skipped_sample_is_not_named_where_batches_cannot_be_told_apart(launch
 
 
 def epochs(count, size, stop, error, no_backward=()):
-    """A rank that trains until it ends by ``error``: in step ``stop``, or at its loader's first end after it."""
+    """A rank that trains until it ends by ``error``: in step ``stop``, or at its loader's first end
+    after it.
+    """
 
     def job():
         model, step = Lookup(), 0
@@ -566,7 +573,7 @@ def kernels(tmp_path, monkeypatch):
     script(site, source, "fused_kernels.py")
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-    with contextlib.closing(ShadowClient()) as client:
+    with contextlib.closing(ReplayClient()) as client:
         yield importlib.import_module("fused_kernels"), client
 
 

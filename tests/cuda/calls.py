@@ -1,4 +1,7 @@
-"""Calls of each op that has a rule. Each takes the checked operand, and makes the rest on the default device."""
+"""Calls of each op that has a rule.
+
+Each takes the checked operand, and makes the rest on the default device.
+"""
 
 import torch
 import torch.nn.functional as F

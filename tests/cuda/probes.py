@@ -1,8 +1,9 @@
-"""Give each rule's kernel the operands on both sides of its bound: ``probes.py RESULTS LANE LANES``.
+"""Give each rule's kernel the operands on both sides of its bound:
+``probes.py RESULTS LANE LANES``.
 
-An assert ruins a CUDA context, and a new process costs an import of torch. So this process starts no
-context. It forks a child that runs probes until one ruins it, and then forks the next. Each probe
-adds a line to RESULTS with what the rule predicted and what the kernel did.
+An assert ruins a CUDA context, and a new process costs an import of torch. So this process starts
+no context. It forks a child that runs probes until one ruins it, and then forks the next. Each
+probe adds a line to RESULTS with what the rule predicted and what the kernel did.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Each rule against the device's own kernel, on both sides of its bound.
 
-Only a real GPU makes this a test of the rules. The simulated device asserts where the CPU raises, so
-there it shows that the probes work, and leaves out those on which the two are known to differ.
+Only a real GPU makes this a test of the rules. The simulated device asserts where the CPU raises,
+so there it shows that the probes work, and leaves out those on which the two are known to differ.
 """
 
 import json

@@ -1,4 +1,6 @@
-"""The rule table against real CPU kernels, on drawn operands, and where the two are known to differ."""
+"""The rule table against real CPU kernels, on drawn operands, and where the two are known to
+differ.
+"""
 
 import math
 from dataclasses import replace

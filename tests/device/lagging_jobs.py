@@ -159,7 +159,7 @@ def run(spec):
 
 
 if __name__ == "__main__":
-    for module in ("replay.api.notebook", "replay.record.session"):
+    for module in ("replay.notebook.block", "replay.record.session"):
         importlib.import_module(module)
     gc.freeze()
 

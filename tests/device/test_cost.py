@@ -1,4 +1,6 @@
-"""What capture adds to a steady step and token, in counts, which unlike times do not depend on the machine."""
+"""What capture adds to a steady step and token, in counts, which unlike times do not depend on the
+machine.
+"""
 
 import json
 

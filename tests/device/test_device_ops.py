@@ -1,4 +1,6 @@
-"""What a model does only on a GPU: draws, streams, and kernels that call asserting ops of their own."""
+"""What a model does only on a GPU: draws, streams, and kernels that call asserting ops of their
+own.
+"""
 
 import pytest
 

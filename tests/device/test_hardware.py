@@ -1,6 +1,8 @@
-"""Jobs whose outcome only a real GPU can settle: NCCL, pinned memory, Triton, CUDA graphs, allocators.
+"""Jobs whose outcome only a real GPU can settle: NCCL, pinned memory, Triton, CUDA graphs,
+allocators.
 
-On the simulated device they are a rehearsal. It has no Triton, so `torch.compile` there only traces.
+On the simulated device they are a rehearsal. It has no Triton, so `torch.compile` there only
+traces.
 """
 
 import os

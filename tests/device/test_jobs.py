@@ -1,4 +1,7 @@
-"""Capture, guard and diagnose on `cuda`. Each job has a process of its own, since an assert ruins the context."""
+"""Capture, guard and diagnose on `cuda`.
+
+Each job has a process of its own, since an assert ruins the context.
+"""
 
 import json
 
@@ -281,7 +284,7 @@ def test_autocast_is_cudas(tmp_path):
     from replay.shadow.device.fake_cuda import FakeCudaMode
     from replay.shadow.engine.dispatch import Engine
     from replay.shadow.engine.guesses import Guesses
-    from replay.shadow.engine.ledger import Ledger
+    from replay.shadow.engine.ledger import OpLedger
     from replay.shadow.engine.tape import Tape
     from replay.store.records import Gpu
 
@@ -296,7 +299,7 @@ def test_autocast_is_cudas(tmp_path):
     name = script(tmp_path, f"{source}    print(*dtypes, sep='\\n')")
     real = run(["python", *DEVICE_RUNNER, name], tmp_path, DEVICE_ENVIRONMENT)
     engine, replayed = (
-        Engine(Ledger({}), Guesses(), Tape({}), on_host=False),
+        Engine(OpLedger({}), Guesses(), Tape({}), on_host=False),
         {"print": lambda *_, **__: None},
     )
     with pretend_cuda(Gpu()), engine, FakeCudaMode(engine):

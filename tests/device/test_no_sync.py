@@ -1,4 +1,6 @@
-"""--no-sync adds no sync, and leaves the records that blocking copies would, however far the host runs ahead."""
+"""--no-sync adds no sync, and leaves the records that blocking copies would, however far the host
+runs ahead.
+"""
 
 import json
 import shutil
@@ -31,7 +33,8 @@ INCIDENTAL = (
 )  # only a blocking copy can scan the weights before the op
 MODES = ("blocking", "no-sync")
 
-# The default mode's blocking copies: one for each call, op, loss and device batch, and two for a new model.
+# The default mode's blocking copies: one for each call, op, loss and device batch, and two for a
+# new model.
 HEALTHY = {
     "plain": 182,
     "device_batches": 242,
@@ -65,7 +68,10 @@ def run_jobs(folder, specs, **environment):
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    """The folder of every job. An assert ends its process by SIGKILL, so no handler files what had landed."""
+    """The folder of every job.
+
+    An assert ends its process by SIGKILL, so no handler files what had landed.
+    """
     folder = tmp_path_factory.mktemp("lagging")
     specs = [f"{name}:{mode}:good" for name in HEALTHY for mode in ("bare", *MODES)]
     specs += [f"{name}:{mode}:{row}" for name, row in KILLED for mode in MODES]

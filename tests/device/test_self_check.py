@@ -1,4 +1,6 @@
-"""`not-reproduced` is earned: faults that a replay cannot know of leave it inconclusive, at the op that differs."""
+"""`not-reproduced` is earned: faults that a replay cannot know of leave it inconclusive, at the op
+that differs.
+"""
 
 import pytest
 
@@ -35,7 +37,10 @@ def test_a_hidden_change_of_values(on_device, investigate, name):
 
 
 def test_an_op_that_only_the_job_runs(on_device, investigate):
-    hidden = "plain = F.dropout; F.dropout = lambda x, *rest: plain(x, *rest)[torch.arange(len(x)).cuda()]"
+    hidden = (
+        "plain = F.dropout; F.dropout = lambda x, *rest: "
+        "plain(x, *rest)[torch.arange(len(x)).cuda()]"
+    )
     on_device(job(hidden, bad_row=13))
     assert "the job ran index at train.py" in investigate().report()["summary"]
 

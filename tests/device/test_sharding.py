@@ -1,4 +1,6 @@
-"""FSDP2 and tensor parallelism under the real torchrun, on two ranks, or on one where there is one GPU."""
+"""FSDP2 and tensor parallelism under the real torchrun, on two ranks, or on one where there is one
+GPU.
+"""
 
 import re
 from pathlib import Path

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from replay.shadow.client import ShadowClient
+from replay.shadow.client import ReplayClient
 from replay.store.capture import open_capture
 from tests.golden.stored import HERE, PYTHON, stored_cases, unpack, views
 from tests.reports import Investigation
@@ -23,7 +23,7 @@ def stored(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trusting():
-    with contextlib.closing(ShadowClient(trusted=True)) as client:
+    with contextlib.closing(ReplayClient(trusted=True)) as client:
         yield client
 
 

@@ -1,4 +1,5 @@
-"""TRL's SFT on a JSONL of chats, split after loading, with a token that was added without resizing."""
+"""TRL's SFT on a JSONL of chats, split after loading, with a token that was added without
+resizing."""
 
 import trl
 from datasets import load_dataset

@@ -62,7 +62,10 @@ def scores(ids):
 
 
 def shifted():
-    """Row 1 faults in the first step, inside a recomputed block. Row 70 just fits once shifted, and row 71 does not."""
+    """Row 1 faults in the first step, inside a recomputed block.
+
+    Row 70 just fits once shifted, and row 71 does not.
+    """
     for tokens in text(lengths={1: 20, 70: 17, 71: 18}, bad={100: 50}):
         next_token_loss(tokens.to(device)).backward()
 

@@ -1,4 +1,7 @@
-"""Rank 1 divides 0 by 0 in its batch 6, the first of two in an update. Much later, every BCE asserts."""
+"""Rank 1 divides 0 by 0 in its batch 6, the first of two in an update.
+
+Much later, every BCE asserts.
+"""
 
 import os
 import sys

@@ -1,4 +1,7 @@
-"""Short jobs with and without a NaN, each captured into a folder of its name. They run on `cuda` if there is one."""
+"""Short jobs with and without a NaN, each captured into a folder of its name.
+
+They run on `cuda` if there is one.
+"""
 
 import contextlib
 import io

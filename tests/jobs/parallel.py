@@ -1,4 +1,6 @@
-"""Train on every rank with the strategy named in argv[1], until dataset row 21 reaches rank 1 at step 2."""
+"""Train on every rank with the strategy named in argv[1], until dataset row 21 reaches rank 1 at
+step 2.
+"""
 
 import os
 import sys

@@ -41,7 +41,8 @@ def train_loop_per_worker(config):
         train(config)
 
 
-# Ray's API server asks the clouds' metadata addresses where it runs, even with usage statistics off.
+# Ray's API server asks the clouds' metadata addresses where it runs, even with usage statistics
+# off.
 with mock.patch("ray._private.node.Node.start_api_server"):
     ray.init(
         address="local",

@@ -1,4 +1,6 @@
-"""The recipe in docs/guard.md: under --guard, all ranks skip a batch that would assert on any of them."""
+"""The recipe in docs/guard.md: under --guard, all ranks skip a batch that would assert on any of
+them.
+"""
 
 import torch
 import torch.distributed as dist

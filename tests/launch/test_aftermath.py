@@ -29,7 +29,9 @@ def raised(message, final=True):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """Makes a command that leaves a recorded rank and runs some shell code, without waiting for torch."""
+    """Makes a command that leaves a recorded rank and runs some shell code, without waiting for
+    torch.
+    """
     recorded = tmp_path_factory.mktemp("recorded")
     with replay.capture(recorded, keep=True):
         torch.nn.Embedding(3, 1)(torch.tensor([1]))
@@ -119,8 +121,10 @@ def test_a_retry_with_stderr_in_files_keeps_the_assert(tmp_path, investigate):
 @pytest.mark.parametrize(
     "patch",
     [
-        "def refuse(*_): raise PermissionError(1, 'not yours')\nos.kill = refuse",  # as for a job under sudo
-        "import threading\ndef refuse(_): raise RuntimeError('no new thread')\nthreading.Thread.start = refuse",
+        # as for a job under sudo
+        "def refuse(*_): raise PermissionError(1, 'not yours')\nos.kill = refuse",
+        "import threading\ndef refuse(_): raise RuntimeError('no new "
+        "thread')\nthreading.Thread.start = refuse",
         "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
         "import replay.launch.job as job; job.write_ending = lambda *_: 1 / 0",
         "import replay.analysis.diagnose as module; module.diagnose = lambda *_: exit(1)",

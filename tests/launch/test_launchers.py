@@ -1,4 +1,7 @@
-"""Real launchers and sharding strategies. Lightning and the deepspeed launcher also run in test_crashes.py."""
+"""Real launchers and sharding strategies.
+
+Lightning and the deepspeed launcher also run in test_crashes.py.
+"""
 
 import os
 import shlex

@@ -55,7 +55,10 @@ def test_a_terminal_stays_a_terminal(tmp_path):
     for prefix in ([], WRAP):
         ours, theirs = os.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 31, 97, 0, 0))
-        probe = "import os; print([os.isatty(n) for n in range(3)], os.get_terminal_size(2)); os.write(2, b'a\\rb\\n')"
+        probe = (
+            "import os; print([os.isatty(n) for n in range(3)], os.get_terminal_size(2)); "
+            "os.write(2, b'a\\rb\\n')"
+        )
         finish(
             start(
                 [*prefix, "python", "-c", probe],
@@ -123,7 +126,9 @@ def test_it_says_why_nothing_was_recorded(tmp_path, command, status, said):
 @pytest.mark.slow
 @pytest.mark.wheel
 def test_another_interpreter_and_a_rerun_that_keeps_the_first_crash(tmp_path):
-    """The job's Python has torch and what torch needs: no replay, NumPy, safetensors or cloudpickle."""
+    """The job's Python has torch and what torch needs: no replay, NumPy, safetensors or
+    cloudpickle.
+    """
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
     (site,) = (tmp_path / "other").glob("lib/*/site-packages")
     for pattern in (

@@ -1,4 +1,6 @@
-"""What a crashed job prints keeps opening that job, and a report that cannot be written costs nothing."""
+"""What a crashed job prints keeps opening that job, and a report that cannot be written costs
+nothing.
+"""
 
 import json
 import re

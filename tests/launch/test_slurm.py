@@ -44,7 +44,10 @@ LONG_JOB = """
 
 
 def submit(folder, recipe=RECIPE, nodes=OPTIONS["nodes"], env=None):
-    """Does sbatch's part, with a job id whose port is free. Returns the process and the capture's directory."""
+    """Does sbatch's part, with a job id whose port is free.
+
+    Returns the process and the capture's directory.
+    """
     (folder / "job.sh").write_text(recipe)
     (folder / "disk").mkdir()
     busy = {connection.laddr.port for connection in psutil.net_connections() if connection.laddr}

@@ -1,4 +1,7 @@
-"""fastai needs torchvision, which the test environment lacks. These run wherever it is installed."""
+"""fastai needs torchvision, which the test environment lacks.
+
+These run wherever it is installed.
+"""
 
 import pytest
 import torch

@@ -9,7 +9,8 @@ import transformers
 from tests.models import word_tokenizer
 from tests.support import CUDALIKE, SILENT_DEATH, capture, diagnose, run
 
-# `trl sft` starts its script by itself, so the stand-in for CUDA has to come in at the interpreter's start.
+# `trl sft` starts its script by itself, so the stand-in for CUDA has to come in at the
+# interpreter's start.
 STAND_IN = f"""
 import os, sys
 if sys.orig_argv[1].endswith("sft.py"):
@@ -32,8 +33,9 @@ def test_trl_sft_is_told_its_flag_and_passes_with_it(tmp_path):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)
     job = shlex.split(
-        "trl sft --model_name_or_path model --dataset_name data --output_dir out --per_device_train_batch_size 2 "
-        "--num_train_epochs 1 --bf16 false --report_to none --save_strategy no --optim sgd"
+        "trl sft --model_name_or_path model --dataset_name data --output_dir out "
+        "--per_device_train_batch_size 2 --num_train_epochs 1 --bf16 false --report_to none "
+        "--save_strategy no --optim sgd"
     )
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
     environment = {**SILENT_DEATH, **offline, "PYTHONPATH": str(tmp_path / "site")}

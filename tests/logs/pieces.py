@@ -5,7 +5,10 @@ import textwrap
 from replay.logs import explain_bytes
 
 ERROR = "RuntimeError: CUDA error: device-side assert triggered"
-LOST_PEER = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:1"
+LOST_PEER = (
+    "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by "
+    "peer [127.0.0.1]:1"
+)
 SITE = "/env/lib/python3.11/site-packages"
 
 
@@ -46,7 +49,10 @@ def torchrun_summary(*exits):
     ]
     error = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "
     rule = "=" * 60 + "\n"
-    summary = f"{rule}train.py FAILED\nFailures:\n{''.join(entries[1:])}Root Cause (first observed failure):\n"
+    summary = (
+        f"{rule}train.py FAILED\nFailures:\n{''.join(entries[1:])}Root Cause (first "
+        "observed failure):\n"
+    )
     return (
         traceback("raise ChildFailedError(", error, file="/env/bin/torchrun")
         + summary

@@ -13,7 +13,7 @@ import replay
 from replay.cli import main
 from replay.cuda import usual_causes
 from replay.cuda.kernels import KERNELS
-from replay.cuda.usual_causes import Cause
+from replay.cuda.usual_causes import UsualCause
 from tests.logs.pieces import (
     ASSERT,
     ERROR,
@@ -112,8 +112,8 @@ def test_a_traceback_of_torchs_frames_alone_shows_the_innermost():
             [TOKEN, LENGTH, TYPE, INDEX],
         ),
         (
-            "Token indices sequence length is longer than the specified maximum sequence length (9 > 8)\n"
-            + ASSERT,
+            "Token indices sequence length is longer than the specified maximum sequence "
+            "length (9 > 8)\n" + ASSERT,
             [LENGTH, TOKEN, TYPE, INDEX],
         ),
         (
@@ -226,7 +226,7 @@ CHECKED = {
 
 def test_each_check_is_one_line_that_finds_its_fault():
     for name, cause in vars(usual_causes).items():
-        if not isinstance(cause, Cause):
+        if not isinstance(cause, UsualCause):
             continue
         assert cause.fix and cause.check and "\n" not in cause.check
         if cause.check.startswith("assert"):
@@ -254,7 +254,8 @@ def test_the_view_gives_a_check_and_a_fix_for_each_cause():
             "accelerate launch train.py",
         ),
         (
-            "[runner.py:618:main] cmd = /bin/python -u -m deepspeed.launcher.launch --master_port=1 run.py --lr 1\n",
+            "[runner.py:618:main] cmd = /bin/python -u -m deepspeed.launcher.launch "
+            "--master_port=1 run.py --lr 1\n",
             INNOCENT[0],
             "deepspeed run.py",
         ),
@@ -321,8 +322,8 @@ def logged(tag, lead="Scheduler hit an exception: "):
         (traceback(prefix="[node_rank 1] "), None),
         ("[Rank 4] " + traceback(), [4]),
         (
-            traceback()
-            + "mpirun noticed that process rank 7 with PID 0 on node n4 exited on signal 6 (Aborted).",
+            traceback() + "mpirun noticed that process rank 7 with PID 0 on node n4 exited on "
+            "signal 6 (Aborted).",
             [7],
         ),
     ],
@@ -446,7 +447,10 @@ def test_errors_that_no_gpu_turns_into_an_assert(log):
     assert (result.failure, result.cpu_twin, result.causes) == ("exception", None, [])
 
 
-TRAP = "Callback: Queue 0x7f aborting with error : HSA_STATUS_ERROR_EXCEPTION: An HSAIL operation resulted. code: 0x1016\n"
+TRAP = (
+    "Callback: Queue 0x7f aborting with error : HSA_STATUS_ERROR_EXCEPTION: "
+    "An HSAIL operation resulted. code: 0x1016\n"
+)
 
 
 def test_rocms_trap_may_be_an_assert():

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from replay.cli.explain import explain as explain_command
 from replay.errors import ReplayError
-from replay.logs import blocks, explain_bytes, explain_stream, exports, source
+from replay.logs import cleaning, explain_bytes, explain_stream, exports, source
 from tests.logs.pieces import (
     ASSERT,
     ERROR,
@@ -197,7 +197,10 @@ def test_kernels_name_their_likeliest_op(where, condition, op):
 
 
 def test_printf_and_rocm_forms():
-    printf = "[CUDA_KERNEL_ASSERT] /a/Repeat.cu:19: compute_cuda_kernel: block: [0,0,0], thread: [2,0,0]: "
+    printf = (
+        "[CUDA_KERNEL_ASSERT] /a/Repeat.cu:19: compute_cuda_kernel: block: [0,0,0], thread: "
+        "[2,0,0]: "
+    )
     assert explain(printf + "Assertion failed: `repeat >= 0`: bad").ops == ["repeat_interleave"]
     assert explain(
         "/a/Loss.hip:2: k: Device-side assertion `t >= 0 && t < n_classes' failed."
@@ -336,7 +339,8 @@ RAY = "(RayTrainWorker pid=77) "
         ("[rank0]: step 12 " + ASSERT, None),
         ("Epoch 3: " + ERROR, None),
         (
-            "what():  [PG ID 4 PG GUID 9 Rank 1] watchdog: CUDA error: device-side assert triggered",
+            "what():  [PG ID 4 PG GUID 9 Rank 1] watchdog: CUDA error: "
+            "device-side assert triggered",
             None,
         ),
         ("-- Process 1 terminated with the following error:\n" + traceback(), [1]),
@@ -364,7 +368,10 @@ def test_ranks_are_those_that_asserted(log, ranks):
     assert (result.failure, result.ranks) == ("assert", ranks)
 
 
-TIMEOUT = "[rank0]:[E1 ProcessGroupNCCL.cpp:6] [Rank 0] Watchdog caught collective operation timeout: WorkNCCL\n"
+TIMEOUT = (
+    "[rank0]:[E1 ProcessGroupNCCL.cpp:6] [Rank 0] Watchdog caught collective operation timeout: "
+    "WorkNCCL\n"
+)
 
 
 @pytest.mark.parametrize(
@@ -374,7 +381,8 @@ TIMEOUT = "[rank0]:[E1 ProcessGroupNCCL.cpp:6] [Rank 0] Watchdog caught collecti
         (traceback(error="RuntimeError: CUDA error: out of memory"), "out-of-memory"),
         ("slurmstepd: error: Detected 1 oom_kill event in StepId=1.0", "out-of-memory"),
         (
-            "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2024-01-01T00:00:00 DUE TO TIME LIMIT ***",
+            "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2024-01-01T00:00:00 DUE TO "
+            "TIME LIMIT ***",
             "time-limit",
         ),
         (TIMEOUT + traceback(error="ValueError: late"), "timeout"),
@@ -434,7 +442,7 @@ def test_the_suggested_command_is_quoted(log, words):
 
 
 def test_a_crash_is_found_wherever_a_long_line_is_cut(monkeypatch):
-    monkeypatch.setattr(blocks, "LONGEST_LINE", 8192)
+    monkeypatch.setattr(cleaning, "LONGEST_LINE", 8192)
     crash = (ASSERT + traceback(prefix="[rank3]: ")).replace("\n", " ")
     monkeypatch.setattr(source, "CHUNK_BYTES", 10_000)
     for before in range(9_600, 10_030, 13):

@@ -1,4 +1,5 @@
-"""`replay.explain()`, in this process and in a real Jupyter kernel whose simulated device is dead."""
+"""`replay.explain()`, in this process and in a real Jupyter kernel whose simulated device is
+dead."""
 
 import subprocess
 import sys
@@ -86,7 +87,10 @@ def test_the_views_keep_the_logs_text_as_text():
 
 
 def test_it_imports_neither_torch_nor_pandas():
-    code = f"import replay, sys; replay.explain({LOG!r})._repr_html_(); print({{'torch', 'pandas'}} & set(sys.modules))"
+    code = (
+        f"import replay, sys; replay.explain({LOG!r})._repr_html_(); "
+        f"print({{'torch', 'pandas'}} & set(sys.modules))"
+    )
     assert (
         subprocess.run(
             [sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT
@@ -116,9 +120,11 @@ def step(ids):
 
 model = Net().cuda()
 """,
-    "crash": "import time\ntry:\n    step(torch.tensor([9]))\nfinally:\n    time.sleep(1)  # stderr comes late",
+    "crash": "import time\ntry:\n    step(torch.tensor([9]))\nfinally:\n    time.sleep(1)  # "
+    "stderr comes late",
     "explain": "import replay\nbefore = simgpu.counts()\nresult = replay.explain()\nresult",
-    "facts": "print(simgpu.counts() == before, result.is_device_assert, result.traceback_misleading, result.ops[:1])",
+    "facts": "print(simgpu.counts() == before, result.is_device_assert, result.traceback_misleading, "
+    "result.ops[:1])",
     "try again": "torch.zeros(1).cuda()",
     "explain again": "replay.explain()",
     "on the cpu": "Net()(torch.tensor([9]))",

@@ -19,7 +19,7 @@ from xopen import xopen
 
 from replay.cli import main
 from replay.errors import ReplayError
-from replay.logs import explain_bytes, explain_paths, explain_stream, exports, files
+from replay.logs import explain_bytes, explain_paths, explain_stream, exports, source
 from tests.logs.pieces import ASSERT, ERROR, LOST_PEER, SITE, assert_line, explain, stack, traceback
 from tests.support import SAMPLE
 
@@ -347,7 +347,8 @@ TORCHSCRIPT = traceback(
     "model(ids)", "RuntimeError: The following operation failed in the TorchScript interpreter."
 ) + (
     'Traceback of TorchScript (most recent call last):\n  File "net.py", line 9, in forward\n'
-    f"    hidden = hidden * 2\n    return hidden.sum().item()\n           ~~~~~~~~~~ <--- HERE\n{ERROR}\n"
+    "    hidden = hidden * 2\n    return hidden.sum().item()\n           ~~~~~~~~~~ <--- "
+    f"HERE\n{ERROR}\n"
 )
 FRAME = '  File "net.py", line 9, in forward\n    return hidden.sum().item()\n'
 
@@ -362,15 +363,20 @@ FRAME = '  File "net.py", line 9, in forward\n    return hidden.sum().item()\n'
         "".join(
             f"10:00:01\t{line}\tstream/i-0cb5\n" for line in (ASSERT + FRAME + ERROR).splitlines()
         ),
-        f"{ASSERT}File net.py:9, in f()\n----> 9 return hidden.sum().item()\n     10 except KeyError:\n\n{ERROR}",
+        f"{ASSERT}File net.py:9, in f()\n----> 9 return hidden.sum().item()\n     10 except "
+        f"KeyError:\n\n{ERROR}",
         ASSERT + TORCHSCRIPT,
-        f"{ASSERT}{FRAME}RuntimeError: \nCUDA error: device-side assert triggered (copy at Copy.cu:178)\n",
+        f"{ASSERT}{FRAME}RuntimeError: \nCUDA error: "
+        "device-side assert triggered (copy at Copy.cu:178)\n",
         f"{ASSERT}{FRAME}RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED\n",
-        f"{ASSERT}{FRAME}RuntimeError: GET was unable to find an engine to execute this computation\n",
+        f"{ASSERT}{FRAME}RuntimeError: GET was unable to find an engine to execute this "
+        "computation\n",
         f"{ASSERT}The node failed:\n\nCUDA error: device-side assert triggered\n\n{FRAME}",
         ASSERT + FRAME.replace('"net.py"', "\u201cnet.py\u201d") + ERROR,
-        f"{ASSERT}File [net.py:9](http://localhost:8888/lab/tree/net.py#line=8), in Net.forward(self, ids)\n"
-        f"---> [9](file:///C:/Program%20Files%20(x86)/net.py:9) return hidden.sum().item()\n{ERROR}",
+        f"{ASSERT}File [net.py:9](http://localhost:8888/lab/tree/net.py#line=8), "
+        "in Net.forward(self, ids)\n"
+        "---> [9](file:///C:/Program%20Files%20(x86)/net.py:9) return "
+        f"hidden.sum().item()\n{ERROR}",
     ],
 )
 def test_other_ways_to_print_a_traceback(log):
@@ -386,7 +392,10 @@ def test_a_paste_of_the_last_two_lines():
 
 
 def test_a_paste_that_starts_inside_richs_panel():
-    log = f"{ASSERT}│ 10 in embedding │\n│ ❱ 2210 │   return torch.embedding(weight, ids) │\n╰────╯\n{ERROR}"
+    log = (
+        f"{ASSERT}│ 10 in embedding │\n│ ❱ 2210 │   return torch.embedding(weight, ids) "
+        f"│\n╰────╯\n{ERROR}"
+    )
     assert place_in(log) == ("", 2210, "return torch.embedding(weight, ids)", False)
 
 
@@ -484,6 +493,6 @@ def test_paths_that_hold_no_log(tmp_path, monkeypatch):
         explain_paths([SAMPLE])
     with pytest.raises(ReplayError, match=r"missing\.log: No such file"):
         explain_paths([tmp_path / "a.log", tmp_path / "missing.log"])
-    monkeypatch.setattr(files, "MOST_FILES", 1)
+    monkeypatch.setattr(source, "MOST_FILES", 1)
     with pytest.raises(ReplayError, match="more than 1"):
         explain_paths([tmp_path])

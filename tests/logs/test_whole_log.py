@@ -231,7 +231,8 @@ SECRET = "Zq81xLm4Tt09bbKe77"
         traceback(error=f"ConnectionError: GET https://host/m?access_token={SECRET} failed"),
         traceback(error=f"ValueError: bad headers {{'Authorization': 'Bearer {SECRET}'}}"),
         f"export WANDB_API_KEY={SECRET}\n" + traceback(error=f"ValueError: {SECRET} was refused"),
-        f"{'word ' * 100}password: {SECRET} {'x' * 175} CUDA error: device-side assert triggered {'y' * 400}",
+        f"{'word ' * 100}password: {SECRET} {'x' * 175} CUDA error: "
+        f"device-side assert triggered {'y' * 400}",
     ],
 )
 def test_no_secret_is_reprinted(log):

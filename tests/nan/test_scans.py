@@ -8,12 +8,12 @@ from torch import nn
 
 from replay.record.hostcopy import read_all
 from replay.record.model.weights import parameter_slots
-from replay.record.nan.finite import Scan
+from replay.record.nan.finite import WeightScan
 
 
 def scanned(model):
     with torch.no_grad():
-        scan = Scan(parameter_slots({"": model}), gradients=False)
+        scan = WeightScan(parameter_slots({"": model}), gradients=False)
     scan.complete(read_all(scan.tensors))
     return {entry.name: value for entry, value in scan.largest.items()}
 

@@ -123,6 +123,49 @@ def test_what_the_job_deletes_or_overwrites_is_kept_and_named(tmp_path):
     assert (elsewhere / "opened.csv").read_text() == ""  # nothing is put back
 
 
+def sparse_file(path, size):
+    with path.open("wb") as file:
+        file.write(path.name.encode())
+        file.truncate(size)
+
+
+def is_whole(path, name, size):
+    with path.open("rb") as file:
+        return file.read(len(name)) == name.encode() and path.stat().st_size == size
+
+
+def test_a_large_file_is_kept_when_a_shell_or_a_library_overwrites_it(tmp_path):
+    size = 65 << 20
+    changed = ["redirected.log", "native.parquet", "moved.bin", "opened.csv", "mapped.bin"]
+    for name in [*changed, "read.bin"]:
+        sparse_file(tmp_path / name, size)
+    sparse_file(tmp_path / "tokens.bin", 3 << 30)
+    body = """
+        import numpy, pyarrow, pyarrow.parquet
+        pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), "native.parquet")
+        open("opened.csv", "w").close()
+        numpy.memmap("mapped.bin")[:100] = 7
+        print("read", numpy.memmap("tokens.bin")[0], len(open("read.bin", "rb").read()))
+        for batch in loader(40):
+            step(batch)
+    """
+    job(tmp_path, body)
+    launch = "mv moved.bin old.bin; : > old.bin; python train.py > redirected.log"
+    report = preflight(["sh", "-ec", launch], tmp_path)
+    assert report["verdict"] == "clean"
+    assert sorted(file["path"] for file in report["kept"]) == sorted(changed)
+    assert all(is_whole(tmp_path / file["copy"], file["path"], size) for file in report["kept"])
+
+
+def test_the_job_is_ended_before_it_overwrites_a_file_that_is_too_large_to_keep(tmp_path):
+    sparse_file(tmp_path / "features.h5", 3 << 30)
+    report = preflight(["sh", "-c", "echo new > features.h5; touch next-line"], tmp_path)
+    assert (report["verdict"], report["kept"]) == ("inconclusive", [])
+    assert "features.h5 was about to be written to" in report["not_checked"][0]["what"]
+    assert is_whole(tmp_path / "features.h5", "features.h5", 3 << 30)
+    assert not (tmp_path / "next-line").exists()
+
+
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_dataset_is_stopped_before_it_deletes(tmp_path, workers):
     body = f"""

@@ -10,17 +10,17 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import replay
 from replay.preflight import direct
-from replay.shadow.client import ShadowClient
+from replay.shadow.client import ReplayClient
 
 
 @pytest.fixture(scope="module", autouse=True)
 def one_replay_process(private_home):
     """Each diagnosis would otherwise wait for torch to import."""
-    shared = ShadowClient(trusted=True)
+    shared = ReplayClient(trusted=True)
     stop = shared.close
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shared, "close", lambda: None)
-        patch.setattr(direct, "ShadowClient", lambda **_: shared)
+        patch.setattr(direct, "ReplayClient", lambda **_: shared)
         yield
     stop()
 

@@ -203,7 +203,8 @@ def test_grpo_stops_and_lists_every_bad_prompt(tmp_path):
     assert report["loaders"][0]["ran"] == report["output"].count("rewarded") == 3
 
 
-# Each resumes from a checkpoint if there is one, saves as it goes, and ends by printing its weights and results.
+# Each resumes from a checkpoint if there is one, saves as it goes, and ends by printing its weights
+# and results.
 PRELUDE = """
     import glob, hashlib, os, torch
     from torch.utils.data import DataLoader, TensorDataset

@@ -16,12 +16,12 @@ def test_a_step_that_is_kept_for_good_outlives_the_ring(folder):
 
     def watch(recorder, number):
         def arrived(data):
-            step = recorder.journal.step_of_call(number)
+            step = recorder.writer.step_of_call(number)
             seen.append((data[0][0], step))
             if step < 2:
-                assert recorder.journal.keep_for_good(step, "odd")
+                assert recorder.writer.keep_for_good(step, "odd")
 
-        recorder.journal.read_later([torch.tensor([number], dtype=torch.uint8)], arrived)
+        recorder.writer.read_later([torch.tensor([number], dtype=torch.uint8)], arrived)
 
     with replay.capture(folder, last=2, keep=True):
         for number, batch in enumerate(token_loader()):

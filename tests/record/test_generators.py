@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 
-from replay.record.generators import random_states
+from replay.record.context import random_states
 
 
 @pytest.mark.parametrize("draws", [0, 1, 700])

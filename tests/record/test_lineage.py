@@ -1,4 +1,6 @@
-"""Each row holds its own number, so what a dataset gives is the truth that an origin is held against."""
+"""Each row holds its own number, so what a dataset gives is the truth that an origin is held
+against.
+"""
 
 import copy
 import gc
@@ -20,7 +22,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, rand
 from replay.frameworks.data import hf_rows
 from replay.record.patches import Patches
 from replay.record.samples.lineage import follow_datasets, origins_of
-from replay.results.sample import Origin, describe_origin
+from replay.results.sample import SampleOrigin, describe_origin
 from tests.support import ROOT, run, script
 
 
@@ -151,7 +153,7 @@ def test_no_code_of_the_dataset_runs():
             ran.append("item")
             return self.paths[index], self.missing[index]
 
-    assert origins_of(Subset(Touchy(), [0]), [0], "/") == [Origin(0, source="the Touchy")]
+    assert origins_of(Subset(Touchy(), [0]), [0], "/") == [SampleOrigin(0, source="the Touchy")]
     assert not ran
 
 
@@ -414,7 +416,7 @@ def test_packing_ends_the_trail_and_keeps_the_path_to_scan():
     packed = (
         load().map(in_pairs, batched=True, remove_columns="n").shuffle(seed=0).map(lambda row: row)
     )
-    assert set(origins(packed)) == {Origin(data_path="rows.jsonl", trail_ends="packed")}
+    assert set(origins(packed)) == {SampleOrigin(data_path="rows.jsonl", trail_ends="packed")}
     assert "packed" in describe_origin(origins(packed)[0], 0)
 
 
@@ -444,7 +446,7 @@ def test_datasets_side_by_side_and_copies_from_other_processes_have_no_row():
     other = table().shuffle(seed=0).select_columns("n").rename_column("n", "m")
     assert endings(datasets.concatenate_datasets([table(), other], axis=1)) == {(None, "merged")}
     (origin,) = origins(pickle.loads(pickle.dumps(table().select([5]))))
-    assert origin == Origin(name="id-5", trail_ends="untracked")
+    assert origin == SampleOrigin(name="id-5", trail_ends="untracked")
 
 
 def test_notes_go_with_their_tables():

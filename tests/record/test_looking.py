@@ -1,4 +1,6 @@
-"""Looking at the job's objects runs none of their code, and no hook of ours raises, whatever it is handed."""
+"""Looking at the job's objects runs none of their code, and no hook of ours raises, whatever it is
+handed.
+"""
 
 import multiprocessing
 import pickle

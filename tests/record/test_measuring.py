@@ -17,9 +17,8 @@ from replay.jsonform import to_json
 from replay.record.hostcopy import read_all
 from replay.record.measuring import describe_operand, gather, read_extremes
 from replay.results.finding import Site
-from replay.store.filing.chunks import judge
+from replay.store.filing.chunks import judge, unpack
 from replay.store.filing.events import Measured, OpSite, TrainerStep
-from replay.store.filing.pieces import unpack
 from tests.cuda.test_rules import INDEXING, PROBABILITIES, N, table
 
 seeded = settings(max_examples=12, derandomize=True, deadline=None, database=None)
@@ -42,7 +41,9 @@ class FirstOp(TorchDispatchMode):
 
 
 def assert_same(call, operand):
-    """Few values are copied, more come with their extremes, and yet more are searched where they lie."""
+    """Few values are copied, more come with their extremes, and yet more are searched where they
+    lie.
+    """
     for few, budget in ((512, 1 << 20), (0, 1 << 20), (0, 0)):
         with mock.patch("replay.record.measuring._FEW_VALUES", few):
             assert_same_within(budget, call, operand)

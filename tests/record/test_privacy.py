@@ -1,5 +1,6 @@
 import os
 import stat
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +103,18 @@ def test_a_model_keeps_no_variable_whatever_its_name(monkeypatch, report_of, fol
     assert report_of(lambda: model(torch.tensor([4])))["verdict"] == "reproduced"
     stored = stored_bytes(folder)
     assert value.encode() not in stored and value.encode("utf-32-le") not in stored
+
+
+@pytest.mark.parametrize("holder", ["itself", "a key", "a path"])
+def test_a_variable_that_was_part_of_a_path_is_no_word_of_the_code(
+    monkeypatch, report_of, folder, holder
+):
+    value = sys.intern("-".join(["wombat", "kettle", holder.split()[-1]]))  # as pathlib does
+    monkeypatch.setenv("THING", value)
+    model = Custom(lambda self, ids: self.table(ids * bool(self.held is not None)))
+    model.held = HOLDERS[holder](value)
+    assert report_of(lambda: model(torch.tensor([4])))["verdict"] == "reproduced"
+    assert value.encode() not in stored_bytes(folder)
 
 
 def test_a_model_keeps_no_secret_that_it_names(report_of, folder):

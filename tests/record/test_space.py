@@ -1,4 +1,6 @@
-"""A capture keeps within `max_bytes`, never takes the last of a disk, and frees its space if it gives up."""
+"""A capture keeps within `max_bytes`, never takes the last of a disk, and frees its space if it
+gives up.
+"""
 
 import errno
 import multiprocessing

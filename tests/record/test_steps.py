@@ -1,4 +1,6 @@
-"""Each model call is paired with the batch, the dataset indices and the step that it really belongs to."""
+"""Each model call is paired with the batch, the dataset indices and the step that it really belongs
+to.
+"""
 
 import inspect
 

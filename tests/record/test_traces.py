@@ -1,4 +1,6 @@
-"""Capture reads no memory that the job is not using, and leaves nothing on the job's tensors and graphs."""
+"""Capture reads no memory that the job is not using, and leaves nothing on the job's tensors and
+graphs.
+"""
 
 import types
 

@@ -18,7 +18,8 @@ PROBABILITY = replace(
     INDEX, kind="probability", dtype="float32", value=math.nan, bound=None, ignore=None
 )
 REFUSED_BEFORE_ANY_OP = ("one_hot", "sparse_compressed_tensor")  # on a CPU
-EXAMPLES = [(op, example.operand) for op, rule in RULES.items() for example in rule.examples]
+EXAMPLES = [(op, None) for op, rule in RULES.items() if rule.example]
+EXAMPLES += [(op, operand) for op, rule in RULES.items() for operand in rule.example_by_operand]
 
 
 def run_script(finding):
@@ -52,7 +53,7 @@ def test_a_double_keeps_its_precision():
 
 
 def test_only_ops_that_never_assert_lack_an_example():
-    assert {op for op, rule in RULES.items() if not rule.examples} == {
+    assert RULES.keys() - dict(EXAMPLES).keys() == {
         "ctc_loss",
         "multilabel_margin_loss",
     }

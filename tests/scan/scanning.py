@@ -4,9 +4,16 @@ import pytest
 
 from replay.errors import ReplayError
 from replay.scan.criterion import Criterion
-from replay.scan.files import scan_file
+from replay.scan.files import FileScan, ScanOptions
 
 VOCAB = Criterion("range", ("input_ids", "ids"), high=9)
+
+
+def scan_file(path, criteria, capture=None, progress=lambda done, total: None, **options):
+    """Return the scan of one path or a list, for one test or a list."""
+    paths = path if isinstance(path, list) else [path]
+    criteria = criteria if isinstance(criteria, list) else [criteria]
+    return FileScan(paths, criteria, ScanOptions(**options), capture, progress)
 
 
 def hits(path, criterion=VOCAB, keys=("dataset_index", "position", "value", "count"), **options):

@@ -19,10 +19,9 @@ from xopen import xopen
 from replay.errors import ReplayError
 from replay.scan.clean_copy import CleanCopy
 from replay.scan.criterion import Criterion
-from replay.scan.files import scan_file
+from replay.scan.files import ScanOptions
 from replay.scan.formats import json_document
-from replay.scan.options import ScanOptions
-from tests.scan.scanning import VOCAB, failure, hits, totals, write
+from tests.scan.scanning import VOCAB, failure, hits, scan_file, totals, write
 
 LABELS = Criterion("range", ("label",), high=2, bound=3)
 
@@ -252,14 +251,15 @@ def test_a_row_of_totals_is_called_that_and_sizes_no_fix(tmp_path, last, is_tota
 CAPPED = """
 import resource, sys
 from replay.errors import ReplayError
+import pathlib
 from replay.scan.criterion import Criterion
-from replay.scan.files import scan_file
+from replay.scan.files import FileScan, ScanOptions
 with open("/proc/self/statm") as status:
     cap = int(status.read().split()[0]) * resource.getpagesize() + (600 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for path in sys.argv[1:]:
     try:
-        list(scan_file(path, Criterion("range", ("ids",), 9)))
+        list(FileScan([pathlib.Path(path)], [Criterion("range", ("ids",), 9)], ScanOptions()))
     except ReplayError as error:
         print(error)
 """

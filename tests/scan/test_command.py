@@ -26,7 +26,10 @@ ROWS = '{"ids": [1]}\n\n{"ids": [1, 10, 70]}\n{"other": 1}\n'
 
 @pytest.fixture
 def scan(tmp_path, monkeypatch):
-    """The command, in a folder with a capture and a data file. The capture's criterion is given, not derived."""
+    """The command, in a folder with a capture and a data file.
+
+    The capture's criterion is given, not derived.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("replay.scan.derive.criteria_for", lambda investigation: [VOCAB])
     shutil.copytree(SAMPLE, "crash")
@@ -37,7 +40,8 @@ def scan(tmp_path, monkeypatch):
 def test_the_terminal_shows_file_and_line_and_what_was_not_checked(scan, tmp_path):
     write(tmp_path / "b\x1b.bin", bytes([1, 0, 11, 0]))
     assert scan("data", "b\x1b.bin", "--dtype", "uint16").output.splitlines() == [
-        "2 of the 2 samples and 2 tokens that could be checked would hit this fault: ids has a value outside 0..9.",
+        "2 of the 2 samples and 2 tokens that could be checked would hit this fault: "
+        "ids has a value outside 0..9.",
         "  data/a.jsonl, line 3 (row 1): 10 at [1]",
         "  b\\x1b.bin, offset 1: 11",
         "The offending values run from 10 to 70.",
@@ -55,6 +59,7 @@ def test_the_json_keeps_its_keys(scan):
         "file_row": 1,
     }
     test = {"column": "ids", "test": "has a value outside 0..9", "rows": 2, "count": 1, "added": 0}
+    test["shift"] = 0
     test |= {"smallest": 10, "largest": 70, "size_needed": None, "lowest_seen": 1}
     unchecked = {"what": "row", "reason": "there is no value for ids", "count": 1}
     assert json.loads(scan("data/a.jsonl", "--json").output) == {
@@ -104,7 +109,7 @@ def test_the_output_never_replaces_a_record_and_may_lie_beside_the_input(scan, t
 def test_the_sequence_that_was_too_long_is_the_one_scanned(
     record, folder, client, monkeypatch, capsys
 ):
-    monkeypatch.setattr("replay.analysis.investigation.ShadowClient", lambda *args: client)
+    monkeypatch.setattr("replay.analysis.investigation.ReplayClient", lambda *args: client)
     short = {"input_ids": [5] * 4, "labels": [6] * 5}
     rows = [short, {**short, "labels": [6] * 20}, {**short, "input_ids": [5] * 20}, {}]
     path = write(folder.parent / "a.jsonl", "\n".join(map(json.dumps, rows)))
@@ -147,7 +152,10 @@ def test_the_bar_in_a_terminal_is_one_line_that_is_wiped(capsys, monkeypatch):
 
 
 def test_the_bar_in_a_notebook_is_one_output_that_is_updated():
-    opening = "from replay.scan.progress import progress_bar\nbar = progress_bar('Scanning')\nbar.__enter__()(1, 4)"
+    opening = (
+        "from replay.progress import progress_bar\nbar = "
+        "progress_bar('Scanning')\nbar.__enter__()(1, 4)"
+    )
     outputs = []
     notebook = nbformat.v4.new_notebook(
         cells=[nbformat.v4.new_code_cell(opening), nbformat.v4.new_code_cell("del bar")]

@@ -15,9 +15,8 @@ from replay.errors import ReplayError
 from replay.scan import columns
 from replay.scan.criterion import Criterion
 from replay.scan.export import hit_writer
-from replay.scan.files import scan_file
 from replay.scan.hits import Hit
-from tests.scan.scanning import VOCAB, failure, hits, totals
+from tests.scan.scanning import VOCAB, failure, hits, scan_file, totals
 
 LENGTH = Criterion("length", ("ids",), high=2)
 MARKERS = Criterion("count", ("ids",), high=1, marker=7)
@@ -134,7 +133,7 @@ def test_large_inputs_stream_in_order_with_progress(tmp_path, name, monkeypatch)
 
 def test_the_likeliest_column_wins_unless_one_is_named(tmp_path):
     path = save(tmp_path / "a.parquet", {"ids": [10], "input_ids": [11]})
-    assert totals(path).columns == ["input_ids"]
+    assert totals(path).columns == ("input_ids",)
     assert hits(path, column="ids") == [(0, None, 10, 1)]
 
 
@@ -221,10 +220,11 @@ def test_without_pyarrow_only_json_lines_work(tmp_path):
     script = """
 import sys
 sys.modules["pyarrow"] = None
+import pathlib
 from replay.scan.criterion import Criterion
-from replay.scan.files import scan_file
+from replay.scan.files import FileScan, ScanOptions
 for path in sys.argv[1:]:
-    print(sum(len(found) for found in scan_file(path, Criterion("range", ("ids",), 9))))
+    print(sum(len(found) for found in FileScan([pathlib.Path(path)], [Criterion("range", ("ids",), 9)], ScanOptions())))
 """
     paths = [save(tmp_path / name, {"ids": [[10]] * 1001}) for name in ("a.jsonl", "a.parquet")]
     done = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True)

@@ -1,4 +1,6 @@
-"""The tests that real captures give: lengths with all that the job adds, and a model's needs without a fault."""
+"""The tests that real captures give: lengths with all that the job adds, and a model's needs
+without a fault.
+"""
 
 import os
 import random
@@ -16,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import replay
 from replay.cli import main
-from replay.scan.commands import copy_command, rerun_command
+from replay.scan.summary import copy_command, rerun_command
 from tests.scan.scanning import write
 from tests.scan.test_text import chat, jsonl, make_tokenizer
 from tests.support import SAMPLE, SILENT_DEATH, SIMGPU, run, skip_without_its_device
@@ -26,7 +28,7 @@ LENGTHS = {9: 40, 20: 24, 30: 25}
 
 @pytest.fixture
 def crash_of(record, folder, client, monkeypatch):
-    monkeypatch.setattr("replay.analysis.investigation.ShadowClient", lambda *args: client)
+    monkeypatch.setattr("replay.analysis.investigation.ReplayClient", lambda *args: client)
     monkeypatch.setattr(client, "close", lambda: None)
 
     def crash_of(job):
@@ -348,3 +350,42 @@ def test_from_a_crashing_trl_sft_to_a_run_that_passes_by_the_printed_commands(tm
     assert "2 rows dropped, 14 kept" in copied.stdout, copied
     passed = run(shlex.split(copied.stdout.splitlines()[-1]), tmp_path, env)
     assert passed.returncode == 0 and "train_runtime" in passed.stdout, passed.stderr
+
+
+def labelled_job(labels):
+    model = torch.nn.Linear(3, 5)
+    loader = DataLoader([{"x": torch.ones(3), "label": label} for label in labels], 4)
+    return lambda: [torch.nn.functional.cross_entropy(model(b["x"]), b["label"]) for b in loader]
+
+
+def label_file(path, labels):
+    path.write_text("\n".join(["label", *map(str, labels)]))
+    return path
+
+
+LABELS = [5 if row in (37, 52) else row % 5 for row in range(60)]
+
+
+@pytest.mark.parametrize("shift", [0, 1, -2])
+def test_a_dataset_that_shifts_its_labels(crash_of, tmp_path, shift):
+    crash = crash_of(labelled_job(LABELS))
+    found = crash.scan(label_file(tmp_path / "data.csv", [label + shift for label in LABELS]))
+    assert list(found.dataset_index) == [37, 52]
+    assert [found.attrs[key] for key in ("shift", "size_needed", "complete")] == [shift, 6, True]
+    assert "start at 1" not in crash.diagnose().cause.summary
+
+
+def test_a_dataset_that_maps_its_labels_is_refused(crash_of, tmp_path):
+    crash = crash_of(labelled_job(LABELS))
+    data = label_file(tmp_path / "data.csv", [(7, 3, 90, 12, 0, 44)[label] for label in LABELS])
+    with pytest.raises(replay.ReplayError, match="maps the stored values"):
+        crash.scan(data, clean_copy=tmp_path / "clean.csv")
+    assert not (tmp_path / "clean.csv").exists()
+
+
+@pytest.mark.parametrize(("shift", "is_complete"), [(0, True), (1, False)])
+def test_rows_in_another_order_than_the_jobs(crash_of, tmp_path, shift, is_complete):
+    crash = crash_of(labelled_job(LABELS))
+    stored = random.Random(0).sample([label + shift for label in LABELS], len(LABELS))
+    found = crash.scan(label_file(tmp_path / "data.csv", stored))
+    assert (found.attrs["shift"], found.attrs["complete"]) == (0, is_complete)

@@ -185,9 +185,9 @@ def test_loading_a_captured_tokenizer_imports_neither_torch_nor_transformers(
     source = """
 import pathlib, sys
 from replay.scan.criterion import Criterion
-from replay.scan.files import scan_file
+from replay.scan.files import FileScan, ScanOptions
 from replay.store.capture import open_capture
-scan = scan_file("a.jsonl", Criterion("range", ("input_ids",), 7), capture=open_capture([pathlib.Path("crash_dir")]))
+scan = FileScan([pathlib.Path("a.jsonl")], [Criterion("range", ("input_ids",), 7)], ScanOptions(), open_capture([pathlib.Path("crash_dir")]))
 print([hit.line for found in scan for hit in found], {"torch", "transformers"} & set(sys.modules))
 """
     done = run([sys.executable, "-c", source], tmp_path)

@@ -1,4 +1,7 @@
-"""For each entry of RANGES, calls that reach it. `a` and `b` are drawn tensors of one shape, and `x` is a number."""
+"""For each entry of RANGES, calls that reach it.
+
+`a` and `b` are drawn tensors of one shape, and `x` is a number.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,7 @@
-"""Checkpoints as their own libraries write them. Every parameter must arrive with the live model's value."""
+"""Checkpoints as their own libraries write them.
+
+Every parameter must arrive with the live model's value.
+"""
 
 import argparse
 import collections

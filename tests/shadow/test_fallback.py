@@ -11,6 +11,8 @@ from torch import distributions, nn
 
 import replay
 from replay.cuda.table import passes_when_compiled
+from replay.shadow.device.cuda_calls import pretend_cuda
+from replay.store.records import Gpu
 from tests.models import Custom
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -258,3 +260,11 @@ def test_a_model_keeps_a_function_that_torch_has_wrapped(report_of, wrap):
     model = Custom(lambda self, index: self.table(self.shift(index)))
     model.shift = functools.partial(wrap(shifted), by=1)
     assert report_of(lambda: model(torch.tensor([3])))["fault"]["value"] == 4
+
+
+def test_torchs_own_streams_and_events_work_on_the_pretended_gpu():
+    with pretend_cuda(Gpu()):
+        stream = torch.Stream(device="cuda")
+        event = torch.Event(device="cuda")
+        event.record(stream)
+        assert stream.query() and event.query()

@@ -106,7 +106,7 @@ def test_an_error_in_our_own_code_is_reported_as_ours(record, folder, monkeypatc
     from replay.analysis.diagnose import diagnose
     from replay.analysis.investigation import Investigation
     from replay.report.terminal import plain_text
-    from replay.shadow.engine.ledger import Ledger
+    from replay.shadow.engine.ledger import OpLedger
     from replay.shadow.replayer import Replayer
     from replay.store.capture import open_capture
 
@@ -115,7 +115,7 @@ def test_an_error_in_our_own_code_is_reported_as_ours(record, folder, monkeypatc
             pass
 
     record(lambda: Lookup()(token_rows()))
-    monkeypatch.delattr(Ledger, "_add")
+    monkeypatch.delattr(OpLedger, "_add")
     report = diagnose(Investigation(open_capture([folder]), client=InThisProcess(trusted=True)))
     text = plain_text(report)
     assert report.verdict == "inconclusive" and "--guard" not in text

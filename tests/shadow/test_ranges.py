@@ -1,4 +1,6 @@
-"""Every entry of RANGES against the real kernel: whatever lies within the operands' ranges, the result is in its."""
+"""Every entry of RANGES against the real kernel: whatever lies within the operands' ranges, the
+result is in its.
+"""
 
 import contextlib
 import math
@@ -11,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from replay import torchapi
 from replay.cuda.limit import NeverFalls
 from replay.shadow.engine.arithmetic import Counts, dtype_range, fit
-from replay.shadow.engine.ranges import RANGES, Call
-from replay.shadow.engine.shapes import tensors_in
-from replay.shadow.engine.unwritten import EMPTY_OPS
+from replay.shadow.engine.ranges import RANGES, RangeCall
+from replay.shadow.engine.unknown import EMPTY_OPS
+from replay.shadow.trees import tensors_in
 from tests.shadow.range_cases import CASES
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -88,7 +90,8 @@ def draw_tensor(chance, shape, dtype):
 
 
 class Checker(TorchDispatchMode):
-    """Asks one entry for its ranges, as the engine does, and holds the real results against them."""
+    """Asks one entry for its ranges, as the engine does, and holds the real results against
+    them."""
 
     def __init__(self, name):
         super().__init__()
@@ -117,7 +120,7 @@ class Checker(TorchDispatchMode):
         result = op(*args, **kwargs)
         try:
             found = RANGES[self.name](
-                Call(named, lambda v: before[id(v)] if id(v) in before else self.range_of(v))
+                RangeCall(named, lambda v: before[id(v)] if id(v) in before else self.range_of(v))
             )
         except Exception as error:
             raise AssertionError(f"{op} takes {named}, and its entry does not") from error
@@ -187,7 +190,7 @@ def test_each_entry_is_sound_on_many_more_draws(name):
 def carried(name, ranges, **named):
     """The entry's range, given those of the tensors among its arguments."""
     told = {id(named[argument]): known for argument, known in ranges.items()}
-    return RANGES[name](Call(named, lambda value: told.get(id(value), (value, value))))
+    return RANGES[name](RangeCall(named, lambda value: told.get(id(value), (value, value))))
 
 
 def test_cuda_divides_by_a_number_through_its_reciprocal():

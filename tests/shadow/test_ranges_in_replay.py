@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from replay.shadow.engine.dispatch import Engine
 from replay.shadow.engine.guesses import Guesses
-from replay.shadow.engine.ledger import Ledger
+from replay.shadow.engine.ledger import OpLedger
 from replay.shadow.engine.tape import Tape
 from replay.shadow.engine.unknown import unknown
 
@@ -27,18 +27,18 @@ def rewritten_after_the_test(a, b):
 
 
 OPS = [
-    *(
-        torch.add,
-        torch.sub,
-        torch.mul,
-        torch.maximum,
-        torch.minimum,
-        torch.lt,
-        torch.ge,
-        torch.eq,
-        torch.ne,
-    ),
-    *(torch.logical_and, torch.logical_or, partly_written),
+    torch.add,
+    torch.sub,
+    torch.mul,
+    torch.maximum,
+    torch.minimum,
+    torch.lt,
+    torch.ge,
+    torch.eq,
+    torch.ne,
+    torch.logical_and,
+    torch.logical_or,
+    partly_written,
     lambda a, b: 3 - a,
     lambda a, b: torch.where((a >= 0) & (a < b), a, 1),
     lambda a, b: torch.where(~((a <= 1) | (b == 2)), a, b),
@@ -68,10 +68,11 @@ spans = st.tuples(st.integers(-6, 6), st.integers(0, 5)).map(lambda pair: (pair[
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(spans, spans)
 def test_ranges_are_sound(op, first, second):
-    shadows = [unknown((2, 3), torch.long) for _ in range(2)]
-    shadows[0].contents.range, shadows[1].contents.range = first, second
-    with Engine(Ledger({}), Guesses(), Tape({}), on_host=False) as engine:
-        result = op(*shadows)
+    operands = [unknown((2, 3), torch.long) for _ in range(2)]
+    operands[0].contents.range = first
+    operands[1].contents.range = second
+    with Engine(OpLedger({}), Guesses(), Tape({}), on_host=False) as engine:
+        result = op(*operands)
     low, high = engine.range_of(result)
     draw = torch.Generator().manual_seed(0)
     for _ in range(20):

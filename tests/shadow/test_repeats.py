@@ -1,6 +1,7 @@
 """A repeated layer is replayed once, and a layer that differs is never skipped.
 
-The first replay runs every layer. So each fault here needs a long batch, which comes after a short one.
+The first replay runs every layer. So each fault here needs a long batch, which comes after a short
+one.
 """
 
 import functools
@@ -35,7 +36,9 @@ class Lookup(nn.Module):
 
 
 class Block(nn.Module):
-    """``extra`` is added to its positions. 10 is harmless for a short batch, and too much for a long one."""
+    """``extra`` is added to its positions. 10 is harmless for a short batch, and too much for a
+    long one.
+    """
 
     def __init__(self, number, extra):
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a replay leaves out, or carries over from another shape, changes no verdict."""
+"""What a replay leaves out, or takes from a cache, changes no verdict."""
 
 import itertools
 import random
@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from replay.shadow.engine import shapes
-from replay.shadow.engine.shapes import TensorMeta, map_leaves
+from replay.shadow.engine.shapes import TensorMeta
+from replay.shadow.trees import map_leaves
 from tests.models import Custom
 
 aten = torch.ops.aten
@@ -85,7 +86,7 @@ def result_of(predict, op, args):
     )
 
 
-def test_shapes_by_pattern_are_those_of_the_meta_kernels():
+def test_cached_shapes_are_those_of_the_meta_kernels():
     draw = random.Random(0)
     results = []
     for _ in range(250):

@@ -63,7 +63,9 @@ def test_bad_checkpoints_are_named(record, investigate, tmp_path):
 
 
 def test_a_replay_runs_on_converted_weights(record, investigate, tmp_path):
-    """Only the last expert layer overflows, so the stacked experts must have arrived where they belong."""
+    """Only the last expert layer overflows, so the stacked experts must have arrived where they
+    belong.
+    """
     model = llama("MixtralForCausalLM", num_key_value_heads=2, num_local_experts=4).half().eval()
     with torch.no_grad():
         model.model.layers[1].mlp.experts.gate_up_proj.mul_(3e4)

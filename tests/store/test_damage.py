@@ -23,7 +23,7 @@ from replay.store.files import DamagedRecord
 from replay.store.format import HEADER_PREFIX
 from replay.store.reader import read_record
 from replay.store.writer import write_record
-from tests.models import Lookup, token_loader, train
+from tests.models import Custom, Lookup, token_loader, train
 
 
 def record_until_killed(folder, pipe):
@@ -235,3 +235,12 @@ def test_disk_and_handles_stay_flat(folder):
     files, handles = zip(*sizes)
     assert len(set(handles)) == 1
     assert max(files) <= 3 * 8 + 12  # a fetch, a call and at most one audit for each batch
+
+
+def test_a_records_tensors_come_in_one_order(record, folder):
+    model = Custom(lambda self, x: self.table(torch.cat(x)))
+    record(lambda: model([torch.full((size,), 1) for size in range(1, 9)]))
+    (call,) = open_capture([folder]).batches[0].calls
+    keys = list(call.blobs())
+    assert len(keys) >= 8
+    assert keys == sorted(keys)

@@ -38,7 +38,10 @@ def test_variables(monkeypatch, tmp_path, name, value, secret):
 
 
 def test_options(tmp_path):
-    ordinary = f"--use_auth_token True --text_key text --placeholder_token <toy> --ssh-key {tmp_path} PWD=/a/b".split()
+    ordinary = (
+        "--use_auth_token True --text_key text --placeholder_token <toy> --ssh-key "
+        f"{tmp_path} PWD=/a/b"
+    ).split()
     command = [*ordinary, "--pwd", "hunter2", f"--api_key={BASE64}"]
     redacted = [redact(word, secrets_in_command(command)) for word in command]
     assert redacted == [*ordinary, "--pwd", "<redacted>", "--api_key=<redacted>"]

@@ -16,18 +16,33 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...cuda.table import takes_class_labels
 from ...results.finding import BriefFinding, Site, cell
-from ...store.files import DamagedRecord
+from ...shadow.protocol import may_score
 from ...store.rank import Batch
 from ...store.records import TappedOp
-from ...store.tree import leaves
+from ..facts.inputs import axes_of_size, integer_fields
 
 Shapes = list[tuple[int, ...]]
 
 _DEFAULT_IGNORE = -100
 _USUAL_MARKS = (-100, -1, 255)
-_LOSS = "nll_loss"  # its bound is the width of the scores. Any other op's may only happen to equal that.
+# Its bound is the width of the scores. Any other op's may only happen to equal that.
+_LOSS = "nll_loss"
 _MOST_STEPS_COMPARED = 16
+
+
+def reads_scores(op: str, operand: str, width: int | None) -> bool:
+    """Return whether an op of the loop picks one place of each row, as of a model's scores.
+
+    Only then does its bound follow a wider output. That of `one_hot(labels, 5)` or `alpha[labels]`
+    is written out in the loop. ``width`` is the operand's last size.
+    """
+    if op == "gather":
+        return width == 1
+    if op == "index":
+        return operand not in ("index", "dim0_index")
+    return takes_class_labels(op)
 
 
 class OutputChange(NamedTuple):
@@ -37,16 +52,17 @@ class OutputChange(NamedTuple):
     after: Shapes
 
     def new_size(self, size: int) -> int | None:
-        """Return what an output size has become. None if there was no such size, or several results."""
-        pairs = [(old, new) for old, new in zip(self.before, self.after) if len(old) == len(new)]
-        sizes = {
-            new_size
-            for old, new in pairs
-            for old_size, new_size in zip(old, new)
-            if old_size == size
-        }
+        """Return what an output size has become, or None if that is not one number."""
+        sizes = set()
+        for old, new in zip(self.before, self.after):
+            if len(old) == len(new):
+                sizes |= {new[axis] for axis in axes_of_size(old, size)}
         changed = sizes - {size} or sizes
         return changed.pop() if len(changed) == 1 else None
+
+    def keeps(self, size: int) -> bool:
+        """Return whether some output still scores ``size`` choices."""
+        return any(may_score(shape, size) for shape in self.after)
 
     @property
     def shrinks_nothing(self) -> bool:
@@ -58,23 +74,26 @@ class OutputChange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Change:
+class LoopChange:
     """A fix, as far as the loop can tell."""
 
     changes_model: bool = False
     outputs: OutputChange | None = None  # of a changed model; None where no call ran to its end
-    # Takes a field's name and recorded values, and gives the new values, or None if the new batch lacks the field.
+    # Takes a field's name and recorded values, and gives the new values, or None if the new batch
+    # lacks the field.
     new_values: Callable[[str, np.ndarray], np.ndarray | None] | None = None
 
 
-class Judgement(NamedTuple):
+class LoopJudgement(NamedTuple):
+    """Whether a line of the loop passes after a change, and why. None is for unknown."""
+
     passed: bool | None
     text: str
     is_judged: bool = True
     fault: BriefFinding | None = None
 
 
-class _Operand(NamedTuple):
+class _BatchOperand(NamedTuple):
     """A field of the batch, as the loop hands it to the op."""
 
     name: str
@@ -97,135 +116,116 @@ def loop_ops_of(batches: Iterable[Batch], without: Site) -> list[LoopOp]:
     return [LoopOp(uses) for uses in seen.values()]
 
 
-def integer_fields(batch: Batch) -> dict[str, np.ndarray]:
-    """Return those of the loader's batch or, without one, of the model's inputs."""
-    try:
-        if batch.fetches:
-            tree, arrays = batch.fetches[0].batch, batch.fetches[0].arrays()
-        elif batch.calls:
-            tree, arrays = batch.calls[0].inputs, batch.calls[0].arrays()
-        else:
-            return {}
-    except DamagedRecord:
-        return {}
-    fields = {leaf.name: arrays[leaf.key] for leaf in leaves(tree) if leaf.key}
-    return {
-        name: values.astype(np.int64)
-        for name, values in fields.items()
-        if values.dtype.kind in "iu"
-    }
-
-
 class LoopOp:
     """One line of the loop, with what it got in each recorded step."""
 
     def __init__(self, uses: list[tuple[Batch, TappedOp]]) -> None:
         self._uses = uses
-        self._op = uses[-1][1]
-        self._name = f"the loop's {self._op.op}" + (
-            f" at {self._op.source}" if self._op.source else ""
-        )
-        self._ignored = {_DEFAULT_IGNORE} if self._op.op == _LOSS else set()
+        _, self._op = uses[-1]
+        self._is_loss = self._op.op == _LOSS
+        self._name = f"the loop's {self._op.op}"
+        if self._op.source:
+            self._name += f" at {self._op.source}"
+        self._ignored = {_DEFAULT_IGNORE} if self._is_loss else set()
         bounds = {op.bound for _, op in uses}
         self.bound = bounds.pop() if len(bounds) == 1 else None
 
-    def judge(self, batch: Batch, change: Change) -> Judgement:
+    def judge(self, batch: Batch, change: LoopChange) -> LoopJudgement:
         """Return whether this line would pass on ``batch`` after ``change``."""
         if self.bound is None:
-            return self._not_judged(True, "whose limit is not a fixed size")
+            return self._not_judged("whose limit is not a fixed size", is_safe=True)
         new = _new_bound(self.bound, change)
         if new is None:
             is_safe = change.outputs is not None and change.outputs.shrinks_nothing
-            return self._not_judged(
-                is_safe or None, "whose bound may have changed with the model's output"
-            )
+            return self._not_judged("whose bound may have changed with the model's output", is_safe)
+        judgement = self._under(new, batch, change)
+        op = self._op
+        if judgement.passed and new > self.bound and not reads_scores(op.op, op.operand, op.width):
+            return self._under(self.bound, batch, change)  # it may not have followed the model
+        return judgement
+
+    def _under(self, new: int, batch: Batch, change: LoopChange) -> LoopJudgement:
+        """Return the judgement for a bound of ``new``."""
         fields = integer_fields(batch)
         operands = [operand for operand in self._operands if operand.name in fields]
         judgements = [self._on(operand, fields[operand.name], change, new) for operand in operands]
-        if (
-            judgements
-            and len({judgement.passed for judgement in judgements}) == 1
-            and not judgements[0].passed
-        ):
+        answers = {judgement.passed for judgement in judgements}
+        if answers in ({False}, {None}):
             return judgements[0]
         worst_batch, worst = max(self._uses, key=lambda use: use[1].highest)
         if worst.highest >= new and change.new_values is None:
             value = int(worst.highest)
             return self._failure(f"it got {value} in batch {worst_batch.step}", value, (), new)
-        if judgements and all(judgement.passed for judgement in judgements):
+        if answers == {True}:
             return judgements[0]
-        return self._not_judged(
-            new >= self.bound or None, "whose operand was not found in the batch"
-        )
+        is_no_smaller = new >= (self.bound or 0)
+        return self._not_judged("whose operand was not found in the batch", is_no_smaller)
 
-    def _not_judged(self, passed: bool | None, why: str) -> Judgement:
-        return Judgement(passed, f"{self._name}, {why}", is_judged=False)
+    def _not_judged(self, why: str, is_safe: bool = False) -> LoopJudgement:
+        return LoopJudgement(is_safe or None, f"{self._name}, {why}", is_judged=False)
 
     @functools.cached_property
-    def _operands(self) -> list[_Operand]:
+    def _operands(self) -> list[_BatchOperand]:
         """The fields that had the op's extremes in every step."""
-        earlier = [(integer_fields(batch), op) for batch, op in self._uses[-_MOST_STEPS_COMPARED:]]
+        steps = [(integer_fields(batch), op) for batch, op in self._uses[-_MOST_STEPS_COMPARED:]]
+        names, _ = steps[-1]
+
+        def always_fits(operand: _BatchOperand) -> bool:
+            return all(self._fits(operand, fields.get(operand.name), op) for fields, op in steps)
+
         for skipped in (0, 1):
-            operands = [_Operand(name, skipped) for name in earlier[-1][0]]
-            found = [
-                o
-                for o in operands
-                if all(self._fits(o, then.get(o.name), op) for then, op in earlier)
-            ]
-            if found:
+            candidates = [_BatchOperand(name, skipped) for name in names]
+            if found := list(filter(always_fits, candidates)):
                 return found
         return []
 
-    def _fits(self, operand: _Operand, values: np.ndarray | None, op: TappedOp) -> bool:
-        """Whether the op may have got these values. It passed, so one outside its range is the label that it skips."""
+    def _fits(self, operand: _BatchOperand, values: np.ndarray | None, op: TappedOp) -> bool:
+        """Whether the op may have got these values.
+
+        It passed, so one outside its range is the label that it skips.
+        """
         if values is None:
             return False
         values = values[operand.mask(values)]
         inside = (values >= 0) & (values < (self.bound or 0))
         outside = set(np.unique(values[~inside]).tolist())
-        if not inside.any() or len(outside) > int(op.op == _LOSS):
+        if not inside.any() or len(outside) > (1 if self._is_loss else 0):
             return False
         fits = bool((values[inside].min(), values[inside].max()) == op.extremes)
         if fits and outside:
             self._ignored = outside
         return fits
 
-    def _on(self, operand: _Operand, recorded: np.ndarray, change: Change, new: int) -> Judgement:
-        given = change.new_values(operand.name, recorded) if change.new_values else recorded
+    def _on(
+        self, operand: _BatchOperand, recorded: np.ndarray, change: LoopChange, new: int
+    ) -> LoopJudgement:
+        name = operand.name
+        given = change.new_values(name, recorded) if change.new_values else recorded
         values = recorded if given is None else given
-        offenders = (
-            operand.mask(values)
-            & ((values < 0) | (values >= new))
-            & ~np.isin(values, list(self._ignored))
-        )
+        is_read = operand.mask(values) & ~np.isin(values, list(self._ignored))
+        offenders = is_read & ((values < 0) | (values >= new))
         if not offenders.any():
-            return Judgement(True, f"{operand.name} fits {self._name}")
-        position = tuple(int(n) for n in np.argwhere(offenders)[0])
+            return LoopJudgement(True, f"{name} fits {self._name}")
+        position = tuple(np.argwhere(offenders)[0].tolist())
         value = int(values[position])
         if given is None:
-            return self._not_judged(
-                None, f"as it would refuse {value} in {operand.name}, which your batch lacks"
-            )
-        if self._op.op == _LOSS and value in _USUAL_MARKS and not 0 <= value < (self.bound or 0):
-            return self._not_judged(
-                None, f"which gets {value} in {operand.name} and may be set to ignore it"
-            )
-        return self._failure(f"{cell(operand.name, position)} = {value}", value, position, new)
+            return self._not_judged(f"as it would refuse {value} in {name}, which your batch lacks")
+        was_a_class = 0 <= value < (self.bound or 0)
+        if self._is_loss and value in _USUAL_MARKS and not was_a_class:
+            return self._not_judged(f"which gets {value} in {name} and may be set to ignore it")
+        return self._failure(f"{cell(name, position)} = {value}", value, position, new)
 
-    def _failure(self, what: str, value: int, position: tuple[int, ...], new: int) -> Judgement:
+    def _failure(self, what: str, value: int, position: tuple[int, ...], new: int) -> LoopJudgement:
         text = f"{self._name}: {what}, allowed 0..{new - 1}"
-        if self._op.op != _LOSS:
-            return Judgement(
-                None, f"{text}{', if that follows the model' if new != self.bound else ''}"
-            )
-        return Judgement(
-            False,
-            text,
-            fault=BriefFinding(self._op.op, None, value, new, position, self._op.source),
-        )
+        if self._is_loss:
+            fault = BriefFinding(self._op.op, None, value, new, position, self._op.source)
+            return LoopJudgement(False, text, fault=fault)
+        if new != self.bound:
+            text += ", if that follows the model"
+        return LoopJudgement(None, text)
 
 
-def _new_bound(old: int, change: Change) -> int | None:
+def _new_bound(old: int, change: LoopChange) -> int | None:
     if not change.changes_model:
         return old
     if change.outputs is None:

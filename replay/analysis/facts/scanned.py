@@ -9,6 +9,8 @@ from ...results.finding import show
 
 @dataclass(frozen=True)
 class Scanned:
+    """The extremes that a scan found in the whole dataset."""
+
     largest: float  # of the values, or of the lengths
     size_needed: int  # the smallest bound that every scanned sample fits
     is_length: bool = False

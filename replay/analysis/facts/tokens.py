@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import json
-import re
 import zlib
 from collections.abc import Iterable
+from functools import cached_property
 
 from ...store.files import DamagedRecord
 from ...store.rank import Rank
@@ -18,24 +17,22 @@ _UNPRINTED = [n for n in range(256) if not (33 <= n <= 126 or 161 <= n <= 172 or
 _BYTE_OF = {chr(256 + at): n for at, n in enumerate(_UNPRINTED)}
 
 
-class Tokenizer:
+class Vocabulary:
+    """A recorded tokenizer's vocabulary and special ids. It cannot tokenise."""
+
     def __init__(self, record: TokenizerRecord) -> None:
         self._record = record
-        self.size: int = record.size
+        self.size = record.size
         self.base_size = record.base_size
-        self.roles = {role: index for role, index in record.roles.items() if isinstance(index, int)}
-        self.added: list[int] = record.added
+        self.roles = record.roles
+        self.added = record.added
 
-    @functools.cached_property
+    @cached_property
     def _vocabulary(self) -> dict[int, str]:
         try:
             packed = self._record.blobs()["vocabulary"].data
-            return {
-                int(n): str(text)
-                for n, text in json.loads(
-                    zlib.decompressobj().decompress(packed, _MAX_VOCABULARY_BYTES)
-                )
-            }
+            pairs = json.loads(zlib.decompressobj().decompress(packed, _MAX_VOCABULARY_BYTES))
+            return {int(index): str(text) for index, text in pairs}
         except (DamagedRecord, KeyError, ValueError, TypeError, zlib.error, RecursionError):
             return {}
 
@@ -46,6 +43,7 @@ class Tokenizer:
         return index in self._record.special
 
     def role(self, index: int) -> str | None:
+        """Return what a token is for, such as "pad", or None for an ordinary one."""
         for role, held in self.roles.items():
             if held == index:
                 return role
@@ -54,32 +52,37 @@ class Tokenizer:
         return "added" if index in self.added else None
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
-        """Each token as the text that it stands for."""
-        tokens = [(index, self.token(index) or f"<{index}>") for index in ids]
-        return [text if index in self.added else self._spell(text) for index, text in tokens]
+        """Return each token as the text that it stands for."""
+        return list(map(self._spell, ids))
 
-    @functools.cached_property
-    def _style(self) -> str:
-        starts = {text[:1] if text[:2] != "##" else "##" for text in self._vocabulary.values()}
-        return next((mark for mark in ("Ġ", "▁", "##") if mark in starts), "")
+    @cached_property
+    def _word_mark(self) -> str:
+        """How the vocabulary marks a word's start or continuation."""
+        for mark in ("Ġ", "▁"):
+            if any(text.startswith(mark) for text in self._vocabulary.values()):
+                return mark
+        return "##"
 
-    def _spell(self, token: str) -> str:
-        if self._style == "Ġ":
+    def _spell(self, index: int) -> str:
+        token = self.token(index) or f"<{index}>"
+        if index in self.added:
+            return token
+        if self._word_mark == "Ġ":
             return bytes(_BYTE_OF.get(c, ord(c)) % 256 for c in token).decode(errors="replace")
-        return token.replace("▁", " ") if self._style == "▁" else re.sub("^ ##", "", " " + token)
+        if self._word_mark == "▁":
+            return token.replace("▁", " ")
+        return f" {token}".removeprefix(" ##")
 
 
-def tokenizer_for(rank: Rank, index: object = None) -> Tokenizer | None:
-    """The rank's tokenizer. Of several, the only one that knows ``index``: a guess could name the wrong token."""
-    found = []
-    for name in rank.info.tokenizers:
-        try:
-            found.append(Tokenizer(rank.tokenizer(name)))
-        except DamagedRecord:
-            return None
-    knowing = (
-        [tokenizer for tokenizer in found if tokenizer.token(index) is not None]
-        if len(found) > 1
-        else found
-    )
-    return knowing[0] if len(knowing) == 1 else None
+def tokenizer_for(rank: Rank, index: object) -> Vocabulary | None:
+    """Return the rank's tokenizer.
+
+    Of several, it is the only one that knows ``index``: a guess could name the wrong token.
+    """
+    try:
+        found = [Vocabulary(rank.tokenizer(name)) for name in rank.info.tokenizers]
+    except DamagedRecord:
+        return None
+    if len(found) > 1:
+        found = [tokenizer for tokenizer in found if tokenizer.token(index) is not None]
+    return found[0] if len(found) == 1 else None

@@ -1,14 +1,17 @@
-"""An origin in words, with a fix at its birth."""
+"""A NaN's source in words, with a fix at its birth."""
 
 from __future__ import annotations
 
-from ...results.diagnosis import NanOrigin, Remedy, Sample
+from dataclasses import replace
+
+from ...results.diagnosis import NanOrigin, Remedy
 from ...results.finding import show
-from ...store.nan import Divergence
+from ...store.records import Divergence
 from ..causes.cause import Cause, Fix
 from ..causes.proof import as_sentence
 from ..causes.study import FaultStudy
-from .origin import Origin
+from ..trace.trace import as_samples
+from .origin import NanSource
 
 _AT_ZERO = "Keep what {op} gets away from 0"
 _FIXES_BY_OP = {
@@ -32,7 +35,8 @@ _FIXES_BY_OP = {
     ),
     "exp": Fix("Bound what exp gets, or work with logarithms", "x.clamp(max=80).exp()"),
     "softmax": Fix(
-        "Leave at least one position of each row unmasked, or mask with torch.finfo(dtype).min, not -inf"
+        "Leave at least one position of each row unmasked, or mask with torch.finfo(dtype).min, "
+        "not -inf"
     ),
     "ctc_loss": Fix(
         "Zero the loss of a target that is longer than its input",
@@ -45,8 +49,21 @@ _SKIP_THE_STEP = Fix(
     "it also clips, costs a sync, and hides the cause",
 )
 _CHECK_THE_CONSTANTS = Fix(
-    "Check what is computed without a gradient, such as targets, advantages and weights of the loss. "
-    "A std or mean of too few values, and 0 / 0, give NaN"
+    "Check what is computed without a gradient, such as targets, "
+    "advantages and weights of the loss. A std or mean of too few values, and 0 / 0, give NaN"
+)
+_LOAD_FINITE_WEIGHTS = Fix(
+    "Load a checkpoint with finite weights, and initialise any parameter that it lacks"
+)
+_CLIP = Fix(
+    "Clip the gradients before each update",
+    "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
+)
+_WIDER_WEIGHTS = Fix(
+    "Keep trained weights in float32 or bfloat16: in float16, Adam's eps of 1e-8 is 0"
+)
+_CHECK_THE_OPTIMIZER = Fix(
+    "Check the optimizer's learning rate and eps at that batch, and any code that writes to weights"
 )
 _BFLOAT16 = Fix(
     "Compute in bfloat16: float16 overflows above 65504",
@@ -55,37 +72,40 @@ _BFLOAT16 = Fix(
 )
 
 
-def report_origin(origin: Origin) -> NanOrigin:
-    birth, is_data = origin.birth, _is_data(origin)
-    return NanOrigin(
+def report_origin(origin: NanSource) -> NanOrigin:
+    """Return the source as the report gives it."""
+    birth = origin.birth
+    remedies = [Remedy(fix.text, fix.code, fix.price, "untested") for fix in _fixes(origin)]
+    report = NanOrigin(
         rank=origin.rank,
         step=origin.step,
         global_step=origin.batch.global_step if origin.batch else None,
-        stage="data" if is_data else birth.stage,
-        module=None if is_data else birth.module,
-        op=None if is_data else birth.op,
-        narrowed=origin.since is not None or (birth.narrowed and not is_data),
-        samples=[Sample(**vars(sample)) for sample in origin.samples],
+        stage="data",
+        module=None,
+        op=None,
+        narrowed=origin.since is not None,
+        samples=as_samples(origin.samples),
         lasted=origin.lasted,
         summary=f"{_how(origin)} {_fate(origin)}".strip(),
-        fixes=[
-            as_sentence(Remedy(fix.text, fix.code, fix.price, "untested")) for fix in _fixes(origin)
-        ],
+        fixes=list(map(as_sentence, remedies)),
     )
+    if _is_data(origin):
+        return report
+    narrowed = report.narrowed or birth.narrowed
+    return replace(report, stage=birth.stage, module=birth.module, op=birth.op, narrowed=narrowed)
 
 
-def cause_from(origin: Origin, study: FaultStudy) -> Cause | None:
-    """None where the origin adds nothing to what the fault itself shows."""
-    if not (origin.watched or origin.data) and not study.finding.extremes.are_finite:
-        return None
+def cause_from(origin: NanSource, study: FaultStudy) -> Cause | None:
+    """Return the fault's cause, or None where the source adds nothing to what the fault shows."""
     value = show(study.finding.value)
     if study.finding.extremes.are_finite:
-        title, lead = (
-            f"{study.op} got index {value}, which follows from a NaN",
-            "The index was computed from a NaN.",
-        )
+        title = f"{study.op} got index {value}, which follows from a NaN"
+        lead = "The index was computed from a NaN."
+    elif origin.has_evidence:
+        title = f"{study.op} got {value}"
+        lead = f"It was not {study.op} that made the {value}."
     else:
-        title, lead = f"{study.op} got {value}", f"It was not {study.op} that made the {value}."
+        return None
     if origin.divergence:
         why_now = "This batch is innocent: the loss had grown before it."
     elif origin.batch is study.fault.batch:
@@ -95,11 +115,11 @@ def cause_from(origin: Origin, study: FaultStudy) -> Cause | None:
     return Cause("non-finite-values", title, f"{lead} {_how(origin)}", _fixes(origin), why_now)
 
 
-def _is_data(origin: Origin) -> bool:
+def _is_data(origin: NanSource) -> bool:
     return origin.data is not None or origin.birth.input is not None
 
 
-def _place(origin: Origin) -> str:
+def _place(origin: NanSource) -> str:
     birth = origin.birth
     if birth.in_loop:
         return "outside the model, in the loss or other code of the loop"
@@ -110,10 +130,11 @@ def _place(origin: Origin) -> str:
     return f"somewhere in {birth.module}" if birth.narrowed else f"in {birth.module}"
 
 
-def _how(origin: Origin) -> str:
-    birth, batch = origin.birth, f"batch {origin.step}"
-    if origin.data:
-        return f"It came in with the data of {batch}: {origin.data.first_cell} is {show(origin.data.value)}."
+def _how(origin: NanSource) -> str:
+    birth = origin.birth
+    batch = f"batch {origin.step}"
+    if data := origin.data:
+        return f"It came in with the data of {batch}: {data.first_cell} is {show(data.value)}."
     if birth.input:
         return f"It came in with {batch}: the model's input {birth.input} already held it."
     if birth.stage == "loaded":
@@ -124,57 +145,79 @@ def _how(origin: Origin) -> str:
         return _in_update(origin)
     if birth.came_in:
         return _came_in(origin)
+    return _in_a_pass(origin)
+
+
+def _in_a_pass(origin: NanSource) -> str:
+    birth = origin.birth
     # A forward pass may mask a NaN, which then shows only in the gradients.
     verb = "first showed" if birth.stage == "backward" and not birth.op else "was born"
-    where = ", ".join(
-        filter(None, [f"It {verb} in the {birth.stage} pass of {batch}", _place(origin)])
-    )
-    text = f"{where}, at {birth.op}." if birth.op else f"{where}."
+    text = f"It {verb} in the {birth.stage} pass of batch {origin.step}"
+    if place := _place(origin):
+        text += f", {place}"
+    text += f", at {birth.op}." if birth.op else "."
     if birth.likely_op:
         text += f" The likeliest op there is {birth.likely_op}."
     elif birth.seen_in is not None:
-        text += f" It was made without a gradient, and first used in {birth.seen_in or 'the model itself'}."
+        user = birth.seen_in or "the model itself"
+        text += f" It was made without a gradient, and first used in {user}."
     elif birth.narrowed:
         text += " The capture narrows it no further."
     if origin.since is not None:
-        text += f" Every row has it, so the update after batch {origin.since} may have spoiled a weight there instead."
-    return text + (" The loss was still finite." if birth.stage == "backward" else "")
+        text += (
+            f" Every row has it, so the update after batch {origin.since} may have spoiled a "
+            "weight there instead."
+        )
+    if birth.stage == "backward":
+        text += " The loss was still finite."
+    return text
 
 
-def _diverged(origin: Origin, divergence: Divergence) -> str:
+def _diverged(origin: NanSource, divergence: Divergence) -> str:
     first, *latest = (f"{loss:.3g}" for loss in divergence.losses)
     return (
-        f"Training diverged: from batch {divergence.since} on, the loss grew from {first} to {', then '.join(latest)}, "
-        f"until the numbers overflowed in batch {origin.step}. The usual cause is too high a learning rate."
+        f"Training diverged: from batch {divergence.since} on, the loss grew from {first} to "
+        f"{', then '.join(latest)}, until the numbers overflowed in batch {origin.step}. "
+        "The usual cause is too high a learning rate."
     )
 
 
-def _came_in(origin: Origin) -> str:
+def _came_in(origin: NanSource) -> str:
     birth = origin.birth
-    text = f"It came into the graph of batch {origin.step} in a tensor that has no gradient, such as a target or a reward"
-    where = "" if birth.seen_in is None else f" in {birth.seen_in or 'the model itself'}"
-    if birth.used_by or where:
-        text += f", and was first used{f' by {birth.used_by}' if birth.used_by else ''}{where}"
+    text = (
+        f"It came into the graph of batch {origin.step} in a tensor that has no gradient, "
+        "such as a target or a reward"
+    )
+    use = f" by {birth.used_by}" if birth.used_by else ""
+    if birth.seen_in is not None:
+        use += f" in {birth.seen_in or 'the model itself'}"
+    if use:
+        text += f", and was first used{use}"
     return f"{text}. It was made before that, where autograd does not look."
 
 
-def _in_update(origin: Origin) -> str:
+def _in_update(origin: NanSource) -> str:
     if origin.step is None:
-        return f"The weights were spoiled by batch {origin.by}. The capture does not show in which earlier one."
+        return (
+            f"The weights were spoiled by batch {origin.by}. "
+            "The capture does not show in which earlier one."
+        )
     if not origin.watched:
-        return f"It was born in batch {origin.step} or in its update. The capture narrows it no further."
-    batches = (
-        f"batch {origin.step}"
-        if origin.since is None
-        else f"batches {origin.since} to {origin.step}"
-    )
+        return (
+            f"It was born in batch {origin.step} or in its update. "
+            "The capture narrows it no further."
+        )
+    batches = f"batch {origin.step}"
+    if origin.since is not None:
+        batches = f"batches {origin.since} to {origin.step}"
     return (
-        f"It reached the weights in the update after batch {origin.step}. The loss of {batches} and the gradients "
-        "that were sampled were finite, so it came from the optimizer, or from a gradient outside the sample."
+        f"It reached the weights in the update after batch {origin.step}. "
+        f"The loss of {batches} and the gradients that were sampled were finite, "
+        "so it came from the optimizer, or from a gradient outside the sample."
     )
 
 
-def _fate(origin: Origin) -> str:
+def _fate(origin: NanSource) -> str:
     among = f", {origin.spoiled[0]} among them" if origin.spoiled else ""
     fates = {
         "weights": f"The weights stayed non-finite{among}.",
@@ -185,62 +228,40 @@ def _fate(origin: Origin) -> str:
     return fates.get(origin.lasted, "")
 
 
-def _fixes(origin: Origin) -> list[Fix]:
+def _fixes(origin: NanSource) -> list[Fix]:
     birth = origin.birth
     if _is_data(origin):
         field = origin.data.field if origin.data else birth.input
-        return [
-            Fix(
-                f"Repair or drop the samples with non-finite {field}, or fill those cells before they are used"
-            )
-        ]
+        text = f"Repair or drop the samples with non-finite {field}, "
+        return [Fix(text + "or fill those cells before they are used")]
     if birth.stage == "loaded":
-        return [
-            Fix("Load a checkpoint with finite weights, and initialise any parameter that it lacks")
-        ]
+        return [_LOAD_FINITE_WEIGHTS]
     if origin.divergence:
-        clip = "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
-        outliers = Fix(
-            f"If the rate is sound, look for extreme values in batch {origin.divergence.since}"
-        )
-        return [
-            Fix("Lower the learning rate, or warm it up"),
-            Fix("Clip the gradients before each update", clip),
-            outliers,
-        ]
+        text = f"If the rate is sound, look for extreme values in batch {origin.divergence.since}"
+        return [Fix("Lower the learning rate, or warm it up"), _CLIP, Fix(text)]
     calls = origin.batch.calls if origin.batch else []
+    has_half_weights = any(sample.dtype == "float16" for call in calls for sample in call.weights)
     if birth.stage == "update" and origin.watched:
-        if any(sample.dtype == "float16" for call in calls for sample in call.weights):
-            return [
-                Fix(
-                    "Keep trained weights in float32 or bfloat16: in float16, Adam's eps of 1e-8 is 0"
-                )
-            ]
-        return [
-            Fix(
-                "Check the optimizer's learning rate and eps at that batch, and any code that writes to weights"
-            )
-        ]
-    dtypes = {
-        dtype
-        for call in calls
-        for dtype in (call.autocast, *(sample.dtype for sample in call.weights))
-    }
-    first = (
-        _CHECK_THE_CONSTANTS
-        if birth.came_in
-        else _FIXES_BY_OP.get(birth.op or birth.likely_op or "")
-    )
-    fixes = [
-        first or _look_closer(origin),
-        *([_BFLOAT16] if "float16" in dtypes and not first else []),
-    ]
-    return [*fixes, _SKIP_THE_STEP] if origin.lasted == "weights" else fixes
+        return [_WIDER_WEIGHTS if has_half_weights else _CHECK_THE_OPTIMIZER]
+    if birth.came_in:
+        fixes = [_CHECK_THE_CONSTANTS]
+    elif fix := _FIXES_BY_OP.get(birth.op or birth.likely_op or ""):
+        fixes = [fix]
+    else:
+        fixes = [_look_closer(origin)]
+        if has_half_weights or any(call.autocast == "float16" for call in calls):
+            fixes.append(_BFLOAT16)
+    if origin.lasted == "weights":
+        fixes.append(_SKIP_THE_STEP)
+    return fixes
 
 
-def _look_closer(origin: Origin) -> Fix:
+def _look_closer(origin: NanSource) -> Fix:
     what = "these samples" if origin.samples else "that batch"
-    text = f"Look for a division by 0, a log or sqrt of 0, or an overflow on {what} {_place(origin)}".strip()
+    text = (
+        "Look for a division by 0, a log or sqrt of 0, a softmax of a wholly masked row, "
+        f"or an overflow on {what} {_place(origin)}"
+    ).strip()
     if origin.rank is None or origin.batch is None:
         return Fix(text)
     return Fix(

@@ -1,25 +1,35 @@
-"""Choose the birth that lasted, among what the ranks recorded and what the batches themselves show."""
+"""Choose the birth of the NaN that lasted, from the ranks' records and from their batches.
+
+Ranks share gradients, so one rank's NaN soon shows on all. Each rank records the first that it
+saw. A birth in a rank's own forward pass or loss counts before one seen only in gradients or
+weights, and then the earliest counts. Without such records, the weight samples in each call, or a
+NaN in the last batch's data, show less.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from ...results.diagnosis import SampleRef
+from ...results.diagnosis import WeightsReport
+from ...results.sample import SampleRef
 from ...store.capture import Capture
-from ...store.nan import Birth, Divergence, Lasted
 from ...store.rank import Batch, Rank
-from ...store.records import NanRecord
+from ...store.records import Birth, Divergence, Lasted, NanRecord
 from ..causes.study import FaultStudy
 from ..facts.ending import Ending
-from ..facts.weights import weight_health
+from ..facts.fingerprint import weight_health
 from ..survey.verdicts import BatchVerdict
-from .rows import SpoiledData, samples_of, spoiled_data, unusual_data
+from .rows import SpoiledData, samples_at_birth, spoiled_data, unusual_data
 
 _STAGES = ("loaded", "forward", "backward", "update")
 
 
 @dataclass(frozen=True)
-class Origin:
+class NanSource:
+    """Where and when a NaN was born, and which data it came from."""
+
     birth: Birth
     rank: int | None
     step: int | None
@@ -33,75 +43,72 @@ class Origin:
     divergence: Divergence | None = None
     watched: bool = True  # the recorder saw the birth. Otherwise it is inferred from the batches.
 
+    @property
+    def has_evidence(self) -> bool:
+        """Whether the recorder saw the birth, or a batch holds it."""
+        return self.watched or self.data is not None
+
 
 def find_origin(
     capture: Capture, study: FaultStudy | None, verdicts: list[BatchVerdict], ending: Ending
-) -> Origin | None:
+) -> NanSource | None:
+    """Return the source of the NaN that mattered to the job, or None if none did."""
     ranks = [rank for rank in capture.ranks if rank.batches]
     health = [(rank, weight_health(rank, rank.batches[-1])) for rank in ranks]
     spoiled = [name for _, weights in health for name in weights.non_finite]
-    reached_weights = bool(spoiled) or any(
-        rank.nan and rank.nan.lasted == "weights" for rank in ranks
-    )
-    recorded = [
-        (rank, rank.nan) for rank in ranks if rank.nan and (rank.nan.lasted or reached_weights)
-    ]
+    recorded = [(rank, rank.nan) for rank in ranks if rank.nan]
+    if not spoiled and all(record.lasted != "weights" for _, record in recorded):
+        recorded = [(rank, record) for rank, record in recorded if record.lasted]
     if recorded:
         return _first_of(recorded, spoiled, capture.world_size)
-    if spoiled:
-        return _from_weight_samples(
-            next(rank for rank, weights in health if weights.non_finite), capture.world_size
-        )
+    for rank, weights in health:
+        if weights.non_finite:
+            return _from_weight_samples(rank, weights, capture.world_size)
     if study:
-        return (
-            _at_fault(capture.rank(study.fault.batch.rank), study)
-            if may_follow_from_nan(study)
-            else None
-        )
-    return (
-        None
-        if ending.kind in ("success", "out-of-memory")
-        else _in_last_batch(capture, verdicts, ending)
-    )
+        return _at_fault(study) if may_follow_from_nan(study) else None
+    if ending.kind in ("success", "out-of-memory"):
+        return None
+    return _in_last_batch(capture, verdicts, ending)
 
 
 def may_follow_from_nan(study: FaultStudy) -> bool:
-    """Whether the operand is not finite, or is an index that was computed from floats."""
+    """Return whether the operand is not finite, or is an index that was computed from floats."""
     trace = study.trace
     if not study.finding.extremes.are_finite:
         return True
     if trace.source:
-        return not trace.source.tensor.is_integer and not (trace.source.held < float("inf")).all()
+        return not trace.source.tensor.is_integer and not (trace.source.held < math.inf).all()
     return study.finding.kind == "index" and not (trace.length or trace.made_by or trace.in_loader)
 
 
-def explains(origin: Origin, study: FaultStudy) -> bool:
-    """An index follows from spoiled weights only if it depends on them, and no batch has passed since."""
-    fault = study.fault
-    if not may_follow_from_nan(study) or (origin.step or 0) > fault.batch.step:
+def explains(origin: NanSource, study: FaultStudy) -> bool:
+    """Return whether the fault follows from this NaN.
+
+    An index follows from spoiled weights only if it depends on them, and no batch has passed since.
+    """
+    failing = study.fault.batch
+    if not may_follow_from_nan(study) or (origin.step or 0) > failing.step:
         return False
-    if not study.finding.extremes.are_finite or origin.batch is fault.batch:
+    if not study.finding.extremes.are_finite or origin.batch is failing:
         return True
+    if not study.fault.recorded or origin.lasted != "weights":
+        return False
     since = study.weights.non_finite_since
-    passed = [
-        v
-        for v in study.verdicts
-        if v.extremes(study.finding.site) and v.batch.rank == fault.batch.rank
-    ]
-    survived = since is not None and any(
-        since <= verdict.batch.step < fault.batch.step for verdict in passed
-    )
-    return bool(fault.recorded) and origin.lasted == "weights" and not survived
+    if since is None:
+        return True
+    passed = [verdict.batch for verdict in study.verdicts if verdict.extremes(study.site)]
+    steps = [batch.step for batch in passed if batch.rank == failing.rank]
+    return not any(since <= step < failing.step for step in steps)
 
 
 def _is_local(birth: Birth) -> bool:
-    """Otherwise it was seen only in gradients or weights, which the ranks share."""
+    """Return False for a birth seen only in gradients or weights, which the ranks share."""
     return birth.stage == "forward" or bool(birth.op or birth.spreads)
 
 
 def _first_of(
     recorded: list[tuple[Rank, NanRecord]], spoiled: list[str], world_size: int
-) -> Origin:
+) -> NanSource:
     def precedence(entry: tuple[Rank, NanRecord]) -> tuple[object, ...]:
         rank, record = entry
         birth = record.birth
@@ -117,101 +124,109 @@ def _first_of(
 
     rank, record = min(recorded, key=precedence)
     lasting = next((other for _, other in recorded if other.lasted and other.spoiled), record)
-    is_known = world_size == 1 or _is_local(record.birth)
-    origin = _described(
-        rank, record, record.lasted or "weights", record.spoiled or lasting.spoiled or spoiled
-    )
-    return origin if is_known else replace(origin, rank=None, samples=[])
+    spoiled = record.spoiled or lasting.spoiled or spoiled
+    origin = _described(rank, record, record.lasted or "weights", spoiled)
+    if world_size == 1 or _is_local(record.birth):
+        return origin
+    return replace(origin, rank=None, samples=[])
 
 
-def _described(rank: Rank, record: NanRecord, lasted: Lasted, spoiled: list[str]) -> Origin:
-    birth, batch = (
-        record.birth,
-        next((batch for batch in rank.batches if batch.step == record.step), None),
-    )
-    plain = Origin(birth, rank.number, record.step, lasted, batch, record.since, spoiled=spoiled)
+def _batch_at(rank: Rank, step: int | None) -> Batch | None:
+    return next((batch for batch in rank.batches if batch.step == step), None)
+
+
+def _described(rank: Rank, record: NanRecord, lasted: Lasted, spoiled: list[str]) -> NanSource:
+    birth = record.birth
+    batch = _batch_at(rank, record.step)
+    plain = NanSource(birth, rank.number, record.step, lasted, batch, record.since, spoiled=spoiled)
     diverged = replace(plain, divergence=record.divergence)
     if batch is None or birth.stage in ("loaded", "update"):
         return diverged
-    samples = samples_of(batch, birth.spreads)
-    data = None
-    if birth.from_outside or birth.stage == "backward":
-        # A NaN target that the loss masks still spoils the gradient. But some jobs mask theirs safely in each batch.
-        in_these_rows = (
-            d for d in spoiled_data(batch) if samples and set(samples) <= set(d.samples)
-        )
-        anywhere = iter(
-            spoiled_data(batch) if birth.input else () if samples else unusual_data(rank, batch)
-        )
-        data = next(in_these_rows, None) or next(anywhere, None)
-    elif birth.module is None and not (birth.spreads or birth.in_loop):
-        # Only the batch is known. Data that holds NaN in other batches too may be masked safely.
-        others = (
-            [] if lasted == "losses" else [other for other in rank.batches if other is not batch]
-        )
-        usual = {found.field for other in others for found in spoiled_data(other)}
-        data = next(
-            (found for found in unusual_data(rank, batch) if found.field not in usual), None
-        )
+    samples = samples_at_birth(batch, birth.spreads)
+    data = next(_data_behind(birth, rank, batch, samples, lasted), None)
     if record.divergence and not (data or birth.input or birth.came_in):
         return diverged  # the rows that overflow first are as sound as any
-    return replace(plain, samples=samples or (data.samples if data else []), data=data)
+    if data and not samples:
+        samples = data.samples
+    return replace(plain, samples=samples, data=data)
 
 
-def _from_weight_samples(rank: Rank, world_size: int) -> Origin:
-    """Only the few values that each call records are left. They tell the batch if each batch had an update."""
-    weights = weight_health(rank, rank.batches[-1])
+def _data_behind(
+    birth: Birth, rank: Rank, batch: Batch, samples: list[SampleRef], lasted: Lasted
+) -> Iterator[SpoiledData]:
+    """Yield the fields of the batch that the NaN may have come from, the likeliest first."""
+    if birth.from_outside or birth.stage == "backward":
+        # A NaN target that the loss masks still spoils the gradient. But some jobs mask theirs
+        # safely in each batch.
+        if samples:
+            yield from (data for data in spoiled_data(batch) if set(samples) <= set(data.samples))
+        if birth.input:
+            yield from spoiled_data(batch)
+        elif not samples:
+            yield from unusual_data(rank, batch)
+    elif birth.module is None and not (birth.spreads or birth.in_loop):
+        # Only the batch is known. Data that holds NaN in other batches too may be masked safely.
+        usual = set()
+        if lasted != "losses":
+            others = (other for other in rank.batches if other is not batch)
+            usual = {data.field for other in others for data in spoiled_data(other)}
+        yield from (data for data in unusual_data(rank, batch) if data.field not in usual)
+
+
+def _from_weight_samples(rank: Rank, weights: WeightsReport, world_size: int) -> NanSource:
+    """Return what the few weights in each call's record show.
+
+    They tell the batch only if each batch had an update.
+    """
     samples = {batch.step: batch.calls[0].weights for batch in rank.batches if batch.calls}
-    last = weights.finite_until
-    is_sure = last is not None and samples.get(last - 1, samples[last]) != samples[last]
-    batch = next((batch for batch in rank.batches if batch.step == last), None) if is_sure else None
-    return Origin(
+    step = weights.finite_until
+    if step is not None and samples.get(step - 1, samples[step]) == samples[step]:
+        step = None
+    by = weights.non_finite_since
+    return NanSource(
         Birth("update"),
         rank.number if world_size == 1 else None,
-        last if is_sure else None,
+        step,
         "weights",
-        batch,
-        by=weights.non_finite_since
-        if weights.non_finite_since is not None
-        else rank.batches[-1].step,
+        _batch_at(rank, step),
+        by=rank.batches[-1].step if by is None else by,
         spoiled=weights.non_finite,
         watched=False,
     )
 
 
-def _at_fault(rank: Rank, study: FaultStudy) -> Origin | None:
-    batch, record = study.fault.batch, rank.nan_at_fault
+def _at_fault(study: FaultStudy) -> NanSource | None:
+    rank = study.rank
+    batch = study.fault.batch
+    record = rank.nan_at_fault
     if record and record.fault_step == batch.step:
         return _described(rank, record, "fault", record.spoiled)
     if data := unusual_data(rank, batch):
         return _in_data(batch, data[0], "fault")
     if study.finding.extremes.are_finite or not study.weights.finite:
         return None
-    return Origin(
-        Birth("forward"),
-        rank.number,
-        batch.step,
-        "fault",
-        batch,
-        samples=study.trace.samples,
-        watched=False,
-    )
+    source = NanSource(Birth("forward"), rank.number, batch.step, "fault", batch, watched=False)
+    return replace(source, samples=study.trace.samples)
 
 
-def _in_last_batch(capture: Capture, verdicts: list[BatchVerdict], ending: Ending) -> Origin | None:
-    """The job died in a batch whose data holds its first NaN, at an op that the replay cannot decide."""
+def _in_last_batch(
+    capture: Capture, verdicts: list[BatchVerdict], ending: Ending
+) -> NanSource | None:
+    """Return the first NaN in a rank's data, if it died in that batch at an undecided op."""
     for verdict in verdicts:
-        batch, rank = verdict.batch, capture.rank(verdict.batch.rank)
-        died_here = batch is rank.batches[-1] and (
-            not ending.asserted or rank.number in ending.asserted
-        )
-        if died_here and verdict.status != "clean" and (data := unusual_data(rank, batch)):
+        batch = verdict.batch
+        rank = capture.rank(batch.rank)
+        if batch is not rank.batches[-1] or verdict.status == "clean":
+            continue
+        if ending.asserted and rank.number not in ending.asserted:
+            continue
+        if data := unusual_data(rank, batch):
             return _in_data(batch, data[0], None)
     return None
 
 
-def _in_data(batch: Batch, data: SpoiledData, lasted: Lasted | None) -> Origin:
+def _in_data(batch: Batch, data: SpoiledData, lasted: Lasted | None) -> NanSource:
     birth = Birth("forward", from_outside=True)
-    return Origin(
+    return NanSource(
         birth, batch.rank, batch.step, lasted, batch, samples=data.samples, data=data, watched=False
     )

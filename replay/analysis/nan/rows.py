@@ -1,89 +1,68 @@
-"""The samples of a birth. A wrong row is worse than none."""
+"""The samples in which a NaN was born. A wrong row is worse than none."""
 
 from __future__ import annotations
 
-import contextlib
 from typing import NamedTuple
 
 import numpy as np
 
-from ...results.diagnosis import SampleRef
 from ...results.finding import cell
-from ...store.files import DamagedRecord
-from ...store.nan import Spread
+from ...results.sample import SampleRef
 from ...store.rank import Batch, Rank
-from ..facts.inputs import Input, call_inputs
-from ..trace.layout import LoadedBatch
+from ...store.records import Spread
+from ..facts.inputs import Input, first_inputs, is_float
+from ..trace.layout import LoadedBatch, read_fetches
 
 
 class SpoiledData(NamedTuple):
+    """A field of a batch that holds NaN or infinity."""
+
     field: str
     first_cell: str
     value: float
     samples: list[SampleRef]
 
 
-def _loaded(batch: Batch) -> list[LoadedBatch]:
-    loaded = []
-    for fetch in batch.fetches:
-        with contextlib.suppress(DamagedRecord):
-            loaded.append(LoadedBatch(fetch, fetch.arrays()))
-    return loaded
-
-
 def _non_finite(values: np.ndarray) -> np.ndarray:
-    """Flat positions. Data holds -inf where it is a mask."""
-    return np.flatnonzero(~(values < np.inf)) if values.dtype.kind == "f" else np.zeros(0, int)
+    """Return the flat positions of NaN and +inf. Data holds -inf where it is a mask."""
+    return np.flatnonzero(~(values < np.inf)) if is_float(values) else np.zeros(0, int)
 
 
 def spoiled_data(batch: Batch) -> list[SpoiledData]:
-    """The fields of the loader's batch, or without a loader the model's inputs, that are not finite."""
+    """Return the non-finite fields of the loader's batch or, without one, the model's inputs."""
     found = []
-    for loaded in _loaded(batch):
+    for loaded in read_fetches(batch.fetches):
         for path, values in loaded.arrays.items():
-            if len(cells := _non_finite(values)):
-                layout = None if batch.assumed_fetch else loaded.layout(path)
-                owners = np.unique(layout.owner_of(values.shape, cells)) if layout else ()
-                found.append(
-                    _described(
-                        Input(path, None, values), cells, [loaded.identify(int(n)) for n in owners]
-                    )
-                )
-    if batch.calls and not batch.fetches:
-        inputs = call_inputs(batch.calls[0])
-        found += [
-            _described(given, cells, [])
-            for given in inputs
-            if len(cells := _non_finite(given.values))
-        ]
+            cells = _non_finite(values)
+            if len(cells):
+                owners = [] if batch.assumed_fetch else loaded.owning(path, cells)
+                samples = list(map(loaded.identify, owners))
+                found.append(_described(Input(path, None, values), cells[0], samples))
+    if not batch.fetches:
+        for given in first_inputs(batch):
+            found += [_described(given, first, []) for first in _non_finite(given.values)[:1]]
     return found
 
 
-def _described(given: Input, cells: np.ndarray, samples: list[SampleRef]) -> SpoiledData:
+def _described(given: Input, first: int, samples: list[SampleRef]) -> SpoiledData:
     name = given.name if given.name[:1].isalpha() else f"batch{given.name}"
-    position = tuple(int(n) for n in np.unravel_index(cells[0], given.values.shape))
-    return SpoiledData(
-        name, cell(name, position), float(given.values.reshape(-1)[cells[0]]), samples
-    )
+    position = tuple(map(int, np.unravel_index(first, given.values.shape)))
+    return SpoiledData(name, cell(name, position), float(given.values[position]), samples)
 
 
 def unusual_data(rank: Rank, batch: Batch) -> list[SpoiledData]:
-    """Not those fields that held a NaN in an earlier batch too, which the job survived."""
-    usual = {
-        data.field
-        for earlier in rank.batches
-        if earlier.step < batch.step
-        for data in spoiled_data(earlier)
-    }
+    """Return the non-finite fields, less those in which the job has survived a NaN before."""
+    earlier = (other for other in rank.batches if other.step < batch.step)
+    usual = {data.field for other in earlier for data in spoiled_data(other)}
     return [data for data in spoiled_data(batch) if data.field not in usual]
 
 
-def samples_of(batch: Batch, spreads: list[Spread]) -> list[SampleRef]:
-    """The rows in which it was first seen, if it was in those at each later sight too."""
-    loaded = _loaded(batch)
+def samples_at_birth(batch: Batch, spreads: list[Spread]) -> list[SampleRef]:
+    """Return the samples where a NaN was first seen, if it was in them at each later sight too."""
+    loaded = read_fetches(batch.fetches)
     if len(loaded) > 1 or batch.assumed_fetch or (batch.calls and batch.calls[0].split):
         return []
-    inputs = [given for call in batch.calls[:1] for given in call_inputs(call) if given.values.ndim]
+    inputs = [given for given in first_inputs(batch) if given.values.ndim]
     if not loaded:
         sizes = {len(given.values) for given in inputs}
         rows = _rows(spreads, sizes.pop()) if len(sizes) == 1 else []
@@ -92,47 +71,40 @@ def samples_of(batch: Batch, spreads: list[Spread]) -> list[SampleRef]:
     if owners is None:
         return []
     order = _order_of_inputs(inputs, loaded[0], len(owners))
-    return [
-        loaded[0].identify(int(n))
-        for n in sorted({owners[order[row]] for row in _rows(spreads, len(owners))})
-    ]
+    samples = {int(owners[order[row]]) for row in _rows(spreads, len(owners))}
+    return list(map(loaded[0].identify, sorted(samples)))
 
 
-def _order_of_inputs(inputs: list[Input], loaded: LoadedBatch, size: int) -> np.ndarray:
-    """For each row of the model's input, the loader's. A loop may sort its batch by length, or shuffle it."""
+def _order_of_inputs(inputs: list[Input], loaded: LoadedBatch, size: int) -> list[int]:
+    """Return the loader's row for each of the model's, since a loop may sort or shuffle them."""
+    unchanged = list(range(size))
     for given in inputs:
         for values in loaded.arrays.values():
-            if values.shape == given.values.shape and len(values) == size and values.size > size:
-                places = {
-                    row.astype(given.values.dtype).tobytes(): n for n, row in enumerate(values)
-                }
-                order = [places.get(row.tobytes(), -1) for row in given.values]
-                if sorted(order) == list(range(size)):
-                    return np.array(order)
-    return np.arange(size)
+            if values.shape != given.values.shape or len(values) != size or values.size <= size:
+                continue
+            rows = values.astype(given.values.dtype)
+            places = {row.tobytes(): number for number, row in enumerate(rows)}
+            order = [places.get(row.tobytes(), -1) for row in given.values]
+            if sorted(order) == unchanged:
+                return order
+    return unchanged
 
 
 def _rows(spreads: list[Spread], size: int) -> list[int]:
     sights = [rows for spread in spreads if (rows := _along_the_batch(spread, size))]
-    if (
-        not sights
-        or len(sights[0]) == size > 1
-        or not all(set(sights[0]) <= set(later) for later in sights)
-    ):
+    if not sights or len(sights[0]) == size > 1:
         return []
-    return sights[0]
+    return sights[0] if all(map(set(sights[0]).issubset, sights)) else []
 
 
 def _along_the_batch(spread: Spread, size: int) -> list[int] | None:
     is_first = spread.shape[:1] == [size]
     is_second = len(spread.shape) == 3 and spread.shape[1] == size  # as in a sequence-first model
-    if (
-        is_first and is_second
-    ):  # only whole rows, or a place that reads the same both ways, leave no doubt
-        is_clear = spread.second is not None and (
-            len(spread.second) == size or spread.second == spread.first
-        )
-        rows = spread.first if is_clear else None
-    else:
-        rows = spread.first if is_first else spread.second if is_second else None
+    # Only whole rows, or a place that reads the same both ways, leave no doubt between the two.
+    is_clear = len(spread.second or ()) == size or spread.second == spread.first
+    rows = None
+    if is_first and (not is_second or is_clear):
+        rows = spread.first
+    elif is_second and not is_first:
+        rows = spread.second
     return rows if rows and all(0 <= row < size for row in rows) else None

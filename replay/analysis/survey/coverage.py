@@ -1,8 +1,12 @@
-"""What a capture cannot show, whatever its batches say. Any of it keeps a verdict from being `not-reproduced`."""
+"""What a capture cannot show, whatever its batches say.
+
+Any of it keeps a verdict from being `not-reproduced`.
+"""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,9 +17,10 @@ from ...store.rank import Rank
 from ...store.records import Record
 from ...text import counted, number_ranges
 from ..facts.ending import Ending
+from ..facts.inputs import calls_in
 from .self_check import unvouched
 from .surveyor import damage_gap
-from .verdicts import BatchVerdict
+from .verdicts import BatchVerdict, check_counts, outcomes_in
 
 _RANKS_READ_WHOLE = 8
 _FIGURE = re.compile(r"(?<![\w:])-?\d+")  # but not a line's number, or the end of a name
@@ -40,13 +45,16 @@ _OLD_TORCH = Gap(
 
 
 def missing_ranks(capture: Capture) -> list[int]:
-    return sorted(
-        set(range(capture.world_size)) - {rank.number for rank in capture.ranks if rank.batches}
-    )
+    recorded = {batch.rank for batch in capture.batches}
+    return sorted(set(range(capture.world_size)) - recorded)
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {number_ranges(ranks)}"
 
 
 def other_damage(capture: Capture) -> list[str]:
-    """Damage that leaves nothing unchecked, but can cost a sample's index or a token's name."""
+    """Return damage that leaves nothing unchecked, but can cost a sample's index or a token."""
     found: list[DamagedRecord] = []
     for number, rank in enumerate(capture.ranks):
         records: list[Record] = [fetch for batch in rank.batches for fetch in batch.fetches]
@@ -61,7 +69,7 @@ def other_damage(capture: Capture) -> list[str]:
 
 
 def _shared_records(rank: Rank, damaged: list[DamagedRecord]) -> Iterator[Record]:
-    digests = {call.model for batch in rank.batches for call in batch.calls if call.model}
+    digests = {call.model for call in calls_in(rank.batches) if call.model}
     for read, names in ((rank.tokenizer, rank.info.tokenizers), (rank.model, sorted(digests))):
         for name in names:
             try:
@@ -71,61 +79,77 @@ def _shared_records(rank: Rank, damaged: list[DamagedRecord]) -> Iterator[Record
 
 
 def find_gaps(capture: Capture, ending: Ending, verdicts: list[BatchVerdict]) -> list[Gap]:
+    """Return all that was not checked, each thing once."""
     gaps = []
-    for fault in filter(None, (verdict.fault for verdict in verdicts)):
+    faults = [verdict.fault for verdict in verdicts if verdict.fault]
+    for fault in faults:
         if doubt := fault.doubt:
             what = f"{fault.finding.site.describe()} fails in replay, but {doubt.what}"
-            gaps.append(Gap(doubt.kind, what, doubt.remedy))
+            gaps.append(replace(doubt, what=what))
     gaps += [gap for verdict in verdicts for gap in verdict.gaps]
-    gaps += [
-        *_in_capture(capture, ending),
-        *_in_verdicts(ending, verdicts),
-        *unvouched(capture, verdicts),
-    ]
-    return _with_a_guard_that_sees(each_once(gaps), capture)
+    gaps += _in_capture(capture, ending)
+    if skipped := [verdict for verdict in verdicts if not verdict.examined]:
+        older = counted(len(skipped), "older batch", "older batches")
+        gaps.append(Gap("time", f"{older} went unchecked for lack of time", "raise --timeout"))
+    if not faults:
+        gaps += _unchecked_kernel(ending, verdicts)
+    gaps += unvouched(capture, verdicts)
+    guard = _guard_that_sees(capture)
+    return [replace(gap, remedy=gap.remedy.replace("--guard", guard)) for gap in each_once(gaps)]
 
 
-def _with_a_guard_that_sees(gaps: list[Gap], capture: Capture) -> list[Gap]:
-    """Where a remedy is `--guard`, add what the guard needs to see this job's ops."""
-    calls = [call for batch in capture.batches for call in batch.calls]
-    infos = [rank.info for rank in capture.ranks]
+def _guard_that_sees(capture: Capture) -> str:
+    """Return the flag `--guard`, with what the guard needs to see this job's ops."""
+    calls = calls_in(capture.batches)
     needs = []
-    if not all(info.tap for info in infos):
+    if not all(rank.info.tap for rank in capture.ranks):
         needs.append("torch 2.4 or newer")
-    if any(call.compiled for call in calls) or any(
-        "compiled-model" in info.blind_spots for info in infos
-    ):
+    is_compiled = any("compiled-model" in rank.info.blind_spots for rank in capture.ranks)
+    if is_compiled or any(call.compiled for call in calls):
         needs.append("TORCHDYNAMO_DISABLE=1")
     if any(call.graphed for call in calls):
         needs.append("no CUDA graphs")
-    if not needs:
-        return gaps
-    guard = f"--guard ({' and '.join(needs)}, so that it sees the ops)"
-    return [replace(gap, remedy=gap.remedy.replace("--guard", guard)) for gap in gaps]
+    return f"--guard ({' and '.join(needs)}, so that it sees the ops)" if needs else "--guard"
 
 
 def each_once(gaps: list[Gap]) -> list[Gap]:
-    """The first of the gaps that differ only in a batch's sizes and values, or in a layer's number."""
-    groups: dict[tuple[str, str], list[Gap]] = {}
+    """Return one gap for all that differ only in a batch's figures, or in a layer's number."""
+    groups = defaultdict(list)
     for gap in gaps:
         wording = gap.what if gap.kind == "damaged" else _FIGURE.sub("", gap.what)
-        groups.setdefault((wording, gap.remedy), []).append(gap)
-    return [_standing_for(group) for group in groups.values()]
+        groups[wording, gap.remedy].append(gap)
+    return list(map(_standing_for, groups.values()))
 
 
 def _standing_for(group: list[Gap]) -> Gap:
+    first = group[0]
     layers = {tuple(_LAYER.findall(gap.what)) for gap in group}
     if len(layers) == 1:
-        return group[0]
-    return replace(
-        group[0],
-        what=f"{group[0].what} (and likewise in {counted(len(layers) - 1, 'other layer')})",
-    )
+        return first
+    others = counted(len(layers) - 1, "other layer")
+    return replace(first, what=f"{first.what} (and likewise in {others})")
+
+
+def _unchecked_kernel(ending: Ending, verdicts: list[BatchVerdict]) -> Iterator[Gap]:
+    """Yield a gap if the log names a kernel that no checked op runs."""
+    log = ending.log
+    if not (log and log.is_device_assert and log.kernel):
+        return
+    theirs = [verdict for verdict in verdicts if verdict.batch.rank in ending.asserted] or verdicts
+    if any(outcome.stop for outcome in outcomes_in(theirs)):
+        return  # a replay that stopped has a gap of its own
+    if not any(op in log.ops for op, _ in check_counts(theirs)):
+        yield Gap(
+            "unseen",
+            f"the log's assert came from {log.kernel}, and no op that runs it was checked: "
+            "it may be in a custom kernel or a backward pass",
+            "rerun with CUDA_LAUNCH_BLOCKING=1",
+        )
 
 
 def _in_capture(capture: Capture, ending: Ending) -> Iterator[Gap]:
     if missing := missing_ranks(capture):
-        what = f"nothing is recorded for {'rank' if len(missing) == 1 else 'ranks'} {number_ranges(missing)}"
+        what = f"nothing is recorded for {name_ranks(missing)}"
         yield Gap("missing", what, "give `replay diagnose` the directories of all nodes")
     stopped = [rank.number for rank in capture.ranks if rank.stopped]
     if stopped or ending.capture_stopped:
@@ -138,28 +162,3 @@ def _in_capture(capture: Capture, ending: Ending) -> Iterator[Gap]:
         if not rank.info.tap:
             yield _OLD_TORCH
         yield from (_BLIND_SPOTS[spot] for spot in rank.info.blind_spots if spot in _BLIND_SPOTS)
-
-
-def _in_verdicts(ending: Ending, verdicts: list[BatchVerdict]) -> Iterator[Gap]:
-    if skipped := sum(not verdict.examined for verdict in verdicts):
-        what = f"{counted(skipped, 'older batch', 'older batches')} went unchecked for lack of time"
-        yield Gap("time", what, "raise --timeout")
-    log = ending.log
-    if (
-        log
-        and log.is_device_assert
-        and log.kernel
-        and not any(verdict.fault for verdict in verdicts)
-    ):
-        theirs = [
-            verdict for verdict in verdicts if verdict.batch.rank in ending.asserted
-        ] or verdicts
-        was_checked = {op for verdict in theirs for op, _ in verdict.counts()} & set(log.ops)
-        stopped = any(outcome.stop for verdict in theirs for outcome in verdict.outcomes)
-        if not was_checked and not stopped:  # a replay that stopped has a gap of its own
-            yield Gap(
-                "unseen",
-                f"the log's assert came from {log.kernel}, and no op that runs it was checked: "
-                "it may be in a custom kernel or a backward pass",
-                "rerun with CUDA_LAUNCH_BLOCKING=1",
-            )

@@ -1,4 +1,7 @@
-"""Replay again with a checkpoint. That is slow, so only the batches that real weights can settle get one."""
+"""Replay again with a checkpoint.
+
+That is slow, so only the batches that real weights can settle get one.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,8 @@ from pathlib import Path
 
 from ...results.diagnosis import CheckpointReport
 from ...results.finding import Gap
-from ...shadow.protocol import USE_GUARD, CompareWeights
+from ...shadow.protocol import USE_GUARD, CheckpointMatch, CompareWeights
+from ...store.rank import Batch
 from .surveyor import GUARD_OR_WEIGHTS, Surveyor
 from .verdicts import BatchVerdict
 
@@ -24,39 +28,34 @@ _OTHER_DROPOUT = Gap(
 def replay_with_weights(
     surveyor: Surveyor, weights: Path, verdicts: list[BatchVerdict], asserted: list[int]
 ) -> CheckpointReport:
-    """Changes the verdicts that the weights settle."""
+    """Change the verdicts that the weights settle, and return what was seen of the checkpoint."""
     report = CheckpointReport()
     for verdict in _worth_replaying(verdicts, asserted):
         batch = verdict.batch
         call = next((call for call in batch.calls if call.weights), batch.calls[0])
         model = surveyor.capture.rank(batch.rank).model_path(call.model or "")
         match = surveyor.client.compare_weights(CompareWeights(call, model, weights))
-        settled = _replay_batch(surveyor, verdict, weights, bool(match.same))
-        spoiled = [
-            report.first_non_finite,
-            *(outcome.first_non_finite for outcome in settled.outcomes),
-        ]
-        report = CheckpointReport(
-            match.same, match.missing, next((m for m in spoiled if m is not None), None)
-        )
+        settled = _replay_batch(surveyor, batch, weights, match)
+        spoiled = report.first_non_finite
+        for outcome in settled.outcomes:
+            if spoiled is None:
+                spoiled = outcome.first_non_finite
+        report = CheckpointReport(match.same, match.missing, spoiled)
         if verdict.proven:
             continue
-        one_model = len({call.model for call in batch.calls}) == 1
+        has_one_model = len({call.model for call in batch.calls}) == 1
+        skipped_dropout = any(outcome.skipped_dropout for outcome in settled.outcomes)
         if settled.fault:
             verdict.fault = replace(settled.fault, weights=weights)
-        elif (
-            match.same
-            and one_model
-            and not any(outcome.skipped_dropout for outcome in settled.outcomes)
-        ):
-            verdict.gaps = [_left_by_the_weights(gap) for gap in settled.gaps]
+        elif match.same and has_one_model and not skipped_dropout:
+            verdict.gaps = list(map(_left_by_the_weights, settled.gaps))
             verdict.undecided = settled.undecided
             _settle_earlier(verdicts, verdict)
     return report
 
 
 def _left_by_the_weights(gap: Gap) -> Gap:
-    """The crash's weights have been tried, so they are no remedy."""
+    """Return the gap without the remedy that has just been tried."""
     return replace(gap, remedy=USE_GUARD) if gap.remedy == GUARD_OR_WEIGHTS else gap
 
 
@@ -65,26 +64,23 @@ def _worth_replaying(verdicts: list[BatchVerdict], asserted: list[int]) -> list[
     if failing := [verdict for verdict in called if verdict.proven]:
         return [min(failing, key=lambda verdict: verdict.batch.step)]
     last = {verdict.batch.rank: verdict for verdict in called}
-    undecided = [
-        last[rank] for rank in asserted or last if rank in last and last[rank].status == "undecided"
-    ]
+    candidates = [last[rank] for rank in asserted or last if rank in last]
+    undecided = [verdict for verdict in candidates if verdict.status == "undecided"]
     return undecided or list(last.values())[:1]
 
 
 def _replay_batch(
-    surveyor: Surveyor, verdict: BatchVerdict, weights: Path, same: bool
+    surveyor: Surveyor, batch: Batch, weights: Path, match: CheckpointMatch
 ) -> BatchVerdict:
-    batch = verdict.batch
     settled = BatchVerdict(batch, examined=True)
     for call in batch.calls:
         if call.model != batch.calls[0].model:
             continue
         outcome = surveyor.replay(batch, call, weights=weights)
-        if outcome.fault and not same:
+        if outcome.fault and not match.same:
             outcome.doubt = _OTHER_WEIGHTS
         elif outcome.fault and outcome.skipped_dropout:
             outcome.doubt = _OTHER_DROPOUT
-        settled.outcomes.append(outcome)
         surveyor.weigh(settled, call, outcome)
         if settled.fault:
             break
@@ -92,10 +88,11 @@ def _replay_batch(
 
 
 def _settle_earlier(verdicts: list[BatchVerdict], last: BatchVerdict) -> None:
-    """The rank's earlier batches had other weights, but each copy that followed them shows that they passed."""
+    """Clear the rank's earlier batches.
+
+    They had other weights, but each copy from the GPU that followed them shows that they passed.
+    """
     for verdict in verdicts:
         if verdict.batch.rank == last.batch.rank and verdict is not last and verdict.undecided:
-            verdict.gaps, verdict.undecided = (
-                [gap for gap in verdict.gaps if gap.kind != "weights"],
-                [],
-            )
+            verdict.gaps = [gap for gap in verdict.gaps if gap.kind != "weights"]
+            verdict.undecided = []

@@ -1,4 +1,12 @@
-"""Find where in a batch an operand's values came from, through slicing, shifting, flattening and stacking."""
+"""Find where in a batch an operand's values came from, by the values alone.
+
+The recorder does not see what a training loop does between the loader and the model. Loops do few
+things, though: they slice, shift, flatten, stack, mask and add a constant. So each way in which an
+operand of this size could have been taken from a field is tried, and the values are compared.
+
+For example, targets of shape [4 * 7] agree with `batch[:, 1:]` of a field of shape [4, 8], and
+with no other slice. Target 9 is then cell [1, 3]. Only the best-evidenced matches are returned.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..facts.inputs import is_float
+
 _IGNORED = (-100, -1)
 _MAX_STARTS = 64
 _MOST_COLUMNS = 8
@@ -18,17 +28,20 @@ EXACT, SLICE, ALTERED, BY_VALUE = range(4)  # from the strongest evidence to the
 
 @dataclass
 class Match:
+    """Cells of one source, from which an operand's wanted elements may have come."""
+
     key: Any
-    cells: np.ndarray  # flat positions in the source, of the wanted elements
+    cells: np.ndarray  # flat positions in the source
     strength: int
     offset: float = 0  # operand minus source
     written_over: bool = False  # all agrees but the wanted elements
 
 
 def _arrangements(shape: tuple[int, ...], size: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Orders in which ``size`` elements could have been taken from a tensor, as its flat positions."""
-    whole = np.arange(int(np.prod(shape))).reshape(shape)
-    for ids in (whole, whole.swapaxes(0, 1)) if whole.ndim > 1 else (whole,):
+    """Yield the flat positions of each way to take ``size`` elements, and its strength."""
+    whole = np.arange(math.prod(shape)).reshape(shape)
+    orders = [whole, whole.swapaxes(0, 1)] if whole.ndim > 1 else [whole]
+    for ids in orders:
         if ids.size == size:
             yield ids, EXACT if ids is whole else SLICE
             if ids.ndim > 1:
@@ -50,6 +63,8 @@ def _slices(ids: np.ndarray, size: int) -> Iterator[np.ndarray]:
 
 
 class _Agreement(NamedTuple):
+    """How an operand agrees with the values that it may have been taken from."""
+
     exact: bool
     offset: float = 0
     written_over: bool = False
@@ -58,13 +73,13 @@ class _Agreement(NamedTuple):
 def _compare(
     operand: np.ndarray, taken: np.ndarray, wanted: np.ndarray, ignore: int | None
 ) -> _Agreement | None:
-    """None if the operand is not made from ``taken``."""
+    """Return how the operand agrees with ``taken``, or None if it is not made from that."""
     same = (operand == taken) | ((operand != operand) & (taken != taken))
     masked = np.isin(operand, (*_IGNORED, ignore or _IGNORED[0])) & ~wanted
     if (same | masked).all():
         return _Agreement(exact=True)
-    if operand.dtype.kind == "f":
-        is_rounded = taken.dtype.kind == "f" and np.allclose(operand, taken, rtol=2**-8, atol=0)
+    if is_float(operand):
+        is_rounded = is_float(taken) and np.allclose(operand, taken, rtol=2**-8, atol=0)
         return _Agreement(exact=False) if is_rounded else None
     others = ~wanted & ~masked
     if len(np.unique(operand[others])) > 2 and same[others].all():
@@ -81,37 +96,31 @@ def align(
     sources: dict[Any, np.ndarray],
     ignore: int | None = None,
 ) -> list[Match]:
-    """The best-evidenced places of the ``wanted`` elements among ``sources``."""
-    operand, wanted = operand.reshape(-1), wanted.reshape(-1)
+    """Return the best-evidenced places of the ``wanted`` elements among ``sources``."""
+    operand = operand.reshape(-1)
+    wanted = wanted.reshape(-1)
     matches = []
     for key, source in sources.items():
-        if not source.size or (
-            operand.dtype.kind == "f" and source.dtype.kind != "f" and operand.size != source.size
-        ):
+        was_cast = is_float(operand) and not is_float(source)
+        if not source.size or (was_cast and operand.size != source.size):
             continue
         flat = source.reshape(-1)
-        flat = flat if flat.dtype.kind == "f" else flat.astype(np.int64)
-        for ids, strength in _arrangements(source.shape, operand.size):
-            ids = ids.reshape(-1)
-            if compared := _compare(operand, flat[ids], wanted, ignore):
-                matches.append(
-                    Match(
-                        key,
-                        ids[wanted],
-                        strength if compared.exact else ALTERED,
-                        compared.offset,
-                        compared.written_over,
-                    )
-                )
-        matches += _inside(operand, wanted, key, flat) or _by_value(
-            operand, wanted, key, flat, ignore
-        )
+        if not is_float(flat):
+            flat = flat.astype(np.int64)
+        for arrangement, strength in _arrangements(source.shape, operand.size):
+            ids = arrangement.reshape(-1)
+            if agreement := _compare(operand, flat[ids], wanted, ignore):
+                exact, offset, written_over = agreement
+                evidence = strength if exact else ALTERED
+                matches.append(Match(key, ids[wanted], evidence, offset, written_over))
+        joined = _inside(operand, wanted, key, flat)
+        matches += joined or _by_value(operand, wanted, key, flat, ignore)
     best = min((match.strength for match in matches), default=0)
     return [match for match in matches if match.strength == best]
 
 
 def keeps_order(before: np.ndarray, after: np.ndarray, rivals: int = 1) -> bool:
-    """Whether ``after`` only rises or only falls with ``before``, in more cells than chance could explain.
+    """Return whether ``after`` only rises or only falls with ``before``, beyond chance.
 
     ``rivals`` is how many candidates for ``before`` are being tried.
     """
@@ -130,29 +139,24 @@ def keeps_order(before: np.ndarray, after: np.ndarray, rivals: int = 1) -> bool:
 def align_by_order(
     operand: np.ndarray, wanted: np.ndarray, sources: dict[Any, np.ndarray]
 ) -> list[Match]:
-    """The sources, or their columns, of which the operand is a scaled, rounded or bucketed copy."""
+    """Return the sources, or columns, of which the operand is a scaled or bucketed copy."""
     candidates = []
     for key, source in sources.items():
-        ids = np.arange(source.size).reshape(source.shape)
+        ids = np.arange(source.size)
+        columns = source.shape[-1] if source.ndim > 1 else 1
         if source.size == operand.size:
-            candidates.append((key, source.reshape(-1), ids.reshape(-1)))
-        elif (
-            source.ndim > 1
-            and source.shape[-1] <= _MOST_COLUMNS
-            and source.size == operand.size * source.shape[-1]
-        ):
-            candidates += [
-                (key, source.reshape(-1), ids[..., n].reshape(-1)) for n in range(source.shape[-1])
-            ]
+            candidates.append((key, ids))
+        elif columns <= _MOST_COLUMNS and source.size == operand.size * columns:
+            candidates += [(key, ids[column::columns]) for column in range(columns)]
     return [
         Match(key, ids[wanted.reshape(-1)], SLICE)
-        for key, flat, ids in candidates
-        if keeps_order(flat[ids], operand.reshape(-1), len(candidates))
+        for key, ids in candidates
+        if keeps_order(sources[key].flat[ids], operand.reshape(-1), len(candidates))
     ]
 
 
 def _inside(operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray) -> list[Match]:
-    """The operand joins this source with others, end to end."""
+    """Match an operand that joins this source with others, end to end."""
     if flat.size >= operand.size:
         return []
     offenders = np.flatnonzero(wanted)
@@ -168,12 +172,9 @@ def _inside(operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray)
 def _by_value(
     operand: np.ndarray, wanted: np.ndarray, key: Any, flat: np.ndarray, ignore: int | None
 ) -> list[Match]:
-    """For a filtered or shuffled operand: the source has all of its values, and just as many offenders."""
+    """Match a filtered or shuffled operand: the source has all its values and as many offenders."""
     cells = np.flatnonzero(np.isin(flat, operand[wanted]))
-    if (
-        len(cells) != wanted.sum()
-        or wanted.all()
-        or not np.isin(operand[operand != ignore], flat).all()
-    ):
+    if len(cells) != wanted.sum() or wanted.all():
         return []
-    return [Match(key, cells, BY_VALUE)]
+    has_all_values = np.isin(operand[operand != ignore], flat).all()
+    return [Match(key, cells, BY_VALUE)] if has_all_values else []

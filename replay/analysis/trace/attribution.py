@@ -1,30 +1,53 @@
-"""From cells or rows of a tensor to the samples that they belong to. A wrong row is worse than none."""
+"""From cells or rows of a tensor to the samples that they belong to.
+
+A fault is found in an op's operand, but the user needs rows of their data. Between the two lie
+the model, the training loop and the collate function. The replay's lineage leads from the operand
+to cells of the call's inputs. This module takes those cells on to the loader's batch, by their
+values (`align`), and from there to their samples, by how the batch was collated (`layout`).
+
+For example, a loop passes `batch[:, :-1]` to the model, and cell [2, 5] of that input is out of
+range. The input is a slice of the loader's batch and of no other field, that field's first axis
+holds the samples, and so the third sample is blamed.
+
+Where two readings of the evidence name different samples, none is named: a wrong row is worse.
+"""
 
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from ...frameworks.transformers_models import BATCH_FIRST_ARGUMENTS
-from ...results.diagnosis import SampleRef
 from ...results.finding import Finding, Undecided
+from ...results.sample import SampleRef
 from ...shadow.edits import Axis, Resize
 from ...store.files import DamagedRecord
 from ...store.rank import Batch
 from ...store.records import CallRecord
 from ...store.tree import TreePath, leaves
-from ..facts.inputs import Input, call_inputs
-from ..facts.tokens import Tokenizer
+from ..facts.inputs import (
+    Input,
+    axes_of_size,
+    call_inputs,
+    callee,
+    got_the_batch,
+    is_integer,
+    values_at,
+)
+from ..facts.tokens import Vocabulary
 from ..survey.surveyor import Surveyor
 from ..survey.verdicts import Fault
 from .align import ALTERED, EXACT, Match, align, align_by_order, keeps_order
-from .layout import LoadedBatch
-from .texts import samples_holding
-from .trace import Attribution, Sequence, Source, rows_with_any
+from .collation import samples_holding
+from .layout import LoadedBatch, SampleLayout, read_fetches
+from .trace import Attribution, BatchCells, SamplePart, rows_with_any
 
 LeafKey = tuple[int, TreePath]  # which of the step's loader batches, and where in it
+FieldAndInput = tuple[np.ndarray, np.ndarray]
 _REPEATS_FOR_A_MAPPING = 4
 
 
@@ -34,7 +57,7 @@ class SampleFinder:
     Each ``by_`` method returns the samples that its kind of evidence shows, or None.
     """
 
-    tokenizer: Tokenizer | None = None
+    tokenizer: Vocabulary | None = None
     weights_are_bad = False
     is_generation = False
     may_be_another_batch = False  # the loader's batch is only assumed to be the step's
@@ -50,67 +73,74 @@ class SampleFinder:
         }
 
     def batch_size(self) -> int | None:
-        """The first dimension of the call's inputs: of those that transformers names, or else of all."""
+        """Return the inputs' first dimension. Those that transformers names decide, if any."""
         shaped = [given for given in self.inputs if given.values.ndim]
         named = [given for given in shaped if given.name.endswith(BATCH_FIRST_ARGUMENTS)]
         sizes = {len(given.values) for given in named or shaped}
         return sizes.pop() if len(sizes) == 1 else None
 
-    def source_of(self, match: Match) -> Source:
-        return Source(Input(match.key[1], None, self.leaves[match.key]), match.cells, match.offset)
+    def source_of(self, match: Match) -> BatchCells:
+        _, path = match.key
+        return BatchCells(Input(path, None, self.leaves[match.key]), match.cells, match.offset)
+
+    def layout_of(self, key: LeafKey) -> SampleLayout | None:
+        number, path = key
+        return self.loaded[number].layout(path)
 
     def find_in_loader(
         self, values: np.ndarray, wanted: np.ndarray, ignore: int | None = None
     ) -> list[Match]:
         return align(values, wanted, self.leaves, ignore)
 
-    def find_input_in_loader(self, source: Source) -> list[Match]:
-        """Where the loader had an input's cells. Few cells say little alone, so earlier batches count too."""
-        values, mask = source.tensor.values, source.mask
-        if matches := self.find_in_loader(values, mask):
+    def find_input_in_loader(self, source: BatchCells) -> list[Match]:
+        """Return where the loader had an input's cells.
+
+        Few cells say little alone, so earlier batches count too.
+        """
+        values = source.values
+        if matches := self.find_in_loader(values, source.mask):
             return matches
         for key, field in self.leaves.items():
-            if field.shape == values.shape and np.array_equal(field != values, mask):
-                unchanged = [
-                    before
-                    for before, after in self._in_all_batches(source, key)
-                    if np.array_equal(before, after)
-                ]
-                if any(before.min() != before.max() for before in unchanged):
+            if field.shape != values.shape or not np.array_equal(field != values, source.mask):
+                continue
+            for before, after in self._in_all_batches(source, key):
+                if np.array_equal(before, after) and before.min() != before.max():
                     return [Match(key, source.cells, ALTERED, written_over=True)]
         return []
 
     def axis_of_the_samples(self, size: int) -> tuple[Input, int] | None:
-        """An input's axis of ``size``, if every axis of that size in the loader's batch holds its samples."""
+        """Return an input's axis of ``size``, if all such axes of the loader's hold the samples."""
         found = None
-        for (number, path), values in self.leaves.items():
-            axes = [axis for axis, length in enumerate(values.shape) if length == size]
-            layout = self.loaded[number].layout(path) if axes else None
-            if axes and (
-                layout is None or [layout.axis] != axes or self.loaded[number].size != size
-            ):
+        for key, values in self.leaves.items():
+            axes = axes_of_size(values.shape, size)
+            if not axes:
+                continue
+            layout = self.layout_of(key)
+            if layout is None or [layout.axis] != axes or self.loaded[key[0]].size != size:
                 return None
-            same = (given for given in self.inputs if axes and np.array_equal(given.values, values))
-            found = found or next(((given, axes[0]) for given in same), None)
+            for given in self.inputs:
+                if not found and np.array_equal(given.values, values):
+                    found = given, axes[0]
         return found
 
     def was_made_by_loop(self, matches: list[Match]) -> bool:
-        """Whether the loop wrote the offenders over the loader's values, at places that the data did not choose."""
+        """Return whether the loop wrote the offenders, at places that the data did not choose."""
         if not matches or not all(match.written_over for match in matches):
             return False
-        held = self.source_of(matches[0])
-        if self.finding.allowed.offenders(held.held).all():
+        before = self.source_of(matches[0])
+        if self.finding.allowed.offenders(before.held).all():
             return False  # one bad value became another
+        mask = before.mask
         for values in self.leaves.values():
-            if values.shape == held.mask.shape:
-                chosen_by = values[held.mask][0]
-                is_mark = len(held.cells) > 1 or set(np.unique(values)) == {0, 1}
-                if is_mark and np.array_equal(values == chosen_by, held.mask):
-                    return False  # a mask or a pad id picked the places
+            if values.shape != mask.shape:
+                continue
+            is_mark = len(before.cells) > 1 or set(np.unique(values)) == {0, 1}
+            if is_mark and np.array_equal(values == values[mask][0], mask):
+                return False  # a mask or a pad id picked the places
         return True
 
-    def by_source(self, source: Source) -> Attribution | None:
-        """For cells of one of the call's inputs."""
+    def by_source(self, source: BatchCells) -> Attribution | None:
+        """Blame by cells of one of the call's inputs."""
         matches = self.find_input_in_loader(source)
         if self.was_made_by_loop(matches):
             return None
@@ -122,112 +152,110 @@ class SampleFinder:
         )
 
     def by_matches(self, matches: list[Match], operand_size: int = 0) -> Attribution | None:
-        """Rival places must name the same samples. Tensors that each belong to one sample add up."""
-        claims: dict[int | None, set[tuple[int, int]]] = {}
-        sequences: dict[int, Sequence] = {}
+        """Blame by cells of the loader's batch.
+
+        Rival matches must name the same samples. Those that are each a part of the operand add up.
+        """
+        claims: dict[int | None, set[tuple[int, int]]] = defaultdict(set)
+        parts: dict[int, SamplePart] = {}
         in_loader = None
         for number, match in enumerate(matches):
-            batch, path = match.key
-            layout, values = self.loaded[batch].layout(path), self.leaves[match.key]
+            layout = self.layout_of(match.key)
             if layout is None:
                 continue
-            owners = np.unique(layout.owner_of(values.shape, match.cells))
-            is_part = layout.axis is None or (
-                match.strength == ALTERED and values.size < operand_size
-            )
-            claims.setdefault(None if is_part else number, set()).update(
-                (batch, int(owner)) for owner in owners
-            )
             in_loader = in_loader or self.source_of(match)
-            all_owners = layout.owner_of(values.shape, np.arange(values.size))
-            for owner in owners:
-                mine = np.flatnonzero(all_owners == owner)
-                sequences.setdefault(
-                    int(owner), Sequence(values.reshape(-1)[mine], np.isin(mine, match.cells))
-                )
-        if len({frozenset(claim) for claim in claims.values()}) != 1:
+            values = self.leaves[match.key]
+            is_joined_with_others = match.strength == ALTERED and values.size < operand_size
+            claim = claims[None if layout.axis is None or is_joined_with_others else number]
+            owners = layout.owner_of(values.shape, np.arange(values.size))
+            for owner in map(int, np.unique(owners[match.cells])):
+                claim.add((match.key[0], owner))
+                cells = np.flatnonzero(owners == owner)
+                parts.setdefault(owner, SamplePart(values.flat[cells], np.isin(cells, match.cells)))
+        if len(set(map(frozenset, claims.values()))) != 1:
             return None
-        samples = [
-            self.loaded[batch].identify(sample) for batch, sample in sorted(claims.popitem()[1])
-        ]
-        return Attribution(samples, sequences, in_loader)
+        _, claim = claims.popitem()
+        samples = [self.loaded[batch].identify(sample) for batch, sample in sorted(claim)]
+        return Attribution(samples, parts, in_loader)
 
-    def _by_mapping(self, source: Source) -> Attribution | None:
-        """For an input that the loop looked up, cell by cell, from a field of the loader's batch."""
-        shape = source.tensor.values.shape
-        for key, values in self.leaves.items():
-            if values.shape == shape and self._is_function_of(source, key):
-                found = self.by_matches([Match(key, source.cells, EXACT)])
-                if found and found.in_loader:
-                    return replace(found, in_loader=replace(found.in_loader, copied=False))
-        return None
-
-    def by_arithmetic(self, operand: np.ndarray, wanted: np.ndarray) -> Attribution | None:
-        """For an operand that the loop scaled, rounded or put into buckets, from a field of the loader's batch."""
-        found = self.by_matches(align_by_order(operand, wanted, self.leaves))
+    def _by_computed(self, matches: list[Match]) -> Attribution | None:
+        """Blame by cells of the loader's batch from which the loop computed the offenders."""
+        found = self.by_matches(matches)
         if found is None or found.in_loader is None:
             return None
         return replace(found, in_loader=replace(found.in_loader, copied=False))
 
-    def _is_function_of(self, source: Source, key: LeafKey) -> bool:
-        """Whether each value of that field always became the same value of the input, in all recorded batches."""
+    def _by_mapping(self, source: BatchCells) -> Attribution | None:
+        """Blame for an input that the loop looked up, cell by cell, from a field of the batch."""
+        for key, values in self.leaves.items():
+            is_mapped = values.shape == source.values.shape and self._is_function_of(source, key)
+            if is_mapped and (found := self._by_computed([Match(key, source.cells, EXACT)])):
+                return found
+        return None
+
+    def by_arithmetic(self, operand: np.ndarray, wanted: np.ndarray) -> Attribution | None:
+        """Blame for an operand that is a field of the batch, scaled, rounded or in buckets."""
+        return self._by_computed(align_by_order(operand, wanted, self.leaves))
+
+    def _is_function_of(self, source: BatchCells, key: LeafKey) -> bool:
+        """Return whether each value of that field always became the same value of the input."""
         batches = self._in_all_batches(source, key)
-        pairs = [np.stack([before.reshape(-1), after.reshape(-1)], 1) for before, after in batches]
-        if not pairs:
+        if not batches:
             return False
-        seen = np.concatenate(pairs)
-        if keeps_order(seen[:, 0], seen[:, 1]):
+        pairs = np.concatenate([np.stack([old.ravel(), new.ravel()], 1) for old, new in batches])
+        if keeps_order(pairs[:, 0], pairs[:, 1]):
             return True
-        distinct = np.unique(seen, axis=0)
+        distinct = np.unique(pairs, axis=0)
         is_function = len(distinct) == len(np.unique(distinct[:, 0]))
         is_informative = len(np.unique(distinct[:, 1])) > 2
-        return (
-            is_function and is_informative and len(seen) - len(distinct) >= _REPEATS_FOR_A_MAPPING
-        )
+        repeats = len(pairs) - len(distinct)
+        return is_function and is_informative and repeats >= _REPEATS_FOR_A_MAPPING
 
-    def _by_token(self, source: Source) -> Attribution | None:
-        """For a loader that yields text: the samples that spell out the offending added token."""
-        tokenizer, value = self.tokenizer, self.finding.value
-        token = tokenizer.token(value) if tokenizer and value in tokenizer.added else None
+    def _by_token(self, source: BatchCells) -> Attribution | None:
+        """Blame the texts that spell out the offending added token, for a loader of text."""
+        value = self.finding.value
+        if self.tokenizer is None or value not in self.tokenizer.added:
+            return None
+        token = self.tokenizer.token(value)
         if token is None or len(self.loaded) != 1 or source.mask.ndim != 2:
             return None
         holders = samples_holding(self.loaded[0].fetch, token)
         rows = int(source.mask.any(1).sum())
         if not holders or rows % len(holders):  # a prompt may be repeated for several completions
             return None
-        return Attribution([self.loaded[0].identify(sample) for sample in holders])
+        return self._in_first_batch(holders)
 
-    def _by_place(self, source: Source) -> Attribution | None:
-        """For an input whose rows are the batch's by convention."""
-        values, size = source.tensor.values, self.batch_size()
-        if not values.ndim or len(values) != size:
+    def _in_first_batch(self, samples: Iterable[int]) -> Attribution:
+        return Attribution([self.loaded[0].identify(int(sample)) for sample in samples])
+
+    def _by_place(self, source: BatchCells) -> Attribution | None:
+        """Blame for an input whose rows are the batch's by convention."""
+        values = source.values
+        if not values.ndim or len(values) != self.batch_size():
             return None
-        conventional = len(source.tensor.path) == 1 and any(
-            i.name.endswith(BATCH_FIRST_ARGUMENTS) for i in self.inputs
-        )
-        one_each = values.ndim == 1 and len(self.inputs) > 1
-        has_numbers = any(batch.shapes for batch in self.loaded)
-        if has_numbers:  # then a value that no sample holds is the loop's own
-            integers = [
-                leaf for leaf in self.leaves.values() if leaf.dtype.kind in "iu" and leaf.ndim > 1
-            ]
-            one_each = False
-            conventional &= not (integers and source.copied) or any(
-                np.isin(source.held, v).any() for v in integers
-            )
-        if not (conventional or one_each):
+        if not self._has_a_row_for_each_sample(source):
             return None
-        rows = source.mask.reshape(size, -1)
-        found = self.by_rows(rows_with_any(rows), by_convention=True)
+        mask = source.mask
+        rows = rows_with_any(mask)
+        found = self.by_rows(rows, by_convention=True)
         if found and values.ndim == 2 and not self.loaded:
-            sequences = {
-                int(row): Sequence(values[row], rows[row]) for row in np.flatnonzero(rows.any(1))
-            }
-            return replace(found, sequences=sequences)
+            parts = {int(row): SamplePart(values[row], mask[row]) for row in np.flatnonzero(rows)}
+            return replace(found, parts=parts)
         return found
 
+    def _has_a_row_for_each_sample(self, source: BatchCells) -> bool:
+        follows_transformers = any(i.name.endswith(BATCH_FIRST_ARGUMENTS) for i in self.inputs)
+        is_batch_first = follows_transformers and len(source.tensor.path) == 1
+        if not any(batch.shapes for batch in self.loaded):
+            return is_batch_first or (source.values.ndim == 1 and len(self.inputs) > 1)
+        # The loader gave numbers, so a value that no sample holds is the loop's own.
+        ids = [field for field in self.leaves.values() if is_integer(field) and field.ndim > 1]
+        if ids and source.copied:
+            return is_batch_first and any(np.isin(source.held, field).any() for field in ids)
+        return is_batch_first
+
     def by_rows(self, rows: np.ndarray, by_convention: bool = False) -> Attribution | None:
-        """For an operand that the model computed: its first dimension must be shown to be the batch's."""
+        """Blame by rows of a computed operand, if its first axis is shown to be the batch's."""
         if self.weights_are_bad:
             return None  # an earlier batch did that, and these samples are innocent
         if not self.loaded and (by_convention or self.finding.op == "multinomial"):
@@ -239,19 +267,17 @@ class SampleFinder:
             return None
         if self.is_generation and len(rows) % len(owners) == 0:
             owners = np.repeat(owners, len(rows) // len(owners))  # each prompt's beams lie together
-        if len(rows) != len(owners) or not (
-            by_convention or self._first_axis_is_the_batch(len(rows))
-        ):
+        if len(rows) != len(owners):
             return None
-        return Attribution(
-            [self.loaded[0].identify(int(sample)) for sample in np.unique(owners[rows])]
-        )
+        if by_convention or self._first_axis_is_the_batch(len(rows)):
+            return self._in_first_batch(np.unique(owners[rows]))
+        return None
 
     def the_only_sample(self) -> Attribution | None:
-        """For a fault that is known to follow from the batch."""
+        """Blame a batch's only sample, for a fault that is known to follow from the batch."""
         if len(self.loaded) != 1 or self.loaded[0].size != 1 or self.may_be_another_batch:
             return None
-        return Attribution([self.loaded[0].identify(0)])
+        return self._in_first_batch([0])
 
     def _first_axis_is_the_batch(self, count: int) -> bool:
         finding = self.finding
@@ -263,38 +289,35 @@ class SampleFinder:
     def _ran_on_other_data(self) -> bool:
         return False
 
-    def _in_all_batches(self, source: Source, key: LeafKey) -> list[tuple[np.ndarray, np.ndarray]]:
-        """That field of the loader's, and that input of the model's, in each batch that has both."""
+    def _in_all_batches(self, source: BatchCells, key: LeafKey) -> list[FieldAndInput]:
+        """Return that field of the loader's and that input, for each batch that has both."""
         return []
 
     def _shapes_with_fewer_samples(self, count: int) -> list[tuple[int, ...] | None]:
-        """Of the faulty op's operand and the model's outputs, when one of ``count`` samples is left out."""
+        """Return the shapes of the faulty operand and of the outputs, with one sample left out."""
         return []
 
 
-class Attributor(SampleFinder):
-    """A finder for a fault in a capture, where other batches and further replays are evidence too."""
+class CaptureFinder(SampleFinder):
+    """A finder for a fault in a capture, where other batches and replays are evidence too."""
 
     def __init__(
-        self, surveyor: Surveyor, fault: Fault, tokenizer: Tokenizer | None, weights_are_bad: bool
+        self, surveyor: Surveyor, fault: Fault, tokenizer: Vocabulary | None = None
     ) -> None:
-        loaded = []
-        for fetch in fault.batch.fetches:
-            with contextlib.suppress(DamagedRecord):  # it costs the dataset index, and nothing else
-                loaded.append(LoadedBatch(fetch, fetch.arrays(), tokenizer))
+        loaded = read_fetches(fault.batch.fetches, tokenizer)
         super().__init__(fault.finding, call_inputs(fault.call), loaded)
         self.surveyor = surveyor
         self.fault = fault
+        self.rank = surveyor.capture.rank(fault.batch.rank)
         self.tokenizer = tokenizer
-        self.weights_are_bad = weights_are_bad
         self.is_generation = fault.record.phase == "generate"
         self.may_be_another_batch = fault.batch.assumed_fetch
 
     @classmethod
-    def for_call(
+    def for_undecided(
         cls, surveyor: Surveyor, batch: Batch, call: CallRecord, op: Undecided, value: int
-    ) -> Attributor:
-        """For a value that an undecided op may get."""
+    ) -> CaptureFinder:
+        """Return a finder for a value that an undecided op may get."""
         bound = op.bound or 0
         finding = Finding(
             **vars(op.site),
@@ -313,54 +336,40 @@ class Attributor(SampleFinder):
             max=value,
             unchecked=False,
         )
-        return cls(surveyor, Fault(finding, batch, call), None, weights_are_bad=False)
+        return cls(surveyor, Fault(finding, batch, call))
 
     def _ran_on_other_data(self) -> bool:
-        """The model got this batch earlier, and something else now, as a discriminator gets fakes."""
-        call, batch = self.fault.call, self.fault.batch
-        if call is None or call.phase == "generate":
+        """Return whether the model got this batch earlier, and now gets others, such as fakes."""
+        call = self.fault.call
+        batch = self.fault.batch
+        if call is None or call.phase == "generate" or got_the_batch(call, batch):
             return False
-        fetched = {digest for fetch in batch.fetches for digest in fetch.file.digests.values()}
-        earlier = [other for other in batch.calls if other.index < call.index]
-        repeated = any(
-            (other.model, other.target) == (call.model, call.target) for other in earlier
-        )
-        return repeated and not fetched & set(call.file.digests.values())
+        earlier = (other for other in batch.calls if other.index < call.index)
+        return callee(call) in map(callee, earlier)
 
-    def _in_all_batches(self, source: Source, key: LeafKey) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _in_all_batches(self, source: BatchCells, key: LeafKey) -> list[FieldAndInput]:
+        number, path = key
+        index = self.fault.call.index if self.fault.call else 0
         pairs = []
-        for batch in self.surveyor.capture.rank(self.fault.batch.rank).batches:
-            if len(batch.fetches) <= key[0] or not batch.calls or batch.assumed_fetch:
+        for batch in self.rank.batches:
+            if len(batch.fetches) <= number or not batch.calls or batch.assumed_fetch:
                 continue
             with contextlib.suppress(DamagedRecord):
-                fetch = batch.fetches[key[0]]
-                before = LoadedBatch(fetch, fetch.arrays()).arrays.get(key[1])
-                index = self.fault.call.index if self.fault.call else 0
-                inputs = (
-                    given
-                    for call in batch.calls
-                    if call.index == index
-                    for given in call_inputs(call)
-                )
-                after = next(
-                    (given.values for given in inputs if given.path == source.tensor.path), None
-                )
+                fetch = batch.fetches[number]
+                before = LoadedBatch(fetch, fetch.arrays()).arrays.get(path)
+                call = next((call for call in batch.calls if call.index == index), None)
+                after = values_at(call_inputs(call), source.tensor.path)
                 if before is not None and after is not None and before.shape == after.shape:
                     pairs.append((before, after))
         return pairs
 
     def _shapes_with_fewer_samples(self, count: int) -> list[tuple[int, ...] | None]:
-        fault = self.fault
-        if fault.call is None:
+        call = self.fault.call
+        if call is None:
             return []
-        axes = tuple(
-            Axis(leaf.path, 0) for leaf in leaves(fault.call.inputs) if leaf.shape[:1] == (count,)
-        )
-        outcome = self.surveyor.replay(
-            fault.batch, fault.call, edits=(Resize(axes, most=count - 1),)
-        )
-        site = fault.finding.site.op_in_module
-        return [
-            *(op.shape for op in outcome.undecided if op.site.op_in_module == site),
-            *outcome.output_shapes,
-        ]
+        axes = [Axis(leaf.path, 0) for leaf in leaves(call.inputs) if leaf.shape[:1] == (count,)]
+        fewer = Resize(tuple(axes), most=count - 1)
+        outcome = self.surveyor.replay(self.fault.batch, call, edits=(fewer,))
+        site = self.finding.site.op_in_module
+        operands = [op.shape for op in outcome.undecided if op.site.op_in_module == site]
+        return [*operands, *outcome.output_shapes]

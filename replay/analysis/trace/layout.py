@@ -1,28 +1,43 @@
-"""Which sample each cell of a loader's batch came from. Only evidence from before collation counts."""
+"""Which sample each cell of a loader's batch came from.
+
+A collate function may stack its samples, pad, sort or transpose them, or lay them end to end, so a
+batch's first axis need not be its samples. The recorder therefore keeps each sample's shapes and
+checksums from before collation, and only that evidence counts.
+
+For example, a collator sorts four sentences by length, and pads them into a tensor of shape
+[longest, 4]. Each column, less its padding, has the checksum of exactly one sample, so the samples
+lie along axis 1, in that order. The labels have no checksum, but lie as the ids of their shape do.
+"""
 
 from __future__ import annotations
 
 import functools
+import operator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...frameworks.libraries import ORDER_KEEPING_COLLATORS
-from ...results.diagnosis import SampleRef
-from ...results.sample import Origin, describe_origin
+from ...results.sample import Sample, SampleOrigin, SampleRef, describe_origin
+from ...store.files import DamagedRecord
 from ...store.records import FetchRecord
 from ...store.tree import TreePath, children, leaves, probed_columns
-from ..facts.inputs import lists_in
-from ..facts.tokens import Tokenizer
-from .collation import Holders, SampleIndex, Split
-from .texts import is_in_order_by_counts, owners_by_opening
+from ..facts.inputs import axes_of_size, is_integer, lists_in
+from ..facts.tokens import Vocabulary
+from .collation import Holders, SampleIndex, SizeField, is_in_order_by_counts, owners_by_opening
+from .trace import as_samples
 
 _MOST_ROWS_A_SAMPLE = 8
 
 
 @dataclass
-class Layout:
-    """Position ``i`` along ``axis`` belongs to sample ``owners[i]``. Without an axis, one sample owns it all."""
+class SampleLayout:
+    """Position ``i`` along ``axis`` belongs to sample ``owners[i]``.
+
+    Without an axis, one sample owns it all.
+    """
 
     axis: int | None
     owners: np.ndarray
@@ -35,6 +50,7 @@ class Layout:
 
 
 def identify(fetch: FetchRecord, sample: int) -> SampleRef:
+    """Return where in the user's data the sample at this place of the batch came from."""
     indices = fetch.indices or []
     reference = SampleRef(
         batch_row=None if fetch.collation == "none" else sample,
@@ -44,11 +60,9 @@ def identify(fetch: FetchRecord, sample: int) -> SampleRef:
     index = reference.dataset_index
     if index is None or not fetch.follows_rows:
         return reference
-    origin = (
-        fetch.origins[sample]
-        if fetch.origins and len(fetch.origins) == fetch.size
-        else Origin(index)
-    )
+    origin = SampleOrigin(index)
+    if fetch.origins and len(fetch.origins) == fetch.size:
+        origin = fetch.origins[sample]
     return replace(
         reference,
         source_index=origin.source_index,
@@ -60,17 +74,39 @@ def identify(fetch: FetchRecord, sample: int) -> SampleRef:
     )
 
 
+def samples_at(fetch: FetchRecord | None, numbers: Iterable[int] | None = None) -> list[Sample]:
+    """Return the samples at these places of a loader's batch, or else all of them."""
+    if fetch is None:
+        return []
+    if numbers is None:
+        numbers = range(fetch.size or 0)
+    return as_samples(identify(fetch, number) for number in numbers)
+
+
+def read_fetches(
+    fetches: Iterable[FetchRecord], tokenizer: Vocabulary | None = None
+) -> list[LoadedBatch]:
+    """Return the loaders' batches. A damaged one is left out, which costs only its samples."""
+    loaded = []
+    for fetch in fetches:
+        with suppress(DamagedRecord):
+            loaded.append(LoadedBatch(fetch, fetch.arrays(), tokenizer))
+    return loaded
+
+
 class LoadedBatch:
+    """A batch as the loader gave it, and the layout of each of its fields."""
+
     def __init__(
-        self, fetch: FetchRecord, arrays: dict[str, np.ndarray], tokenizer: Tokenizer | None = None
+        self, fetch: FetchRecord, arrays: dict[str, np.ndarray], tokenizer: Vocabulary | None = None
     ) -> None:
-        self.fetch, self.size, self._tokenizer = fetch, fetch.size or 0, tokenizer
+        self.fetch = fetch
+        self.size = fetch.size or 0
+        self._tokenizer = tokenizer
         found = list(leaves(fetch.batch))
         self.shapes = {leaf.path: leaf.shape for leaf in found}
         self.arrays = {leaf.path: arrays[leaf.key] for leaf in found if leaf.key}
-        if (
-            fetch.collation == "custom" and not found
-        ):  # the collator hands on the samples' own lists
+        if fetch.collation == "custom" and not found:  # it hands on the samples' own lists
             self.arrays = {given.path: given.values for given in lists_in(fetch.batch)}
             self.shapes = {path: values.shape for path, values in self.arrays.items()}
         self._probes = {leaf.path: arrays[leaf.probe] for leaf in found if leaf.probe}
@@ -79,246 +115,232 @@ class LoadedBatch:
     def identify(self, sample: int) -> SampleRef:
         return identify(self.fetch, sample)
 
-    def layout(self, path: TreePath) -> Layout | None:
+    def owning(self, path: TreePath, cells: np.ndarray) -> list[int]:
+        """Return the samples that own these cells of a field, or none if its layout is unknown."""
+        layout = self.layout(path)
+        return sorted(set(layout.owner_of(self.shapes[path], cells).tolist())) if layout else []
+
+    def layout(self, path: TreePath) -> SampleLayout | None:
+        """Return how a field's cells belong to the samples, by the strongest evidence there is."""
         if self.fetch.collation == "none":
-            return Layout(None, np.zeros(1, int))
+            return SampleLayout(None, np.zeros(1, int))
         if self.fetch.collation == "stacked":
-            return (
-                Layout(0, np.arange(self.size))
-                if self.size and self.shapes[path][:1] == (self.size,)
-                else None
-            )
-        found = self._by_checksums.get(path) or self._by_text(path)
+            return self._in_order(path)
         return (
-            found
+            self._by_checksums.get(path)
+            or self._by_text(path)
             or self._like_sibling(path)
             or self._concatenated(path)
             or self._numbered(path)
             or self._by_shape(path)
         )
 
+    def _in_order(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of a field with a row for each sample, if its shape allows that."""
+        if self.size and self.shapes[path][:1] == (self.size,):
+            return SampleLayout(0, np.arange(self.size))
+        return None
+
     def row_owners(self) -> np.ndarray | None:
-        """The sample behind each row of what a model makes of this batch."""
-        is_plain_list = not any(leaves(self.fetch.batch)) and [
-            key for key, _ in children(self.fetch.batch)
-        ] == list(range(self.size))
-        if self.size and (self.fetch.collation == "stacked" or is_plain_list):
-            return np.arange(self.size)
+        """Return the sample behind each row of what a model makes of this batch."""
+        batch = self.fetch.batch
+        numbers = list(range(self.size))
+        is_plain_list = not any(leaves(batch)) and [key for key, _ in children(batch)] == numbers
+        if numbers and (self.fetch.collation == "stacked" or is_plain_list):
+            return np.array(numbers)
         layouts = list(filter(None, map(self.layout, self.shapes)))
         orders = {tuple(found.owners) for found in layouts if found.axis is not None}
-        orders = {order for order in orders if sorted(order) == list(range(self.size))}
-        if not orders and self.size and any(found.axis is None for found in layouts):
-            return np.arange(self.size)
+        orders = {order for order in orders if sorted(order) == numbers}
+        if not orders and numbers and any(found.axis is None for found in layouts):
+            return np.array(numbers)
         return np.array(orders.pop()) if len(orders) == 1 else None
 
     def same_field_of_each_sample(self, path: TreePath) -> list[TreePath]:
-        """Where a list holds one tensor a sample: ``path`` and its like in the other samples. Else just ``path``."""
+        """Return ``path``, with its like in the other samples if a list has a tensor for each."""
         layout = self.layout(path)
         if layout is None or layout.axis is not None or self.fetch.collation != "custom":
             return [path]
         at = max((n for n, key in enumerate(path) if key == layout.owners[0]), default=None)
         if at is None:
             return [path]
-        return [
-            other
-            for other in self.arrays
-            if (other[:at], other[at + 1 :]) == (path[:at], path[at + 1 :])
-        ]
+        around = path[:at], path[at + 1 :]
+        return [other for other in self.arrays if (other[:at], other[at + 1 :]) == around]
 
     def owners_by_probes(self, operand: np.ndarray) -> np.ndarray | None:
-        """The sample behind each row of ``operand``, if that agrees with the probes of a field that was not kept."""
+        """Return each row's sample, if ``operand`` agrees with the probes of an unkept field."""
         for path, probe in self._probes.items():
-            shape, layout = self.shapes[path], self.layout(path)
+            shape = self.shapes[path]
+            layout = self.layout(path)
             if layout is None or layout.axis != 0 or operand.size != np.prod(shape):
                 continue
-            rows = operand.reshape(shape[0], -1)
-            if np.array_equal(rows[:, probed_columns(rows.shape[1])], probe):
+            if np.array_equal(_probe_of(operand, rows=shape[0]), probe):
                 return layout.owners
         return None
 
     @functools.cached_property
-    def _by_checksums(self) -> dict[TreePath, Layout]:
+    def _by_checksums(self) -> dict[TreePath, SampleLayout]:
         found = {path: self._listed(path) or self._stacked(path) for path in self.arrays}
         found = {path: found.get(path) or self._probed(path) for path in self.shapes}
         return {path: layout for path, layout in found.items() if layout}
 
-    def _probed(self, path: TreePath) -> Layout | None:
-        """A large field stacked along the first axis, each row of which some one sample held."""
-        probes = self._probes.get(path)
+    def _probed(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of a large field, each row of which some one sample held."""
+        probes = self._probes.get(path, ())
         values = self.arrays.get(path)
         if values is not None and values.ndim > 1 and values.size:
-            probes = values.reshape(len(values), -1)[:, probed_columns(values[0].size)]
-        holders = [
-            self._samples.holders_of_probe(row) for row in ([] if probes is None else probes)
-        ]
-        if not holders or any(len(samples) != 1 for samples in holders):
+            probes = _probe_of(values, rows=len(values))
+        holders = list(map(self._samples.holders_of_probe, probes))
+        if set(map(len, holders)) != {1}:
             return None
-        return Layout(0, np.array([min(samples) for samples in holders]))
+        return SampleLayout(0, np.array(list(map(min, holders))))
 
-    def _listed(self, path: TreePath) -> Layout | None:
-        """One tensor a sample, in a list."""
+    def _listed(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of one sample's tensor, in a list of such."""
         positions = {key for key in path if isinstance(key, int)}
         holders = self._samples.holders(self.arrays[path], padded=False).samples
         chosen = holders if len(holders) == 1 else holders & positions
-        return Layout(None, np.array(list(chosen))) if len(chosen) == 1 and positions else None
+        if len(chosen) != 1 or not positions:
+            return None
+        return SampleLayout(None, np.array(list(chosen)))
 
-    def _stacked(self, path: TreePath) -> Layout | None:
-        """A slice a sample, along whichever axis the checksums show."""
+    def _stacked(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of a slice for each sample, along the axis that the checksums show."""
         values = self.arrays[path]
-        axes = [
-            axis
-            for axis, length in enumerate(values.shape)
-            if 0 < length <= _MOST_ROWS_A_SAMPLE * self.size
-        ]
-        found = [
-            layout for axis in axes if values.size and (layout := self._stacked_along(values, axis))
-        ]
+        if not values.size:
+            return None
+        longest = _MOST_ROWS_A_SAMPLE * self.size
+        axes = [axis for axis, length in enumerate(values.shape) if length <= longest]
+        found = filter(None, (self._stacked_along(values, axis) for axis in axes))
         return max(found, key=lambda layout: np.asarray(layout.lengths).sum(), default=None)
 
-    def _stacked_along(self, values: np.ndarray, axis: int) -> Layout | None:
-        count, slices = self.size, np.moveaxis(values, axis, 0)
+    def _stacked_along(self, values: np.ndarray, axis: int) -> SampleLayout | None:
+        count = self.size
+        slices = np.moveaxis(values, axis, 0)
         matches = []
         for part in slices:
             holders = self._samples.holders(part, padded=True)
-            if not holders.samples and not (part.ndim == 1 and len(slices) == count):
+            may_be_truncated = part.ndim == 1 and len(slices) == count
+            if not holders.samples and not may_be_truncated:
                 return None
             matches.append(holders)
         matches = self._with_truncated_rows(matches, slices[0].size)
-        if not all(holders.samples for holders in matches):
+        candidates = [holders.samples for holders in matches]
+        owners = [number % count for number in range(len(slices))]
+        in_order = len(slices) % count == 0 and all(map(operator.contains, candidates, owners))
+        sizes = set(map(len, candidates))
+        if sizes == {1}:
+            owners = list(map(min, candidates))
+        elif not in_order or sizes == {count}:  # equal samples say nothing of the order
             return None
-        in_order = len(slices) % count == 0 and all(
-            n % count in found.samples for n, found in enumerate(matches)
-        )
-        says_nothing = count > 1 and all(len(holders.samples) == count for holders in matches)
-        if in_order and not says_nothing:
-            owners = [n % count for n in range(len(slices))]
-        elif all(len(holders.samples) == 1 for holders in matches):
-            owners = [min(holders.samples) for holders in matches]
-        else:
+        if set(owners) not in (set(range(count)), self._samples.complete):
             return None
-        if len(set(owners)) != count:
-            return None
-        return Layout(axis, np.array(owners), np.array([holders.length for holders in matches]))
+        lengths = [holders.length for holders in matches]
+        return SampleLayout(axis, np.array(owners), np.array(lengths))
 
     def _with_truncated_rows(self, matches: list[Holders], width: int) -> list[Holders]:
-        """A row that was cut has no checksum. It is the one sample that is left over, if that one is too long."""
-        unmatched = [n for n, holders in enumerate(matches) if not holders.samples]
+        """Match a row that was cut, and so has no checksum, with the one long sample left over."""
+        unmatched = sum(not holders.samples for holders in matches)
         left_over = set(range(self.size)).difference(*(holders.samples for holders in matches))
-        if (
-            len(unmatched) != 1
-            or len(left_over) != 1
-            or self._samples.longest_field(min(left_over)) <= width
-        ):
+        if unmatched != 1 or len(left_over) != 1:
+            return matches
+        if self._samples.longest_field(min(left_over)) <= width:
             return matches
         return [holders if holders.samples else Holders(left_over, width) for holders in matches]
 
-    def _by_text(self, path: TreePath) -> Layout | None:
+    def _by_text(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of ids that the collator made from the samples' text."""
         values = self.arrays.get(path)
-        if (
-            self._tokenizer is None
-            or values is None
-            or values.ndim != 2
-            or values.dtype.kind not in "iu"
-        ):
+        if self._tokenizer is None or values is None:
             return None
-        owners = (
-            owners_by_opening(values, self.fetch, self._tokenizer)
-            if len(values) == self.size
-            else None
-        )
-        return None if owners is None else Layout(0, owners)
+        if values.ndim != 2 or not is_integer(values) or len(values) != self.size:
+            return None
+        owners = owners_by_opening(values, self.fetch, self._tokenizer)
+        return None if owners is None else SampleLayout(0, owners)
 
-    def _like_sibling(self, path: TreePath) -> Layout | None:
-        """Labels and masks are made from the ids, so they lie as the ids do."""
+    def _like_sibling(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of labels or a mask, which lie as the ids that they were made from."""
         shape = self.shapes[path]
-        stacked = {
-            other: found for other, found in self._by_checksums.items() if found.axis is not None
-        }
-        stacked = stacked or {
-            other: found for other in self.arrays if (found := self._by_text(other))
-        }
-        twins = [found for other, found in stacked.items() if self.shapes[other] == shape]
-        if twins:
-            return (
-                twins[0]
-                if len({(found.axis, tuple(found.owners)) for found in twins}) == 1
-                else None
-            )
-        orders = {tuple(found.owners) for found in stacked.values()}
+        known = [
+            (self.shapes[other], found)
+            for other, found in self._by_checksums.items()
+            if found.axis is not None
+        ]
+        if not known:
+            by_text = ((self.shapes[other], self._by_text(other)) for other in self.arrays)
+            known = [(other, found) for other, found in by_text if found]
+        if same_shape := [found for other, found in known if other == shape]:
+            all_agree = len({(found.axis, tuple(found.owners)) for found in same_shape}) == 1
+            return same_shape[0] if all_agree else None
+        orders = {tuple(found.owners) for _, found in known}
         if len(orders) != 1 or self._concatenated(path):
             return None
         owners = np.array(orders.pop())
-        axes = [axis for axis, length in enumerate(shape) if length == len(owners)]
+        axes = axes_of_size(shape, len(owners))
         if len(axes) > 1:
-            alike = {
-                found.axis
-                for other, found in stacked.items()
-                if len(self.shapes[other]) == len(shape)
-            }
-            axes = [axis for axis in axes if alike == {axis}]
-        return Layout(axes[0], owners) if len(axes) == 1 else None
+            usual = {found.axis for other, found in known if len(other) == len(shape)}
+            axes = [axis for axis in axes if usual == {axis}]
+        return SampleLayout(axes[0], owners) if len(axes) == 1 else None
 
-    def _concatenated(self, path: TreePath) -> Layout | None:
-        """Samples laid end to end, as in packed sequences and merged graphs."""
-        splits = self._samples.splits(self.shapes[path])
-        proven = [
-            split for split in splits if path in self.arrays and self._joins_in_order(path, split)
-        ]
-        if not proven and not self._anything_joins_in_order:
-            return None
-        options = {(split.axis, split.sizes) for split in proven or splits}
+    def _concatenated(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of samples laid end to end, as packed sequences and graphs are."""
+        splits = self._proven_splits(path)
+        if not splits and self._anything_joins_in_order:
+            splits = self._samples.splits(self.shapes[path])
+        options = {(split.axis, split.sizes) for split in splits}
         if len(options) != 1:
             return None
         axis, sizes = options.pop()
-        return Layout(axis, np.repeat(np.arange(len(sizes)), sizes))
+        return SampleLayout(axis, np.repeat(np.arange(len(sizes)), sizes))
 
-    def _numbered(self, path: TreePath) -> Layout | None:
-        """Items laid end to end, with their sample's number in a column or a field, as detectors keep boxes."""
+    def _proven_splits(self, path: TreePath) -> list[SizeField]:
+        values = self.arrays.get(path)
+        if values is None:
+            return []
+        splits = self._samples.splits(self.shapes[path])
+        return [split for split in splits if self._samples.joins_in_order(values, split)]
+
+    def _numbered(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of items that carry their sample's number, as a detector's boxes do."""
         rows = self.shapes[path][:1]
-        alike = (
-            values for values in self.arrays.values() if values.shape[:1] == rows and values.size
-        )
-        for numbers in (
-            values.reshape(len(values), -1)[:, 0] for values in alike if values.ndim in (1, 2)
-        ):
-            if np.isin(numbers, np.arange(self.size)).all():
-                counts = np.bincount(numbers.astype(np.int64), minlength=self.size).tolist()
+        for values in self.arrays.values():
+            if values.shape[:1] != rows or not values.size or values.ndim not in (1, 2):
+                continue
+            first_column = values.reshape(len(values), -1)[:, 0]
+            if np.isin(first_column, np.arange(self.size)).all():
+                numbers = first_column.astype(np.int64)
+                counts = np.bincount(numbers, minlength=self.size).tolist()
                 if len(set(counts)) > 1 and self._samples.has_counts(counts):
-                    return Layout(0, numbers.astype(np.int64))
+                    return SampleLayout(0, numbers)
         return None
 
     @functools.cached_property
     def _anything_joins_in_order(self) -> bool:
-        splits = (
-            (path, split)
-            for path in self.arrays
-            for split in self._samples.splits(self.shapes[path])
-        )
-        return any(self._joins_in_order(path, split) for path, split in splits)
+        return any(map(self._proven_splits, self.arrays))
 
-    def _joins_in_order(self, path: TreePath, split: Split) -> bool:
-        return self._samples.joins_in_order(self.arrays[path], split)
-
-    def _by_shape(self, path: TreePath) -> Layout | None:
-        """For what the collator itself made, such as ids from text."""
-        shape, count = self.shapes[path], self.size
-        if (
-            count
-            and self.fetch.collate.startswith(ORDER_KEEPING_COLLATORS)
-            and shape[:1] == (count,)
-        ):
-            return Layout(0, np.arange(count))
-        axes = [axis for axis, length in enumerate(shape) if length == count]
-        if not count or not self.fetch.samples or len(axes) != 1:
+    def _by_shape(self, path: TreePath) -> SampleLayout | None:
+        """Return the layout of what the collator itself made, if it is known to keep the order."""
+        keeps_the_order = self.fetch.collate.startswith(ORDER_KEEPING_COLLATORS)
+        if keeps_the_order and (layout := self._in_order(path)):
+            return layout
+        axes = axes_of_size(self.shapes[path], self.size)
+        if not self.size or not self.fetch.samples or len(axes) != 1:
             return None
-        return Layout(axes[0], np.arange(count)) if count == 1 or self._kept_the_order else None
+        if self.size == 1 or self._kept_the_order:
+            return SampleLayout(axes[0], np.arange(self.size))
+        return None
 
     @functools.cached_property
     def _kept_the_order(self) -> bool:
-        """Whether the counts in some matrix show that the collator leaves the samples in their order."""
+        """Whether the counts in some matrix show that the collator keeps the samples' order."""
         for values in self.arrays.values():
             if values.ndim == 2 and values.size and values.shape.count(self.size) == 1:
                 rows = np.moveaxis(values, values.shape.index(self.size), 0)
                 if is_in_order_by_counts(rows, self.fetch, self._tokenizer):
                     return True
         return False
+
+
+def _probe_of(values: np.ndarray, rows: int) -> np.ndarray:
+    """Return the few values of each row that the recorder keeps of a large field."""
+    matrix = values.reshape(rows, -1)
+    return matrix[:, probed_columns(matrix.shape[1])]

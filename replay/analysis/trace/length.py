@@ -8,11 +8,10 @@ import numpy as np
 
 from ...store.rank import Batch
 from ...store.tree import leaves
-from ..facts.inputs import Input, call_inputs
-from ..survey.verdicts import BatchVerdict
+from ..facts.inputs import Input, first_inputs
 from .align import EXACT, Match
 from .attribution import SampleFinder
-from .trace import Attribution, Length, Source, rows_with_any
+from .trace import Attribution, BatchCells, Length, rows_with_any
 
 _LARGEST_START = 2  # RoBERTa and BART skip two rows
 
@@ -26,9 +25,10 @@ def _sequences(finder: SampleFinder) -> list[Input]:
 def measure_length(
     finder: SampleFinder, operand: np.ndarray, wanted: np.ndarray, depends_on: tuple[str, ...]
 ) -> Length | None:
-    """None unless the operand counts up, one by one, past its bound."""
+    """Return the input's length and its limit, if the operand counts up by ones past its bound."""
     bound = finder.finding.bound or 0
-    flat, first = operand.reshape(-1).astype(np.int64), int(np.flatnonzero(wanted)[0])
+    flat = operand.reshape(-1).astype(np.int64)
+    first = int(np.flatnonzero(wanted)[0])
     if flat[first] < bound:
         return None
     breaks = np.flatnonzero(np.diff(flat[: first + 1]) != 1)
@@ -42,9 +42,8 @@ def measure_length(
     sizes = {size for given in used or sequences for size in given.values.shape if size >= counted}
     if sizes:
         return Length(bound - start, min(sizes))
-    added = min(
-        (counted - max(given.values.shape) for given in sequences), default=0
-    )  # positions before the input's
+    # The model put positions of its own before the input's.
+    added = min((counted - max(given.values.shape) for given in sequences), default=0)
     return Length(bound - start - added, counted - added)
 
 
@@ -52,132 +51,95 @@ def too_long_samples(
     finder: SampleFinder,
     length: Length,
     wanted: np.ndarray,
-    source: Source | None,
+    source: BatchCells | None,
     depends_on: tuple[str, ...],
 ) -> Attribution | None:
-    if length.actual is None:  # one position a step, after the cache
-        longest_prompts_first = wanted.ndim == 2 and not wanted.all()
-        return (
-            finder.by_rows(rows_with_any(wanted), by_convention=True)
-            if longest_prompts_first
-            else None
-        )
-    if (
-        source
-        and source.copied
-        and wanted.size == source.tensor.values.size
-        and _is_ragged(source.tensor.values)
-    ):
-        return finder.by_source(source)
+    """Blame the samples that are too long themselves, and not those that were padded to them."""
+    if length.actual is None:  # generation: one position a step, after the cache
+        if wanted.ndim == 2 and not wanted.all():  # the longest prompts get there first
+            return finder.by_rows(rows_with_any(wanted), by_convention=True)
+        return None
     sequences = _sequences(finder)
-    for given in sequences:
-        if (
-            given.key in depends_on
-            and given.values.shape == wanted.shape
-            and not (source and source.copied)
-        ):
-            return finder.by_source(
-                Source(given, np.flatnonzero(wanted), copied=False)
-            )  # each row counts its own
-    # Every row was padded to the long one's length, and only the long one is to blame.
-    padded = [given for given in sequences if length.actual in given.values.shape]
+    if source and source.copied:
+        if wanted.size == source.values.size and _is_ragged(source.values):
+            return finder.by_source(source)
+    else:
+        for given in sequences:
+            if given.key in depends_on and given.values.shape == wanted.shape:
+                # Each row counts its own positions.
+                return finder.by_source(BatchCells(given, np.flatnonzero(wanted), copied=False))
+    return samples_longer_than(finder, length.limit, length.actual)
+
+
+def samples_longer_than(finder: SampleFinder, limit: int, width: int) -> Attribution | None:
+    """Blame by a mask or by unpadded lengths, in a batch that is padded to ``width``."""
+    padded = [given for given in _sequences(finder) if width in given.values.shape]
     for given in padded:
-        if (
-            "mask" in given.name
-            and given.values.ndim == 2
-            and given.values.shape[1] == length.actual
-        ):
-            return _by_mask(finder, given, padded, length)
-    return _by_unpadded_lengths(finder, padded, length)
+        if "mask" in given.name and given.values.shape[1:] == (width,):
+            return _by_mask(finder, given, padded, limit)
+    return _by_unpadded_lengths(finder, padded, width - limit)
 
 
 def _is_ragged(positions: np.ndarray) -> bool:
-    """Given positions that are the same in every row were counted over the padding too."""
+    """Return whether each sample counts its own positions, so that padding is not counted."""
     rows = np.atleast_2d(positions)
-    return bool((np.diff(rows[0]) < 0).any() if len(rows) == 1 else (rows != rows[0]).any())
+    if len(rows) == 1:  # packed samples, which each start again
+        return bool((np.diff(rows[0]) < 0).any())
+    return bool((rows != rows[0]).any())
 
 
 def _by_mask(
-    finder: SampleFinder, mask: Input, padded: list[Input], length: Length
+    finder: SampleFinder, mask: Input, padded: list[Input], limit: int
 ) -> Attribution | None:
     real = mask.values == 0 if "padding_mask" in mask.name else mask.values != 0
-    beyond = real & (real.cumsum(1) > length.limit)
-    tokens = next(
-        (
-            given
-            for given in padded
-            if given.values.shape == real.shape and "mask" not in given.name
-        ),
-        mask,
-    )
-    return (
-        finder.by_source(Source(tokens, np.flatnonzero(beyond), copied=False))
-        if beyond.any()
-        else None
-    )
+    beyond = real & (real.cumsum(1) > limit)
+    if not beyond.any():
+        return None
+    alike = (given for given in padded if given.values.shape == real.shape)
+    tokens = next((given for given in alike if "mask" not in given.name), mask)
+    return finder.by_source(BatchCells(tokens, np.flatnonzero(beyond), copied=False))
 
 
 def _by_unpadded_lengths(
-    finder: SampleFinder, padded: list[Input], length: Length
+    finder: SampleFinder, padded: list[Input], excess: int
 ) -> Attribution | None:
+    """Blame by the lengths that the samples had before the collate function padded them."""
     for given in padded:
         for match in finder.find_in_loader(given.values, np.ones(given.values.size, bool))[:1]:
-            layout, leaf = (
-                finder.loaded[match.key[0]].layout(match.key[1]),
-                finder.leaves[match.key],
-            )
-            if layout is None or layout.axis is None or layout.lengths is None or leaf.ndim != 2:
+            layout = finder.layout_of(match.key)
+            shape = finder.leaves[match.key].shape
+            if layout is None or layout.axis is None or layout.lengths is None or len(shape) != 2:
                 continue
-            fits = leaf.shape[1 - layout.axis] - ((length.actual or 0) - length.limit)
-            positions = np.indices(leaf.shape)
-            beyond = (positions[1 - layout.axis] >= fits) & (layout.lengths > fits)[
-                positions[layout.axis]
-            ]
-            return (
-                finder.by_matches([Match(match.key, np.flatnonzero(beyond), EXACT)])
-                if beyond.any()
-                else None
-            )
+            along = 1 - layout.axis
+            fits = shape[along] - excess
+            positions = np.indices(shape)
+            is_too_long = layout.lengths[positions[layout.axis]] > fits
+            cells = np.flatnonzero(is_too_long & (positions[along] >= fits))
+            return finder.by_matches([Match(match.key, cells, EXACT)]) if len(cells) else None
     return None
 
 
-def is_longest_batch(failing: Batch, verdicts: list[BatchVerdict]) -> bool:
-    """Whether the batch's first input is larger than that of every clean batch, and there is one."""
-    batches = [failing, *(verdict.batch for verdict in verdicts if verdict.status == "clean")]
-    sizes = [
-        given.values.size
-        for batch in batches
-        for call in batch.calls[:1]
-        for given in call_inputs(call)[:1]
-    ]
-    return len(sizes) == len(batches) > 1 and sizes[0] > max(sizes[1:])
+def is_longest_batch(failing: Batch, clean: list[Batch]) -> bool:
+    """Return whether there are clean batches, and each has a smaller first input."""
+    inputs = [first_inputs(batch) for batch in (failing, *clean)]
+    if not clean or not all(inputs):
+        return False
+    size, *others = (given[0].values.size for given in inputs)
+    return size > max(others)
 
 
-def longest_sample(finder: SampleFinder, verdicts: list[BatchVerdict]) -> Attribution | None:
-    """The sample that the others were padded to, in the fields that are larger than in any clean batch."""
-    earlier = [
-        leaf
-        for v in verdicts
-        if v.status == "clean"
-        for f in v.batch.fetches
-        for leaf in leaves(f.batch)
-    ]
+def longest_sample(finder: SampleFinder, clean: list[Batch]) -> Attribution | None:
+    """Blame the sample that the others were padded to, in fields that no clean batch reaches."""
+    earlier = [leaf for batch in clean for fetch in batch.fetches for leaf in leaves(fetch.batch)]
     matches = []
-    for (number, path), values in finder.leaves.items():
-        layout = finder.loaded[number].layout(path)
-        sizes = [math.prod(leaf.shape[1:]) for leaf in earlier if leaf.path == path]
-        if (
-            layout is None
-            or layout.axis != 0
-            or layout.lengths is None
-            or not sizes
-            or not len(values)
-        ):
+    for key, values in finder.leaves.items():
+        layout = finder.layout_of(key)
+        if layout is None or layout.axis != 0 or layout.lengths is None or not len(values):
             continue
+        row_size = values[0].size
+        usual = [math.prod(leaf.shape[1:]) for leaf in earlier if leaf.path == key[1]]
         is_longest = layout.lengths == layout.lengths.max()
-        if values[0].size > max(sizes) and not is_longest.all():
-            matches.append(
-                Match((number, path), np.flatnonzero(is_longest) * values[0].size, EXACT)
-            )
+        if usual and row_size > max(usual) and not is_longest.all():
+            matches.append(Match(key, np.flatnonzero(is_longest) * row_size, EXACT))
     found = finder.by_matches(matches)
     return Attribution(found.samples) if found else None

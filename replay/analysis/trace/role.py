@@ -1,6 +1,7 @@
-"""Work out what an index stands for. Structure counts first, then a library's argument names, then words.
+"""Work out what an index stands for.
 
-A module's name is never evidence: renaming a table must not change the cause.
+Structure counts first, then a library's argument names, then words. A module's name is never
+evidence: renaming a table must not change the cause.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ from ...cuda.table import takes_class_labels
 from ...frameworks import transformers_models as conventions
 from ...results.finding import Finding
 from ..facts.fingerprint import Fingerprint
-from ..facts.tokens import Tokenizer
-from .trace import Role, RoleKind, Source
+from ..facts.tokens import Vocabulary
+from .trace import BatchCells, Role, RoleKind
 
 _ARGUMENTS: dict[RoleKind, tuple[str, ...]] = {
     "token": conventions.TOKEN_ARGUMENTS,
@@ -37,10 +38,12 @@ _SHORTEST_SEQUENCE = 3
 
 @dataclass(frozen=True)
 class Clues:
+    """All the evidence of an operand's role."""
+
     finding: Finding
-    source: Source | None
+    source: BatchCells | None
     model: Fingerprint
-    tokenizer: Tokenizer | None
+    tokenizer: Vocabulary | None
     input_tables: frozenset[str]
     names: list[str]  # what the running functions call the operand, the innermost first
     has_a_loss: bool
@@ -52,18 +55,17 @@ def _words(name: str) -> str:
     return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
 
 
-def names_positions(source: Source) -> Role | None:
-    """For values that the model was given: whether their name says that they number positions."""
+def names_positions(source: BatchCells) -> Role | None:
+    """Return the role of an input whose name says that it numbers positions."""
     name = source.tensor.last_name
-    if name in conventions.POSITION_ARGUMENTS or conventions.CACHE_ARGUMENTS.intersection(
-        source.tensor.path
-    ):
+    is_of_a_cache = conventions.CACHE_ARGUMENTS.intersection(source.tensor.path)
+    if name in conventions.POSITION_ARGUMENTS or is_of_a_cache:
         return Role("position", "argument")
     return Role("position", "seems") if _POSITION_WORDS.search(_words(name)) else None
 
 
 def role_of(clues: Clues) -> Role:
-    """For an operand that does not number positions."""
+    """Return the role of an operand that does not number positions."""
     if clues.finding.kind != "index":
         return Role()
     role = _by_structure(clues) or _by_name(clues) or _by_shape(clues) or Role()
@@ -72,19 +74,16 @@ def role_of(clues: Clues) -> Role:
 
 
 def _by_structure(clues: Clues) -> Role | None:
-    finding, model = clues.finding, clues.model
+    finding = clues.finding
     if takes_class_labels(finding.op) or clues.picks_a_score:
         return Role("label")
     if finding.op != "embedding":
         return None
-    if finding.module in clues.input_tables or model.setting("vocab_size") == finding.bound:
+    if finding.module in clues.input_tables or clues.model.setting("vocab_size") == finding.bound:
         return Role("token")
-    is_direct = clues.source is not None and clues.source.is_direct
-    if (
-        is_direct
-        and clues.tokenizer
-        and clues.tokenizer.base_size <= (finding.bound or 0) < clues.tokenizer.size
-    ):
+    tokenizer = clues.tokenizer
+    lacks_added_tokens = tokenizer and tokenizer.base_size <= (finding.bound or 0) < tokenizer.size
+    if lacks_added_tokens and clues.source and clues.source.is_direct:
         return Role("token")
     return None
 
@@ -105,7 +104,8 @@ def _by_name(clues: Clues) -> Role | None:
 
 
 def _by_shape(clues: Clues) -> Role | None:
-    finding, source = clues.finding, clues.source
+    finding = clues.finding
+    source = clues.source
     if finding.op == "one_hot" and finding.module is None and not clues.is_first_input:
         return Role("label", "seems")
     if finding.op != "embedding" or len(finding.shape) < 2 or (source and source.offset):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...results.diagnosis import SampleRef
 from ...results.finding import cell
-from ...shadow.derivation.result import InputWrite
-from ..facts.inputs import Input
+from ...results.sample import Sample, SampleRef
+from ...shadow.protocol import InputWrite
+from ..facts.inputs import Input, is_float
 
 
 @dataclass(frozen=True)
-class Source:
+class BatchCells:
     """Cells of one tensor of the batch."""
 
     tensor: Input
@@ -28,6 +29,11 @@ class Source:
         return self.tensor.name
 
     @property
+    def values(self) -> np.ndarray:
+        """The whole tensor."""
+        return self.tensor.values
+
+    @property
     def is_direct(self) -> bool:
         """Whether the op saw the very values of these cells."""
         return self.copied and not self.offset
@@ -35,32 +41,37 @@ class Source:
     @property
     def is_bucketed(self) -> bool:
         """Whether the op saw whole numbers that were computed from these floats."""
-        return not self.copied and self.held.dtype.kind == "f"
+        return not self.copied and is_float(self.held)
 
     @property
     def first(self) -> str:
-        return cell(
-            self.name,
-            tuple(int(n) for n in np.unravel_index(self.cells[0], self.tensor.values.shape)),
-        )
+        """The first cell's name, such as `input_ids[2, 5]`."""
+        position = np.unravel_index(self.cells[0], self.values.shape)
+        return cell(self.name, tuple(map(int, position)))
+
+    @property
+    def origin(self) -> str:
+        """The first cell's name, or the tensor's where no one cell is known to matter."""
+        return self.name if self.is_whole_rows else self.first
 
     @property
     def held(self) -> np.ndarray:
-        return self.tensor.values.reshape(-1)[self.cells]
+        """The values of the cells."""
+        return self.values.reshape(-1)[self.cells]
 
     @property
     def mask(self) -> np.ndarray:
-        mask = np.zeros(self.tensor.values.size, bool)
-        mask[self.cells] = True
-        return mask.reshape(self.tensor.values.shape)
+        mask = np.zeros(self.values.shape, bool)
+        mask.flat[self.cells] = True
+        return mask
 
 
 def rows_with_any(mask: np.ndarray) -> np.ndarray:
-    """For each position along the first axis, whether the mask holds anything there."""
+    """Return, for each position along the first axis, whether the mask holds anything there."""
     return np.asarray(mask.reshape(len(mask), -1).any(1))
 
 
-class Sequence(NamedTuple):
+class SamplePart(NamedTuple):
     """One sample's part of a field."""
 
     values: np.ndarray
@@ -72,10 +83,14 @@ class Attribution:
     """The samples that cause a fault."""
 
     samples: list[SampleRef]
-    sequences: dict[int, Sequence] = field(default_factory=dict)  # by batch row
-    in_loader: Source | None = (
-        None  # the cells as the loader gave them; its offset leads to the call's input
-    )
+    parts: dict[int, SamplePart] = field(default_factory=dict)  # by batch row
+    # The cells as the loader gave them. Their offset leads to the call's input.
+    in_loader: BatchCells | None = None
+
+
+def as_samples(references: Iterable[SampleRef]) -> list[Sample]:
+    """Return the samples in the form that a report gives them."""
+    return [Sample(**vars(reference)) for reference in references]
 
 
 @dataclass(frozen=True)
@@ -112,18 +127,24 @@ RoleKind = Literal["token", "position", "token-type", "label", "other"]
 
 @dataclass(frozen=True)
 class Role:
-    """What an index stands for. It decides the cause, whether a token is named, and what a scan reads."""
+    """What an index stands for.
+
+    It decides the cause, whether a token is named, and what a scan reads.
+    """
 
     kind: RoleKind = "other"
-    # "argument" is a library's exact argument name. "seems" rests on a word of a name, or on a shape alone.
+    # "argument" is a library's exact argument name. "seems" rests on a word of a name, or on a
+    # shape alone.
     evidence: Literal["structure", "argument", "seems"] = "structure"
 
 
 @dataclass(frozen=True)
 class Trace:
+    """What is known of the way from the batch to a faulty operand."""
+
     inputs: list[Input] = field(default_factory=list)
     operand: np.ndarray | None = None
-    source: Source | None = None
+    source: BatchCells | None = None
     role: Role = Role()
     attribution: Attribution | None = None
     length: Length | None = None
@@ -132,9 +153,7 @@ class Trace:
     made_by: Literal["generation", "loop", "model"] | None = None
     maker: Maker | None = None  # without ``made_by``, it computed the value from the sample
     repeated_write: InputWrite | None = None  # the model has changed these very rows before
-    sample_axis: tuple[Input, int] | None = (
-        None  # the index counts along this axis, which holds the samples
-    )
+    sample_axis: tuple[Input, int] | None = None  # the index counts the samples, along this axis
     is_input_table: bool = False  # the table is one that `get_input_embeddings()` returns
     rounded_to: str | None = None  # a half-precision dtype that changed the value on its way
 
@@ -143,11 +162,20 @@ class Trace:
         return self.attribution.samples if self.attribution else []
 
     @property
-    def sequences(self) -> dict[int, Sequence]:
-        return self.attribution.sequences if self.attribution else {}
+    def parts(self) -> dict[int, SamplePart]:
+        return self.attribution.parts if self.attribution else {}
 
     @property
-    def in_loader(self) -> Source | None:
+    def is_copy_of_the_data(self) -> bool:
+        """Whether the operand holds the samples' own values, or those plus a constant."""
+        if self.length or self.made_by or self.rounded_to or self.maker:
+            return False
+        if self.in_loader and not self.in_loader.copied:
+            return False
+        return self.source is not None and self.source.copied
+
+    @property
+    def in_loader(self) -> BatchCells | None:
         return self.attribution.in_loader if self.attribution else None
 
     @property

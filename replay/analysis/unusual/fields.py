@@ -8,41 +8,38 @@ from ...results.diagnosis import Unusual
 from ...store.records import FetchRecord
 from ...text import number_ranges
 from ..features import Feature
-from .rows import Others, Row, other_batches, unusual
+from ..trace.layout import samples_at
+from .rows import BatchSummary, Others, other_batches, unusual
 
 _FEWEST_OTHERS = 3
 _NAMES_SHOWN = 3
 
 
-def _inputs(row: Row) -> frozenset[Feature]:
-    return frozenset(
-        feature for feature in row.features if feature.measure == "present" and row.has(feature)
-    )
+def _inputs(row: BatchSummary) -> frozenset[Feature]:
+    present = (feature for feature in row.features if feature.measure == "present")
+    return frozenset(filter(row.has, present))
 
 
-def find_odd_inputs(row: Row, others: Others, lack_matters: bool) -> Unusual | None:
+def find_odd_inputs(row: BatchSummary, others: Others, lack_matters: bool) -> Unusual | None:
     """Return how the inputs of ``row`` differ from those on which all the others agree."""
     if len(others.rows) < _FEWEST_OTHERS:
         return None
     own = _inputs(row)
-    lacking = {
-        feature
-        for feature in _inputs(others.rows[0]) - own
-        if all(other.has(feature) for other in others.rows)
-    }
-    extra = {feature for feature in own if others.spread(feature) is None}
-    among = f"the {other_batches(len(others.rows))}"
-    return _difference(row, lacking if lack_matters else set(), extra, others.rows, among)
+    lacking: frozenset[Feature] = frozenset()
+    if lack_matters:
+        lacking = frozenset.intersection(*map(_inputs, others.rows)) - own
+    extra = frozenset(feature for feature in own if others.spread(feature) is None)
+    return _difference(row, lacking, extra, others.rows, f"the {other_batches(len(others.rows))}")
 
 
-def find_odd_ranks(rows: list[Row], stopped_at: int, look_back: bool) -> list[Unusual]:
+def find_odd_ranks(rows: list[BatchSummary], stopped_at: int, look_back: bool) -> list[Unusual]:
     """Return the ranks whose inputs differ from their peers' at one step.
 
     A difference that the job got past is no lead, so the first one must be at step ``stopped_at``
     or later. With ``look_back`` an earlier one counts if it is the only one: collectives that
     were paired wrongly can carry the ranks a little further.
     """
-    by_step: dict[tuple[int, object, object], list[Row]] = defaultdict(list)
+    by_step: dict[tuple[int, object, object], list[BatchSummary]] = defaultdict(list)
     for row in rows:
         by_step[row.batch.step, row.source, row.phase].append(row)
     differing = [peers for peers in by_step.values() if len(set(map(_inputs, peers))) > 1]
@@ -55,20 +52,24 @@ def find_odd_ranks(rows: list[Row], stopped_at: int, look_back: bool) -> list[Un
     alike = [row for row in peers if _inputs(row) == usual]
     among = f"rank {number_ranges([row.batch.rank for row in alike])} at the same step"
     leads = (
-        _difference(row, {*usual - _inputs(row)}, {*_inputs(row) - usual}, alike, among)
-        for row in peers
+        _difference(row, usual - _inputs(row), _inputs(row) - usual, alike, among) for row in peers
     )
     return list(filter(None, leads))
 
 
 def _difference(
-    row: Row, lacking: set[Feature], extra: set[Feature], others: list[Row], among: str
+    row: BatchSummary,
+    lacking: frozenset[Feature],
+    extra: frozenset[Feature],
+    others: list[BatchSummary],
+    among: str,
 ) -> Unusual | None:
     if not (lacking or extra):
         return None
     names = sorted(feature.input for feature in lacking or extra)[:_NAMES_SHOWN]
     what = f"it {'lacks' if lacking else 'has'} {', '.join(names)}, unlike {among}"
-    return unusual(row.batch, what, row.samples(_odd_samples(row.fetch, others, bool(lacking))))
+    numbers = _odd_samples(row.fetch, others, is_lacking=bool(lacking))
+    return unusual(row.batch, what, samples_at(row.fetch, numbers))
 
 
 def _fields_of_samples(fetch: FetchRecord | None) -> list[set[str]]:
@@ -79,7 +80,9 @@ def _fields_of_samples(fetch: FetchRecord | None) -> list[set[str]]:
     ]
 
 
-def _odd_samples(fetch: FetchRecord | None, others: list[Row], is_lacking: bool) -> list[int]:
+def _odd_samples(
+    fetch: FetchRecord | None, others: list[BatchSummary], is_lacking: bool
+) -> list[int]:
     """Return the samples that gave the batch its inputs."""
     if fetch is None:
         return []
@@ -89,6 +92,6 @@ def _odd_samples(fetch: FetchRecord | None, others: list[Row], is_lacking: bool)
     own = _fields_of_samples(fetch)
     if is_lacking:
         return [number for number, names in enumerate(own) if set.intersection(*theirs) - names]
-    return [
-        number for number, names in enumerate(own) if all(theirs) and names - set.union(*theirs)
-    ]
+    if not all(theirs):
+        return []
+    return [number for number, names in enumerate(own) if names - set.union(*theirs)]

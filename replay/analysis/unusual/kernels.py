@@ -12,21 +12,23 @@ import itertools
 import math
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from ...results.diagnosis import Sample, Suspect, Unusual
+from ...results.diagnosis import Suspect, Unusual
 from ...results.finding import Gap
+from ...results.sample import Sample
 from ...shadow.protocol import KernelArgument, KernelCall
 from ...store.rank import Batch
 from ...store.records import CallRecord
 from ...store.tree import leaves
 from ..facts.ending import Ending
 from ..facts.inputs import call_inputs
-from ..survey.verdicts import BatchVerdict
-from ..trace.layout import identify
+from ..survey.verdicts import BatchVerdict, at_batch
+from ..trace.layout import samples_at
 
 CUSTOM_KERNEL = Gap(
     "unseen",
@@ -35,7 +37,8 @@ CUSTOM_KERNEL = Gap(
 )
 _INT32_ELEMENTS = 2**31
 _NAMES_OFFSETS = re.compile(r"cu_|cumul|offset|indptr|ptr$|start_loc")
-_INPUTS, _OUTPUTS = "the model's inputs", "the model's outputs"
+_INPUTS = "the model's inputs"
+_OUTPUTS = "the model's outputs"
 
 _Extent = tuple[int, int]  # which argument, and how many of its leading axes are taken together
 
@@ -43,36 +46,30 @@ _Extent = tuple[int, int]  # which argument, and how many of its leading axes ar
 def find_kernel_suspects(
     verdicts: list[BatchVerdict], ending: Ending, leads: list[Unusual]
 ) -> list[Suspect]:
-    """Return the risky arguments of each rank's last batch. ``leads`` name the samples that made a batch large."""
+    """Return the risky arguments of each rank's last batch.
+
+    ``leads`` name the samples that made a batch large.
+    """
     last = {verdict.batch.rank: verdict for verdict in verdicts if verdict.batch.calls}
-    passed: dict[object, list[KernelCall]] = {}
+    passed: dict[object, list[KernelCall]] = defaultdict(list)
     for verdict in verdicts:
         if verdict is not last.get(verdict.batch.rank):
             for call in _calls(verdict):
-                passed.setdefault(_site(call), []).append(call)
-    suspects: dict[object, Suspect] = {}
+                passed[_site(call)].append(call)
+    large = {(lead.rank, lead.step): lead.samples for lead in leads}
+    # Only the first kernel with each risk is named, since later ones get the same tensors.
+    by_risk: dict[str, Suspect] = {}
     for rank, verdict in last.items():
-        if ending.struck and rank not in ending.struck:
+        if not ending.may_have_struck(rank):
             continue
         batch = verdict.batch
-        large = [
-            sample
-            for lead in leads
-            if (lead.rank, lead.step) == (rank, batch.step)
-            for sample in lead.samples
-        ]
         for call in _calls(verdict):
-            earlier = passed.get(_site(call), [])
-            risks = {
-                "offsets": _overrun(call, earlier, batch),
-                "size": _too_large(call, earlier, large),
-            }
-            for risk, found in risks.items():
-                if found is not None:
-                    suspects.setdefault(
-                        risk, _placed(found, call, batch)
-                    )  # later kernels get the same tensors
-    return list(suspects.values())
+            earlier = passed[_site(call)]
+            if found := _overrun(call, earlier, batch):
+                by_risk.setdefault("offsets", _placed(found, call, batch))
+            if found := _too_large(call, earlier, large.get((rank, batch.step), [])):
+                by_risk.setdefault("size", _placed(found, call, batch))
+    return list(by_risk.values())
 
 
 def _site(call: KernelCall) -> object:
@@ -80,13 +77,11 @@ def _site(call: KernelCall) -> object:
 
 
 def _placed(suspect: Suspect, call: KernelCall, batch: Batch) -> Suspect:
-    suspect = replace(
-        suspect, rank=batch.rank, step=batch.step, global_step=batch.global_step, phase=batch.phase
-    )
+    suspect = replace(at_batch(suspect, batch), source=call.source)
     if call.kernel in (_INPUTS, _OUTPUTS):
         why = f"among {call.kernel}, {suspect.why}. No kernel was seen to get it"
-        return replace(suspect, source=call.source, why=why)
-    return replace(suspect, op=call.kernel, module=call.module, source=call.source)
+        return replace(suspect, why=why)
+    return replace(suspect, op=call.kernel, module=call.module)
 
 
 def _calls(verdict: BatchVerdict) -> Iterator[KernelCall]:
@@ -98,13 +93,13 @@ def _calls(verdict: BatchVerdict) -> Iterator[KernelCall]:
         inputs = [KernelArgument(leaf.name, leaf.shape, None) for leaf in leaves(call.inputs)]
         inputs += [KernelArgument(name, (), _end_of(values)) for name, values in offsets.items()]
         yield KernelCall(_INPUTS, None, call.source, tuple(inputs))
-    for call, outcome in zip(verdict.batch.calls, verdict.outcomes):
+    for call, outcome in verdict.replays:
         outputs = (KernelArgument("", tuple(shape), None) for shape in outcome.output_shapes)
         yield KernelCall(_OUTPUTS, None, call.source, tuple(outputs))
 
 
 def _possible_offsets(call: CallRecord) -> dict[str, np.ndarray]:
-    """Return each row of integers among the inputs, and the offsets that it would give if it held lengths."""
+    """Return each row of integers among the inputs, and its offsets if it held lengths."""
     found = {}
     for given in call_inputs(call):
         if given.is_integer and given.values.ndim == 1 and given.values.size:
@@ -132,21 +127,19 @@ def _elements(argument: KernelArgument) -> int:
 def _too_large(
     call: KernelCall, earlier: list[KernelCall], samples: list[Sample]
 ) -> Suspect | None:
-    largest = max(call.arguments, key=_elements, default=None)
-    if largest is None or _elements(largest) < _INT32_ELEMENTS:
+    if not call.arguments:
         return None
-    if any(
-        _elements(argument) >= _elements(largest)
-        for other in earlier
-        for argument in other.arguments
-    ):
+    largest = max(call.arguments, key=_elements)
+    size = _elements(largest)
+    passed = (_elements(argument) for other in earlier for argument in other.arguments)
+    if size < _INT32_ELEMENTS or size <= max(passed, default=0):
         return None
-    why = f"{_described(largest)} has {_elements(largest):,} elements, and a 32-bit address overflows at 2**31"
-    return Suspect(why=why, value=_elements(largest), bound=_INT32_ELEMENTS, samples=samples)
+    why = f"{_described(largest)} has {size:,} elements, and a 32-bit address overflows at 2**31"
+    return Suspect(why=why, value=size, bound=_INT32_ELEMENTS, samples=samples)
 
 
 def _extents(call: KernelCall, but: int) -> dict[_Extent, int]:
-    """Return the lengths that offsets could divide: a tensor's rows, or several axes taken as rows."""
+    """Return the lengths that offsets could divide: a tensor's rows, or several axes as rows."""
     return {
         (number, axes): length
         for number, argument in enumerate(call.arguments)
@@ -165,7 +158,10 @@ def _overrun(call: KernelCall, earlier: list[KernelCall], batch: Batch) -> Suspe
         if divided is None or end <= extents.get(divided, end):
             continue
         tensor = _described(call.arguments[divided[0]])
-        why = f"{offsets.name or 'a list of offsets'} ends at {end:,}, past the {extents[divided]:,} rows of {tensor}"
+        why = (
+            f"{offsets.name or 'a list of offsets'} ends at {end:,}, "
+            f"past the {extents[divided]:,} rows of {tensor}"
+        )
         return Suspect(why=why, value=end, bound=extents[divided], samples=_misstated(batch, end))
     return None
 
@@ -177,9 +173,8 @@ def _divided(call: KernelCall, number: int, earlier: list[KernelCall]) -> _Exten
         (other.arguments[number].offsets_end, _extents(other, but=number)) for other in earlier
     ]
     for extent in extents:
-        if before and all(
-            end is not None and end == lengths.get(extent) for end, lengths in before
-        ):
+        ended_there = [end is not None and end == lengths.get(extent) for end, lengths in before]
+        if ended_there and all(ended_there):
             return extent
     name = call.arguments[number].name
     others = [other for other, _ in extents if call.arguments[other].name != name]
@@ -196,19 +191,19 @@ def _divided(call: KernelCall, number: int, earlier: list[KernelCall]) -> _Exten
 
 
 def _misstated(batch: Batch, end: int) -> list[Sample]:
-    """Return the samples whose length the batch's offsets give wrongly, where most others' is right."""
+    """Return the samples whose length the batch's offsets give wrongly, if most are right."""
     if len(batch.fetches) != 1 or batch.assumed_fetch:
         return []
     fetch = batch.fetches[0]
-    own_sizes = [
-        {size for field in fields for size in field.shape[:1]} for fields in fetch.samples or ()
-    ]
+    samples = fetch.samples or []
     for offsets in _possible_offsets(batch.calls[0]).values():
-        if _end_of(offsets) == end and len(offsets) == len(own_sizes) + 1:
-            stated = np.diff(offsets).tolist()
-            wrong = [
-                number for number, sizes in enumerate(own_sizes) if stated[number] not in sizes
-            ]
-            if 2 * len(wrong) <= len(own_sizes):
-                return [Sample(**vars(identify(fetch, number))) for number in wrong]
+        if _end_of(offsets) != end or len(offsets) != len(samples) + 1:
+            continue
+        wrong = [
+            number
+            for number, stated in enumerate(np.diff(offsets).tolist())
+            if all(stated not in field.shape[:1] for field in samples[number])
+        ]
+        if 2 * len(wrong) <= len(samples):
+            return samples_at(fetch, wrong)
     return []

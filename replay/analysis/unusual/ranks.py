@@ -11,13 +11,12 @@ import math
 import os
 from collections.abc import Iterator
 
-from ...results.diagnosis import Sample, Unusual
-from ...store.rank import Rank
+from ...results.diagnosis import Unusual
+from ...store.rank import Rank, sources_of
 from ...store.records import FetchRecord
-from ...store.sources import sources_of
 from ...text import counted, number_ranges
 from ..facts.ending import Ending, has_finished
-from ..trace.layout import identify
+from ..trace.layout import samples_at
 from .rows import MOST_PEERS, unusual
 
 
@@ -40,30 +39,27 @@ def _waited_in(rank: Rank) -> str:
     frames = [frame.rpartition(" in ") for frame in rank.exception.frames]
     own_files = {os.path.basename(line.file) for line in sources_of(rank).lines}
     own = [place for place, _, _ in frames if place.rpartition(":")[0] in own_files]
-    innermost = frames[-1][0]
-    functions = [name for _, _, name in frames]
-    function = (
-        "backward" if "backward" in functions else functions[-1]
-    )  # below it lie only hooks and the engine
-    if own and own[-1] != innermost:
-        return f"in {function}, called from {own[-1]}"
-    return f"at {innermost}"
+    innermost, _, function = frames[-1]
+    if not own or own[-1] == innermost:
+        return f"at {innermost}"
+    if any(name == "backward" for _, _, name in frames):
+        function = "backward"  # below it lie only hooks and the engine
+    return f"in {function}, called from {own[-1]}"
 
 
 def find_out_of_step(ranks: list[Rank], ending: Ending) -> Iterator[Unusual]:
-    """Yield the ranks that left out a batch or its backward pass, or ran out of batches, while a peer did not."""
-    everyone = [_Progress(rank, rank.number in ending.waiting) for rank in ranks]
+    """Yield the ranks that, unlike a peer, left out a batch or a backward pass, or ended early."""
+    everyone = [_RankPosition(rank, rank.number in ending.waiting) for rank in ranks]
     for own in everyone:
-        peers = [
-            peer for peer in everyone[:MOST_PEERS] if peer is not own and own.keeps_pace_with(peer)
-        ]
+        others = (peer for peer in everyone[:MOST_PEERS] if peer is not own)
+        peers = list(filter(own.keeps_pace_with, others))
         for find in (_skipped, _skipped_backward, _skipped_earlier, _ended_early):
             if lead := find(own, peers):
                 yield lead
                 break
 
 
-class _Progress:
+class _RankPosition:
     """How far one rank had come, by its loader's count of batches and by its steps."""
 
     def __init__(self, rank: Rank, was_waiting: bool) -> None:
@@ -79,10 +75,10 @@ class _Progress:
         }
         idle = [fetch for batch in rank.batches if not batch.calls for fetch in batch.fetches]
         self.unused = {fetch.number: fetch for fetch in (*rank.unused, *idle)}
-        # Where loaded batches were paired with steps by order alone, which one was left out is not known.
+        # Where batches were paired with steps by order alone, the one left out is not known.
         self.is_paired = not any(batch.assumed_fetch for batch in rank.batches)
 
-    def keeps_pace_with(self, peer: _Progress) -> bool:
+    def keeps_pace_with(self, peer: _RankPosition) -> bool:
         """Return whether the two count the same steps, which they do not if one evaluates alone."""
         common = max(self.steps.keys() & peer.steps.keys(), default=None)
         return common is not None and self.steps[common].phase == peer.steps[common].phase
@@ -99,23 +95,22 @@ class _Progress:
     @functools.cached_property
     def backward_passes(self) -> dict[int, int]:
         """By step: how many it had run before that step."""
-        firsts = {
-            step: batch.calls[0].backward_passes
-            for step, batch in self.steps.items()
-            if batch.calls
-        }
-        return {step: count for step, count in firsts.items() if count is not None}
+        counts = {}
+        for step, batch in self.steps.items():
+            if batch.calls and batch.calls[0].backward_passes is not None:
+                counts[step] = batch.calls[0].backward_passes
+        return counts
 
     def backward_passes_in(self, step: int) -> int | None:
         before = self.backward_passes
         return before[step + 1] - before[step] if step in before and step + 1 in before else None
 
 
-def _ranks(peers: list[_Progress]) -> str:
+def _ranks(peers: list[_RankPosition]) -> str:
     return f"rank {number_ranges([peer.number for peer in peers])}"
 
 
-def _skipped(own: _Progress, peers: list[_Progress]) -> Unusual | None:
+def _skipped(own: _RankPosition, peers: list[_RankPosition]) -> Unusual | None:
     if not own.ran or not own.is_paired:
         return None
     numbers = {*range(min(own.ran), max(own.ran)), *own.unused} - own.ran.keys()
@@ -124,83 +119,65 @@ def _skipped(own: _Progress, peers: list[_Progress]) -> Unusual | None:
         others = [peer for peer in peers if number in peer.ran]
         if others and (later or own.left_its_loop):
             what = f"it loaded a batch and never gave it to the model, unlike {_ranks(others)}"
-            return unusual(
-                later[0] if later else own.last, what, _all_samples(own.unused.get(number))
-            )
+            samples = samples_at(own.unused.get(number))
+            return unusual(later[0] if later else own.last, what, samples)
     return None
 
 
-def _skipped_backward(own: _Progress, peers: list[_Progress]) -> Unusual | None:
+def _skipped_backward(own: _RankPosition, peers: list[_RankPosition]) -> Unusual | None:
     without = [step for step in own.steps if own.backward_passes_in(step) == 0]
-    for step in without:
-        others = [peer for peer in peers if peer.backward_passes_in(step)]
-        if others and len(without) == 1:
-            batch = own.steps[step]
-            samples = (
-                _all_samples(batch.fetches[0]) if len(batch.fetches) == 1 and own.is_paired else []
-            )
-            return unusual(
-                batch, f"it ran no backward pass on this batch, unlike {_ranks(others)}", samples
-            )
-    return None
+    if len(without) != 1:
+        return None
+    batch = own.steps[without[0]]
+    others = [peer for peer in peers if peer.backward_passes_in(batch.step)]
+    if not others:
+        return None
+    samples = samples_at(batch.fetches[0]) if len(batch.fetches) == 1 and own.is_paired else []
+    what = f"it ran no backward pass on this batch, unlike {_ranks(others)}"
+    return unusual(batch, what, samples)
 
 
-def _skipped_earlier(own: _Progress, peers: list[_Progress]) -> Unusual | None:
-    """A skip that is older than the kept batches still shows in the counts, and strikes at the loader's end."""
+def _skipped_earlier(own: _RankPosition, peers: list[_RankPosition]) -> Unusual | None:
+    """Find a skip before the kept batches by the counts. It strikes at the loader's end."""
     if not (own.has_finished or own.loader_ended):
         return None
-    if others := [
-        peer
-        for peer in peers
-        if peer.ran and peer.skips < own.skips and peer.last.step > own.last.step
-    ]:
+    step = own.last.step
+    ahead = (peer for peer in peers if peer.ran and peer.last.step > step)
+    if others := [peer for peer in ahead if peer.skips < own.skips]:
         more = counted(own.skips - others[0].skips, "more batch", "more batches")
-        what = f"earlier it skipped {more} than {_ranks(others)}, which it loaded and never gave to the model"
-        is_the_only_one = own.is_paired and len(own.unused) == own.skips == 1
-        return unusual(
-            own.last, what, _all_samples(*own.unused.values()) if is_the_only_one else []
+        what = (
+            f"earlier it skipped {more} than {_ranks(others)}, "
+            "which it loaded and never gave to the model"
         )
-    step, passes = own.last.step, own.backward_passes.get(own.last.step)
+        samples = []
+        if own.is_paired and len(own.unused) == own.skips == 1:
+            samples = samples_at(own.unused[min(own.unused)])
+        return unusual(own.last, what, samples)
+    passes = own.backward_passes.get(step)
     if passes is None:
         return None
     if others := [peer for peer in peers if peer.backward_passes.get(step, 0) > passes]:
-        fewer = counted(
-            others[0].backward_passes[step] - passes, "backward pass", "backward passes"
-        )
-        return unusual(
-            own.last, f"before this batch it had left out {fewer} that {_ranks(others)} ran", []
-        )
+        missing = others[0].backward_passes[step] - passes
+        fewer = counted(missing, "backward pass", "backward passes")
+        what = f"before this batch it had left out {fewer} that {_ranks(others)} ran"
+        return unusual(own.last, what, [])
     return None
 
 
-def _ended_early(own: _Progress, peers: list[_Progress]) -> Unusual | None:
-    ahead = [
-        peer
-        for peer in peers
-        if peer.last.step > own.last.step and peer.last.phase == own.last.phase
-    ]
+def _ended_early(own: _RankPosition, peers: list[_RankPosition]) -> Unusual | None:
+    if not (own.has_finished or own.loader_ended):
+        return None
+    last = own.last
+    ahead = [peer for peer in peers if peer.last.step > last.step and peer.last.phase == last.phase]
     if not own.has_finished:  # a peer may only have begun the next epoch sooner
-        loaded = max(_positions([*own.last.fetches, *own.unused.values()]), default=math.inf)
-        ahead = [
-            peer
-            for peer in ahead
-            if own.loader_ended and max(_positions(peer.last.fetches), default=0) > loaded
-        ]
+        loaded = max(_positions([*last.fetches, *own.unused.values()]), default=math.inf)
+        ahead = [peer for peer in ahead if max(_positions(peer.last.fetches), default=0) > loaded]
     if not ahead:
         return None
     what = "its loader ended" if own.loader_ended else "it finished"
-    return unusual(
-        own.last,
-        f"{what} after this batch, while {_ranks(ahead)} went on to batch {own.last.step + 1}",
-        [],
-    )
+    what += f" after this batch, while {_ranks(ahead)} went on to batch {last.step + 1}"
+    return unusual(last, what, [])
 
 
 def _positions(fetches: list[FetchRecord]) -> list[int]:
     return [fetch.position for fetch in fetches if fetch.position is not None]
-
-
-def _all_samples(fetch: FetchRecord | None) -> list[Sample]:
-    if fetch is None:
-        return []
-    return [Sample(**vars(identify(fetch, number))) for number in range(fetch.size or 0)]

@@ -8,24 +8,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...results.diagnosis import Sample, Unusual
+from ...results.diagnosis import Unusual
 from ...results.finding import Phase
+from ...results.sample import Sample
 from ...store.rank import Batch
 from ...store.records import FetchRecord
 from ...text import counted
+from ..facts.inputs import callee
 from ..features import Feature, Features, call_features, fetch_features
-from ..trace.layout import identify
 
-MOST_PEERS = (
-    64  # with which one rank is compared. In a job of thousands, the rest would add only time.
-)
+# With so many is one rank compared. In a job of thousands, the rest would add only time.
+MOST_PEERS = 64
 # How much sizes are taken to vary, as a logarithm, before any is seen. It weighs as one batch,
 # and keeps a few equal sizes from making every other size stand out.
 _ASSUMED_DEVIATION = 0.25
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class BatchSummary:
     """One batch, as one loader yielded it or as one model was first given it."""
 
     batch: Batch
@@ -40,26 +40,21 @@ class Row:
         is_present = Feature(feature.path, "present") in self.features
         return is_present and self.features.get(Feature(feature.path, "size", 0)) != 0
 
-    def samples(self, numbers: list[int]) -> list[Sample]:
-        """Return the samples at these places of the batch."""
-        if self.fetch is None:
-            return []
-        return [Sample(**vars(identify(self.fetch, number))) for number in numbers]
 
-
-def rows_of(batch: Batch) -> Iterator[Row]:
+def rows_of(batch: Batch) -> Iterator[BatchSummary]:
     """Yield the loaders' rows, and then the models'."""
     for number, fetch in enumerate(batch.fetches):
-        yield Row(batch, number, batch.phase, fetch_features(fetch), fetch, is_loaded=True)
+        yield BatchSummary(batch, number, batch.phase, fetch_features(fetch), fetch, is_loaded=True)
     only_fetch = None
     if len(batch.fetches) == 1 and not batch.assumed_fetch:
         only_fetch = batch.fetches[0]
     seen = set()
     for call in batch.calls:
-        source = (call.model, call.target)
+        source = callee(call)
         if source not in seen:
             seen.add(source)
-            yield Row(batch, source, call.phase, call_features(call), only_fetch, is_loaded=False)
+            features = call_features(call)
+            yield BatchSummary(batch, source, call.phase, features, only_fetch, is_loaded=False)
 
 
 def unusual(batch: Batch, what: str, samples: list[Sample]) -> Unusual:
@@ -69,7 +64,7 @@ def unusual(batch: Batch, what: str, samples: list[Sample]) -> Unusual:
     return Unusual(batch.rank, batch.step, batch.global_step, what, samples)
 
 
-class Spread(NamedTuple):
+class LogSpread(NamedTuple):
     """How some positive numbers are spread. Lengths vary by factors, so it is in logarithms."""
 
     seen: int
@@ -78,7 +73,7 @@ class Spread(NamedTuple):
     deviation: float
 
     @classmethod
-    def of(cls, values: list[float]) -> Spread:
+    def of(cls, values: list[float]) -> LogSpread:
         logarithms = [math.log(max(value, 1)) for value in values]
         mean = statistics.fmean(logarithms)
         squares = sum((logarithm - mean) ** 2 for logarithm in logarithms)
@@ -102,17 +97,17 @@ class Spread(NamedTuple):
 class Others:
     """The rows with which a row is compared."""
 
-    rows: list[Row]
-    _spreads: dict[Feature, Spread | None] = field(default_factory=dict)
+    rows: list[BatchSummary]
+    _spreads: dict[Feature, LogSpread | None] = field(default_factory=dict)
 
     def values(self, feature: Feature) -> list[float]:
         return [row.features[feature] for row in self.rows if feature in row.features]
 
-    def spread(self, feature: Feature) -> Spread | None:
+    def spread(self, feature: Feature) -> LogSpread | None:
         """Return None if no row has the feature."""
         if feature not in self._spreads:
             values = self.values(feature)
-            self._spreads[feature] = Spread.of(values) if values else None
+            self._spreads[feature] = LogSpread.of(values) if values else None
         return self._spreads[feature]
 
 

@@ -14,35 +14,36 @@ from typing import Any
 import numpy as np
 
 from ...results.finding import Finding
-from ...shadow.client import ShadowClient
+from ...shadow.client import ReplayClient
 from ...shadow.protocol import Outcome
 from ...store.capture import Capture
 from ...store.rank import Batch, Rank
 from ...store.records import CallRecord
 from ..causes.study import FaultStudy
 from ..facts.ending import Ending
+from ..facts.inputs import is_integer
 from ..survey.surveyor import Surveyor
 from ..trace.align import EXACT, Match
-from ..trace.attribution import Attributor
-from ..trace.trace import Role, Source, Trace
+from ..trace.attribution import CaptureFinder
+from ..trace.trace import BatchCells, Role, Trace
 
 
 class IllegalAccessSurveyor(Surveyor):
     """A surveyor for which a warning in the batches that the job died in is a fault."""
 
     def __init__(
-        self, capture: Capture, client: ShadowClient, timeout: float, ending: Ending
+        self, capture: Capture, client: ReplayClient, timeout: float, ending: Ending
     ) -> None:
         super().__init__(capture, client, timeout)
         self._fatal: set[Batch] = set()
         for rank in capture.ranks:
-            if ending.struck and rank.number not in ending.struck:
+            if not ending.may_have_struck(rank.number):
                 continue
             for batch in _in_flight(rank):
                 self._fatal.add(batch)
-                batch.faults += [
-                    r for r in rank.warnings if r.step == batch.step and r not in batch.faults
-                ]
+                for warning in rank.warnings:
+                    if warning.step == batch.step and warning not in batch.faults:
+                        batch.faults.append(warning)
 
     def replay(self, batch: Batch, call: CallRecord, **options: Any) -> Outcome:
         outcome = super().replay(batch, call, **options)
@@ -58,34 +59,35 @@ def with_warning_as_fault(outcome: Outcome) -> Outcome:
 
 
 def _in_flight(rank: Rank) -> list[Batch]:
-    """Return the batches that the GPU may have died in. A call that was copied from it shows that it still lived."""
+    """Return the batches that the GPU may have died in.
+
+    A call that was copied from it shows that it still lived.
+    """
     last_calls = rank.batches[-1].calls if rank.batches else []
     was_alive = any(not call.on_host for call in last_calls)
     return rank.batches[-1:] if was_alive else rank.batches[-2:]
 
 
-def traced_by_value(surveyor: Surveyor, study: FaultStudy) -> FaultStudy:
+def traced_by_value(study: FaultStudy) -> FaultStudy:
     """Return ``study`` with the cells and samples of its fault, whose operand was not kept."""
     finding = study.finding
-    attributor = Attributor(surveyor, study.fault, study.tokenizer, weights_are_bad=False)
-    matches = [
-        Match(key, cells, EXACT) for key, cells in _cells_in(attributor.leaves, finding).items()
-    ]
-    given = _cells_in({given: given.values for given in attributor.inputs}, finding)
-    sources = [Source(tensor, cells) for tensor, cells in given.items()]
-    sources += map(attributor.source_of, matches)
-    trace = Trace(attributor.inputs, role=Role("label"))
+    finder = CaptureFinder(study.surveyor, study.fault, study.tokenizer)
+    in_loader = _cells_in(finder.leaves, finding)
+    matches = [Match(key, cells, EXACT) for key, cells in in_loader.items()]
+    in_inputs = _cells_in({given: given.values for given in finder.inputs}, finding)
+    sources = [BatchCells(given, cells) for given, cells in in_inputs.items()]
+    sources += map(finder.source_of, matches)
+    trace = Trace(finder.inputs, role=Role("label"))
     if not sources:
         return replace(study, trace=trace)
     source = sources[0]
-    attribution = attributor.by_matches(matches) if matches else attributor.by_source(source)
+    attribution = finder.by_matches(matches) if matches else finder.by_source(source)
     trace = replace(trace, source=source, attribution=attribution)
-    if finding.allowed.offenders(source.tensor.values).sum() != finding.count:
-        return replace(
-            study, trace=trace
-        )  # its padding is out of range too, and only the op knows it for padding
+    if finding.allowed.offenders(source.values).sum() != finding.count:
+        # Its padding is out of range too, and only the op knows it for padding.
+        return replace(study, trace=trace)
     fault = replace(study.fault, finding=replace(finding, derived=False))
-    return replace(study, fault=fault, trace=replace(trace, operand=source.tensor.values))
+    return replace(study, fault=fault, trace=replace(trace, operand=source.values))
 
 
 def _cells_in(arrays: dict[Any, np.ndarray], finding: Finding) -> dict[Any, np.ndarray]:
@@ -93,7 +95,7 @@ def _cells_in(arrays: dict[Any, np.ndarray], finding: Finding) -> dict[Any, np.n
     same_shape = {}
     reshaped = {}
     for key, values in arrays.items():
-        if values.dtype.kind not in "iu" or values.size < math.prod(finding.shape):
+        if not is_integer(values) or values.size < math.prod(finding.shape):
             continue
         read = (finding.min <= values) & (values <= finding.max)
         cells = np.flatnonzero(finding.allowed.offenders(values) & read)

@@ -1,4 +1,4 @@
-"""Every CUDA assert that data can trigger: one entry an op. Reading the table does not import torch.
+"""Every CUDA assert that data can trigger, one entry an op. Reading it does not import torch.
 
 `python -m tools.update_rules_doc` writes it into docs/rules.md.
 """
@@ -9,7 +9,7 @@ import re
 
 from ...results.finding import Finding
 from . import counts, grouped, indexing, losses, sampling
-from .entry import Example, Repair, Rule
+from .entry import Repair, Rule
 
 _FAMILIES = (indexing, losses, sampling, counts, grouped)
 RULES: dict[str, Rule] = {rule.op: rule for family in _FAMILIES for rule in family.RULES}
@@ -21,36 +21,32 @@ def takes_class_labels(op: str) -> bool:
 
 
 def repair_for(op: str) -> Repair:
-    """For counts that break the op's rule."""
+    """Return the advice for counts that break the op's rule."""
     own = RULES[op].repair if op in RULES else None
     return own or Repair("Compute the sizes and their total from the same data")
 
 
 def passes_when_compiled(finding: Finding, torch_version: str | None = None) -> bool:
-    """Whether Inductor's kernel for the op may accept this operand, on which the eager kernel asserts.
+    """Whether Inductor's kernel may accept this operand, on which the eager kernel asserts.
 
     ``torch_version`` is the job's. Without it, the newest release is meant.
     """
     rule = RULES.get(finding.op)
     if rule is None:
         return False
-    release = tuple(map(int, re.findall(r"\d+", torch_version or "")[:2]))
-    wrapped_then = bool(
-        release and rule.compiled_wraps_before and release < rule.compiled_wraps_before
-    )
-    if rule.compiled == "same" and not wrapped_then:
-        return False
     if rule.compiled == "unchecked":
         return True
+    release = tuple(map(int, re.findall(r"\d+", torch_version or "")[:2]))
+    wrapped_then = release and release < (rule.compiled_wraps_before or ())
+    if rule.compiled == "same" and not wrapped_then:
+        return False
     bound = finding.bound or 0
     return -bound <= finding.min <= finding.max < bound
 
 
-def example_of(finding: Finding) -> Example | None:
-    """Code that makes the same kind of operand break the same rule, or None."""
+def example_of(finding: Finding) -> str | None:
+    """Return code that makes the same kind of operand break the same rule, or None."""
     rule = RULES.get(finding.op)
     if rule is None:
         return None
-    return next(
-        (example for example in rule.examples if example.operand in (None, finding.operand)), None
-    )
+    return rule.example_by_operand.get(finding.operand, rule.example)

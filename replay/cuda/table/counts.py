@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from ..limit import LARGEST_INTEGER, Limit, NeverFalls, Span, without_repeats
-from .entry import Example, Limits, Repair, Rule, index_into, ones
+from .entry import Limits, Repair, Rule, index_into, ones
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,9 +15,8 @@ if TYPE_CHECKING:
 def _masked_scatter(self: Tensor, mask: Tensor, source: Tensor, **_: object) -> Limits:
     available = source.numel()
     sizes = zip([1] * mask.dim() + list(self.shape), [1] * self.dim() + list(mask.shape))
-    copies = math.prod(
-        ours for ours, masks in sizes if masks == 1
-    )  # that broadcasting makes of the mask
+    # How many copies broadcasting makes of the mask.
+    copies = math.prod(ours for ours, masks in sizes if masks == 1)
 
     def selected(mask: Tensor) -> Tensor:
         distinct = without_repeats(mask)
@@ -30,14 +29,11 @@ def _masked_scatter(self: Tensor, mask: Tensor, source: Tensor, **_: object) -> 
 def _repeat_interleave(repeats: Tensor, output_size: int | None = None, **_: object) -> Limits:
     if output_size is not None:  # without it, the host reads the repeats and raises by itself
         yield Limit("count", "repeats", repeats, 0, LARGEST_INTEGER)
-        yield Limit(
-            "count",
-            "sum of repeats",
-            repeats,
-            output_size,
-            output_size,
-            derive=lambda counts: counts.sum(),
-        )
+        yield Limit("count", "sum of repeats", repeats, output_size, output_size, derive=_total)
+
+
+def _total(counts: Tensor) -> Tensor:
+    return counts.sum()
 
 
 def _steps(offsets: Tensor) -> Tensor:
@@ -79,9 +75,8 @@ def _compressed_sparse(
     pointers = compressed_idx
 
     def steps_within_rows(indices: Tensor) -> Tensor:
-        starts = indices.new_zeros(*indices.shape[:-1], nnz + 1).scatter_(
-            -1, pointers.long().clamp(0, nnz), 1
-        )
+        starts = indices.new_zeros(*indices.shape[:-1], nnz + 1)
+        starts.scatter_(-1, pointers.long().clamp(0, nnz), 1)
         return indices.diff().masked_fill(starts[..., 1:nnz].bool(), 1)
 
     yield Limit("count", "first pointer", pointers, 0, 0, derive=lambda p: p[..., 0])
@@ -103,9 +98,8 @@ def _compressed_sparse(
 
 
 def _assert_async(self: Tensor, assert_msg: str = "", **_: object) -> Limits:
-    yield Limit(
-        "condition", assert_msg or "condition", self, 1, 1, derive=lambda condition: condition != 0
-    )
+    name = assert_msg or "condition"
+    yield Limit("condition", name, self, 1, 1, derive=lambda condition: condition != 0)
 
 
 _FALLING = "torch.tensor([0, 3, 1, 4], device=device)"
@@ -116,9 +110,7 @@ RULES = (
         {"masked_scatter masked_scatter_": _masked_scatter},
         source="cuda/IndexKernel.cu",
         valid="The mask selects no more elements than the source has",
-        examples=(
-            Example(f"{ones('value')}.masked_scatter({ones('value')}.bool(), {ones('bound')})"),
-        ),
+        example=f"{ones('value')}.masked_scatter({ones('value')}.bool(), {ones('bound')})",
         compiled="unchecked",
     ),
     Rule(
@@ -126,17 +118,16 @@ RULES = (
         {"repeat_interleave": _repeat_interleave},
         source="cuda/Repeat.cu",
         valid="With `output_size`: no negative repeat, and a matching sum",
-        examples=(
-            Example("torch.repeat_interleave(torch.tensor([1, 2], device=device), output_size=4)"),
-        ),
+        example="torch.repeat_interleave(torch.tensor([1, 2], device=device), output_size=4)",
         compiled="unchecked",
     ),
     Rule(
         "segment_reduce",
         {"segment_reduce": _segment_reduce},
         source="cuda/SegmentReduce.cu",
-        valid="With `offsets` or `unsafe`: no negative length. Of a vector's reductions, only the mean checks.",
-        examples=(Example(f"torch.segment_reduce({ones('4, 2')}, 'sum', offsets={_FALLING})"),),
+        valid="With `offsets` or `unsafe`: no negative length. Of a vector's reductions, "
+        "only the mean checks.",
+        example=f"torch.segment_reduce({ones('4, 2')}, 'sum', offsets={_FALLING})",
         repair=Repair(
             "Build the offsets as a running sum of the sizes",
             "offsets = F.pad(sizes.cumsum(0), (1, 0))",
@@ -146,19 +137,17 @@ RULES = (
         "sparse_compressed_tensor",
         {"_validate_compressed_sparse_indices": _compressed_sparse},
         source="sparse/ValidateCompressedIndicesCommon.h",
-        valid="With `check_invariants`: pointers rise from 0 to nnz; a row's indices are in range, sorted and distinct",
-        examples=(
-            Example(
-                "torch.sparse_csr_tensor([0, 1], [1], [1.0], (1, 1), device=device, check_invariants=True)"
-            ),
-        ),
+        valid="With `check_invariants`: pointers rise from 0 to nnz; "
+        "a row's indices are in range, sorted and distinct",
+        example="torch.sparse_csr_tensor([0, 1], [1], [1.0], (1, 1), device=device, "
+        "check_invariants=True)",
     ),
     Rule(
         "_assert_async",
         {"_assert_async": _assert_async},
         source="cuda/TensorCompare.cu",
         valid="Not zero",
-        examples=(Example("torch._assert_async(torch.tensor(False, device=device))"),),
+        example="torch._assert_async(torch.tensor(False, device=device))",
         needs_recording=True,
     ),
 )

@@ -1,4 +1,7 @@
-"""Grouped matrix products, as in a mixture of experts. Offsets say where each group of rows or columns ends."""
+"""Grouped matrix products, as in a mixture of experts.
+
+Offsets say where each group of rows or columns ends.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..limit import LARGEST_INTEGER, Limit, NeverFalls, Span
-from .entry import Backend, Example, Limits, Repair, Rule, ones
+from .entry import Backend, Limits, Repair, Rule, ones
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Only the CUTLASS kernel, for Hopper and Blackwell, asserts. Elsewhere the host slices, which never fails.
+# Only the CUTLASS kernel, for Hopper and Blackwell, asserts. Elsewhere the host slices, which never
+# fails.
 _CUTLASS_GENERATIONS = (9, 10)
 _BLACKWELL = (10,)
 _ALIGNMENT_BYTES = 16
@@ -28,17 +32,26 @@ def _span_of_group_sizes(offsets: Span) -> Span | None:
 
 
 def _split(left: Tensor, right: Tensor) -> tuple[int, list[int]]:
-    """The length that the offsets divide, and the element size of each tensor that is contiguous along it."""
-    left_is_row_major, right_is_row_major = left.stride(-1) == 1, right.stride(-1) == 1
+    """Return the length that the offsets divide, and the element sizes contiguous along it."""
+    sizes = []
+    left_is_row_major = left.stride(-1) == 1
+    right_is_row_major = right.stride(-1) == 1
     if right.dim() == 3:
-        length, contiguous = left.shape[0], [(left, not left_is_row_major)]
+        length = left.shape[0]
+        if not left_is_row_major:
+            sizes.append(left.element_size())
     elif left.dim() == 3:
-        length, contiguous = right.shape[1], [(right, right_is_row_major)]
+        length = right.shape[1]
+        sizes.append(_OUTPUT_BYTES)
+        if right_is_row_major:
+            sizes.append(right.element_size())
     else:
         length = min(left.shape[1], right.shape[0])
-        contiguous = [(left, left_is_row_major), (right, not right_is_row_major)]
-    sizes = [tensor.element_size() for tensor, is_contiguous in contiguous if is_contiguous]
-    return length, [*sizes, _OUTPUT_BYTES] if left.dim() == 3 else sizes
+        if left_is_row_major:
+            sizes.append(left.element_size())
+        if not right_is_row_major:
+            sizes.append(right.element_size())
+    return length, sizes
 
 
 def _offsets(backend: Backend, left: Tensor, right: Tensor, offsets: Tensor | None) -> Limits:
@@ -83,25 +96,24 @@ def _scaled_grouped_mm(
     scales = scale_a if isinstance(scale_a, Sequence) else [scale_a]
     if [str(scale.dtype) for scale in scales] == ["torch.float32"]:
         yield from _offsets(backend, self, mat2, offs)
-    elif (
-        offs is not None
-        and (self.dim(), mat2.dim()) == (2, 3)
-        and backend.could_run_on(self, _BLACKWELL)
-    ):
-        yield Limit(
-            "count", "offsets", offs, 0, self.shape[0]
-        )  # scales for blocks go to MSLK, which checks less
+        return
+    # Scales for blocks go to MSLK, which checks less.
+    divides_rows = (self.dim(), mat2.dim()) == (2, 3)
+    if offs is not None and divides_rows and backend.could_run_on(self, _BLACKWELL):
+        yield Limit("count", "offsets", offs, 0, self.shape[0])
 
 
 _FALLING = "torch.tensor([32, 16], dtype=torch.int32, device=device)"
-_ROWS, _EXPERTS = ones("32, 16"), ones("2, 16, 16")
+_ROWS = ones("32, 16")
+_EXPERTS = ones("2, 16, 16")
 _FLOAT8 = ".to(torch.float8_e4m3fn)"
 _VALID = (
-    "offsets never fall, and stay within the length that they divide. Where that dimension is contiguous, "
-    "each group but the last fills a multiple of 16 bytes."
+    "offsets never fall, and stay within the length that they divide. "
+    "Where that dimension is contiguous, each group but the last fills a multiple of 16 bytes."
 )
 _REPAIR = Repair(
-    "Give the end of each group, as a running sum of the groups' sizes, and pad the groups that need aligning",
+    "Give the end of each group, as a running sum of the groups' sizes, "
+    "and pad the groups that need aligning",
     "offs = sizes.cumsum(0, dtype=torch.int32)",
 )
 
@@ -111,22 +123,17 @@ RULES = (
         {"_grouped_mm": _grouped_mm},
         source="cuda/GroupMMCommon.cuh",
         valid=f"For bfloat16 on compute capability 9 or 10: {_VALID}",
-        examples=(
-            Example(f"torch._grouped_mm({_ROWS}.bfloat16(), {_EXPERTS}.bfloat16(), {_FALLING})"),
-        ),
+        example=f"torch._grouped_mm({_ROWS}.bfloat16(), {_EXPERTS}.bfloat16(), {_FALLING})",
         repair=_REPAIR,
     ),
     Rule(
         "_scaled_grouped_mm",
         {"_scaled_grouped_mm _scaled_grouped_mm_v2": _scaled_grouped_mm},
         source="cuda/GroupMMCommon.cuh",
-        valid="With a scale for each row: as `_grouped_mm`. With scales for blocks: offsets stay within the rows.",
-        examples=(
-            Example(
-                f"torch._scaled_grouped_mm({_ROWS}{_FLOAT8}, {_EXPERTS}{_FLOAT8}.mT, "
-                f"{ones('32')}, {ones('2, 16')}, {_FALLING})"
-            ),
-        ),
+        valid="With a scale for each row: as `_grouped_mm`. With scales for blocks: "
+        "offsets stay within the rows.",
+        example=f"torch._scaled_grouped_mm({_ROWS}{_FLOAT8}, {_EXPERTS}{_FLOAT8}.mT, "
+        f"{ones('32')}, {ones('2, 16')}, {_FALLING})",
         repair=_REPAIR,
     ),
 )

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from ..limit import LARGEST_INTEGER, Limit
-from .entry import Backend, Example, Limits, Repair, Rule, index_into, ones
+from .entry import Backend, Limits, Repair, Rule, index_into, ones
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,7 +50,8 @@ def _scatter(
     include_self: bool = True,
     **_: object,
 ) -> Limits:
-    # index_put can only write or add a tensor. Without `include_self`, an ordinary scatter clears the cells first.
+    # index_put can only write or add a tensor. Without `include_self`, an ordinary scatter clears
+    # the cells first.
     fits_index_put = src is not None and reduce in (None, "add", "sum", "mean") and include_self
     return _along(self, dim, "index", index, wraps=fits_index_put and backend.is_deterministic())
 
@@ -73,7 +74,7 @@ def _embedding_bag(
     length = indices.numel()
 
     def bag_sizes(starts: Tensor) -> Tensor:
-        """CUDA starts the first bag at 0 and runs the last to the end, whatever their offsets say."""
+        # CUDA starts the first bag at 0 and runs the last to the end, whatever the offsets say.
         return starts[1:].diff(prepend=starts.new_zeros(1), append=starts.new_full((1,), length))
 
     if offsets.numel():
@@ -82,18 +83,17 @@ def _embedding_bag(
 
 
 def _each_subscript(table: Tensor, indices: list[Tensor | None]) -> Limits:
-    if any(index is not None and not index.numel() for index in indices):
+    given = [index for index in indices if index is not None]
+    if not all(index.numel() for index in given):
         return  # the others are broadcast to nothing
-    dim, is_alone = 0, sum(index is not None for index in indices) == 1
+    dim = 0
     for index in indices:
-        is_mask = index is not None and index.element_size() == 1
-        if index is not None and is_mask:
+        if index is not None and index.element_size() == 1:  # a mask
             dim += index.dim()
             continue
         if index is not None and dim < table.dim():
-            yield from index_into(
-                table.shape[dim], "index" if is_alone else f"dim{dim}_index", index, wraps=True
-            )
+            name = "index" if len(given) == 1 else f"dim{dim}_index"
+            yield from index_into(table.shape[dim], name, index, wraps=True)
         dim += 1
 
 
@@ -128,17 +128,21 @@ def _max_unpool(indices: Tensor, output_size: list[int], **_: object) -> Limits:
         yield from index_into(plane, "indices", indices)
 
 
-_TABLE, _VECTOR, _CELL = ones("bound, 8"), ones("bound"), ones("1, 1, 1, 1")
-_FLAT, _SOURCE = "operand.flatten()", ones("operand.numel()")
+_TABLE = ones("bound, 8")
+_VECTOR = ones("bound")
+_CELL = ones("1, 1, 1, 1")
+_FLAT = "operand.flatten()"
+_SOURCE = ones("operand.numel()")
 _OR_WRAPS = "0..n-1; in deterministic mode, -n..n-1"
 
 RULES = (
     Rule(
         "embedding",
         {"embedding": _embedding, "embedding_renorm_": _renorm},
-        source="cuda/Indexing.cu cuda/IndexKernelUtils.cu cuda/ScatterGatherKernel.cu cuda/Embedding.cu",
+        source="cuda/Indexing.cu cuda/IndexKernelUtils.cu cuda/ScatterGatherKernel.cu "
+        "cuda/Embedding.cu",
         valid="0..n-1. `padding_idx` exempts nothing.",
-        examples=(Example(f"F.embedding(operand, {_TABLE})"),),
+        example=f"F.embedding(operand, {_TABLE})",
         compiled_wraps_before=(2, 13),
     ),
     Rule(
@@ -146,12 +150,9 @@ RULES = (
         {"_embedding_bag _embedding_bag_forward_only": _embedding_bag},
         source="cuda/EmbeddingBag.cu",
         valid="0..n-1, and offsets that never fall or pass the last index",
-        examples=(
-            Example(f"F.embedding_bag(operand.reshape(1, -1), {_TABLE})", "indices"),
-            Example(
-                f"F.embedding_bag({ones('4')}.long(), {ones('2, 8')}, torch.tensor([0, 3, 1], device=device))"
-            ),
-        ),
+        example=f"F.embedding_bag({ones('4')}.long(), {ones('2, 8')}, "
+        "torch.tensor([0, 3, 1], device=device))",
+        example_by_operand={"indices": f"F.embedding_bag(operand.reshape(1, -1), {_TABLE})"},
         repair=Repair(
             "Build the offsets as a running sum of the sizes", "offsets = sizes.cumsum(0) - sizes"
         ),
@@ -161,7 +162,7 @@ RULES = (
         {"index_select": _index_select},
         source="cuda/Indexing.cu cuda/IndexKernelUtils.cu cuda/ScatterGatherKernel.cu",
         valid="0..n-1; along a sparse dimension, -n..n-1",
-        examples=(Example(f"{_TABLE}.index_select(0, {_FLAT})"),),
+        example=f"{_TABLE}.index_select(0, {_FLAT})",
         compiled="wraps",
     ),
     Rule(
@@ -169,28 +170,28 @@ RULES = (
         {"index _unsafe_index": _index},
         source="cuda/IndexKernel.cu cuda/IndexKernelUtils.cu",
         valid="-n..n-1. This is `x[i]`.",
-        examples=(Example(f"{_VECTOR}[{_FLAT}]"),),
+        example=f"{_VECTOR}[{_FLAT}]",
     ),
     Rule(
         "index_put",
         {"index_put index_put_ _index_put_impl _index_put_impl_ _unsafe_index_put": _index_put},
         source="cuda/IndexKernel.cu cuda/TensorCompare.cu",
         valid="-n..n-1. This is `x[i] = v`.",
-        examples=(Example(f"{_VECTOR}.index_put(({_FLAT},), {_SOURCE}, accumulate=bound == 0)"),),
+        example=f"{_VECTOR}.index_put(({_FLAT},), {_SOURCE}, accumulate=bound == 0)",
     ),
     Rule(
         "index_fill",
         {"index_fill index_fill_": _index_fill},
         source="cuda/IndexKernel.cu",
         valid="-n..n-1",
-        examples=(Example(f"{_VECTOR}.index_fill(0, {_FLAT}, 0.0)"),),
+        example=f"{_VECTOR}.index_fill(0, {_FLAT}, 0.0)",
     ),
     Rule(
         "index_copy",
         {"index_copy index_copy_": _index_put_if_deterministic},
         source="cuda/IndexKernel.cu",
         valid=_OR_WRAPS,
-        examples=(Example(f"{_VECTOR}.index_copy(0, {_FLAT}, {_SOURCE})"),),
+        example=f"{_VECTOR}.index_copy(0, {_FLAT}, {_SOURCE})",
         compiled="wraps",
     ),
     Rule(
@@ -198,7 +199,7 @@ RULES = (
         {"index_add index_add_": _index_put_if_deterministic},
         source="cuda/Indexing.cu cuda/ScatterGatherKernel.cu",
         valid=_OR_WRAPS,
-        examples=(Example(f"{_VECTOR}.index_add(0, {_FLAT}, {_SOURCE})"),),
+        example=f"{_VECTOR}.index_add(0, {_FLAT}, {_SOURCE})",
         compiled="wraps",
     ),
     Rule(
@@ -206,7 +207,7 @@ RULES = (
         {"index_reduce index_reduce_": _along_dim},
         source="cuda/Indexing.cu",
         valid="0..n-1",
-        examples=(Example(f"{_VECTOR}.index_reduce(0, {_FLAT}, {_SOURCE}, 'amax')"),),
+        example=f"{_VECTOR}.index_reduce(0, {_FLAT}, {_SOURCE}, 'amax')",
         compiled="wraps",  # for a mean, which becomes index_add
     ),
     Rule(
@@ -214,21 +215,21 @@ RULES = (
         {"take": _flat},
         source="cuda/IndexKernel.cu",
         valid="-n..n-1",
-        examples=(Example(f"{_VECTOR}.take(operand)"),),
+        example=f"{_VECTOR}.take(operand)",
     ),
     Rule(
         "put",
         {"put put_": _flat},
         source="cuda/IndexKernel.cu",
         valid="-n..n-1",
-        examples=(Example(f"{_VECTOR}.put({_FLAT}, {_SOURCE})"),),
+        example=f"{_VECTOR}.put({_FLAT}, {_SOURCE})",
     ),
     Rule(
         "gather",
         {"gather": _along_dim},
         source="cuda/ScatterGatherKernel.cu cuda/IndexKernelUtils.cu",
         valid="0..n-1",
-        examples=(Example(f"{_VECTOR}.gather(0, {_FLAT})"),),
+        example=f"{_VECTOR}.gather(0, {_FLAT})",
         compiled_wraps_before=(2, 13),
     ),
     Rule(
@@ -236,37 +237,35 @@ RULES = (
         {"scatter scatter_": _scatter},
         source="cuda/ScatterGatherKernel.cu",
         valid=f"{_OR_WRAPS} if it writes or adds a tensor",
-        examples=(Example(f"{_VECTOR}.scatter(0, {_FLAT}, 0.0)"),),
+        example=f"{_VECTOR}.scatter(0, {_FLAT}, 0.0)",
     ),
     Rule(
         "scatter_add",
         {"scatter_add scatter_add_": _scatter},
         source="cuda/ScatterGatherKernel.cu cuda/IndexKernelUtils.cu cuda/TmaScatterAddKernel.cu",
         valid=_OR_WRAPS,
-        examples=(Example(f"{_VECTOR}.scatter_add(0, {_FLAT}, {_SOURCE})"),),
+        example=f"{_VECTOR}.scatter_add(0, {_FLAT}, {_SOURCE})",
     ),
     Rule(
         "scatter_reduce",
         {"scatter_reduce scatter_reduce_": _scatter},
         source="cuda/ScatterGatherKernel.cu",
         valid=f"{_OR_WRAPS} for a sum or mean with `include_self`",
-        examples=(Example(f"{_VECTOR}.scatter_reduce(0, {_FLAT}, {_SOURCE}, 'amax')"),),
+        example=f"{_VECTOR}.scatter_reduce(0, {_FLAT}, {_SOURCE}, 'amax')",
     ),
     Rule(
         "one_hot",
         {},  # CUDA leaves it to scatter's assert
         source="cuda/ScatterGatherKernel.cu",
         valid="0..classes-1",
-        examples=(Example("F.one_hot(operand, bound)"),),
+        example="F.one_hot(operand, bound)",
     ),
     Rule(
         "max_unpool2d",
         {"max_unpool2d": _max_unpool},
         source="cuda/MaxUnpooling.cu",
         valid="Inside the output plane",
-        examples=(
-            Example(f"F.max_unpool2d({_CELL}, operand[position].view(1, 1, 1, 1), (1, bound))"),
-        ),
+        example=f"F.max_unpool2d({_CELL}, operand[position].view(1, 1, 1, 1), (1, bound))",
         compiled="unchecked",
     ),
     Rule(
@@ -274,9 +273,7 @@ RULES = (
         {"max_unpool3d": _max_unpool},
         source="cuda/MaxUnpooling.cu",
         valid="Inside the output volume",
-        examples=(
-            Example(f"F.max_unpool3d({_CELL}, operand[position].view(1, 1, 1, 1), (1, 1, bound))"),
-        ),
+        example=f"F.max_unpool3d({_CELL}, operand[position].view(1, 1, 1, 1), (1, 1, bound))",
         compiled="unchecked",
     ),
 )

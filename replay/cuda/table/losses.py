@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..limit import Limit
-from .entry import Example, Limits, Rule, index_into, ones
+from .entry import Limits, Rule, index_into, ones
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,8 @@ def _nll_loss(self: Tensor, target: Tensor, ignore_index: int | None = None, **_
     is_batched = self.dim() > 1
     if is_batched and target.shape[:1] != self.shape[:1]:
         return  # an ordinary error on the host
-    yield from index_into(_classes(self, int(is_batched)), "target", target, ignore=ignore_index)
+    classes = _classes(self, 1 if is_batched else 0)
+    yield from index_into(classes, "target", target, ignore=ignore_index)
 
 
 def _multi_margin_loss(self: Tensor, target: Tensor, **_: object) -> Limits:
@@ -48,9 +49,8 @@ def _ctc_loss(
             lengths = places.new_tensor(target_lengths, device="cpu")
         else:
             lengths = target_lengths
-        lengths = lengths.to(
-            labels.device, non_blocking=not labels.is_cpu
-        )  # a blocking upload would be a sync
+        # A blocking upload would wait for the device.
+        lengths = lengths.to(labels.device, non_blocking=not labels.is_cpu)
         used = lengths.sum() if labels.dim() == 1 else lengths[:, None]
         return labels.masked_fill(places > used, 0)
 
@@ -83,7 +83,7 @@ RULES = (
         {"nll_loss_forward nll_loss2d_forward": _nll_loss},
         source="cuda/Loss.cu cuda/NLLLoss2d.cu",
         valid="0..classes-1, or `ignore_index`. Cross entropy uses it.",
-        examples=(Example(f"F.nll_loss({_SCORES}, operand.flatten(), ignore_index=ignore_index)"),),
+        example=f"F.nll_loss({_SCORES}, operand.flatten(), ignore_index=ignore_index)",
         compiled_wraps_before=(2, 13),
         takes_class_labels=True,
     ),
@@ -92,7 +92,7 @@ RULES = (
         {"multi_margin_loss": _multi_margin_loss},
         source="cuda/MultiMarginLoss.cu",
         valid="0..classes-1",
-        examples=(Example(f"F.multi_margin_loss({_SCORES}, operand.flatten())"),),
+        example=f"F.multi_margin_loss({_SCORES}, operand.flatten())",
         takes_class_labels=True,
     ),
     Rule(
@@ -114,10 +114,10 @@ RULES = (
         {"binary_cross_entropy": _binary_cross_entropy},
         source="cuda/Loss.cu",
         valid="Input and target in 0..1, and not NaN",
-        examples=(
-            Example("F.binary_cross_entropy(operand, torch.zeros_like(operand))", "input"),
-            Example("F.binary_cross_entropy(torch.full_like(operand, 0.5), operand)", "target"),
-        ),
+        example_by_operand={
+            "input": "F.binary_cross_entropy(operand, torch.zeros_like(operand))",
+            "target": "F.binary_cross_entropy(torch.full_like(operand, 0.5), operand)",
+        },
         compiled="unchecked",
         needs_recording=True,
     ),

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ..limit import Limit
-from .entry import Example, Limits, Rule
+from .entry import Limits, Rule
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,21 +23,19 @@ def _multinomial(self: Tensor, num_samples: int, replacement: bool = False, **_:
     if not self.is_floating_point():
         return  # an ordinary error on the host
     yield Limit("probability", "probabilities", self, 0, sys.float_info.max)
-    # A process may flush subnormal doubles to 0, so the lower end is one only where the weights can be.
+    # A process may flush subnormal doubles to 0, so the lower end is one only where the weights can
+    # be.
     least = math.ulp(0.0) if self.element_size() == 8 else sys.float_info.min
     yield Limit("probability", "row sums", self, least, math.inf, derive=_row_sums)
-    if (
-        replacement and num_samples > 1
-    ):  # this kernel divides by the sum, and infinity leaves only zeros
+    if replacement and num_samples > 1:  # this kernel divides by the sum, and infinity gives zeros
         most = _LARGEST_HALF if str(self.dtype) == "torch.float16" else sys.float_info.max
         yield Limit("probability", "row totals", self, 0, most, derive=_row_sums)
 
 
 def _bernoulli(self: Tensor, p: Tensor | None = None, **_: object) -> Limits:
     if self.numel():
-        yield Limit(
-            "probability", "p", self if p is None else p, 0, 1
-        )  # beside `p`, `self` gives only the shape
+        # Beside `p`, `self` gives only the shape.
+        yield Limit("probability", "p", self if p is None else p, 0, 1)
 
 
 def _poisson(self: Tensor, **_: object) -> Limits:
@@ -51,25 +49,24 @@ RULES = (
         source="cuda/TensorCompare.cu cuda/MultinomialKernel.cu",
         valid="Finite, not negative, and in each row a sum above 0. "
         "For several draws with replacement, the sum must also fit the input's dtype.",
-        examples=(
-            Example("torch.multinomial(operand, 1)", "probabilities"),
-            Example("torch.multinomial(torch.zeros(4, device=device), 1)", "row sums"),
-            Example(
-                "torch.multinomial(torch.full((4,), 6e4, device=device).half(), 2, replacement=True)",
-                "row totals",
-            ),
-        ),
+        example_by_operand={
+            "probabilities": "torch.multinomial(operand, 1)",
+            "row sums": "torch.multinomial(torch.zeros(4, device=device), 1)",
+            "row totals": "torch.multinomial("
+            "torch.full((4,), 6e4, device=device).half(), 2, replacement=True)",
+        },
         needs_recording=True,
     ),
     Rule(
         "bernoulli",
         # The other overloads take a number, as dropout's does, and the host checks that.
         {
-            "bernoulli.default bernoulli.out bernoulli.Tensor bernoulli.Tensor_out bernoulli_.Tensor": _bernoulli
+            "bernoulli.default bernoulli.out bernoulli.Tensor bernoulli.Tensor_out "
+            "bernoulli_.Tensor": _bernoulli
         },
         source="cuda/DistributionTemplates.h",
         valid="0..1, and not NaN",
-        examples=(Example("torch.bernoulli(operand)"),),
+        example="torch.bernoulli(operand)",
         compiled="unchecked",
         needs_recording=True,
     ),
@@ -78,7 +75,7 @@ RULES = (
         {"poisson": _poisson},
         source="cuda/Distributions.cu",
         valid="Not negative, and not NaN",
-        examples=(Example("torch.poisson(operand)"),),
+        example="torch.poisson(operand)",
         needs_recording=True,
     ),
 )

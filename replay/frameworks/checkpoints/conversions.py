@@ -1,6 +1,7 @@
-"""transformers saves many models under their old names and layouts. Its own rules turn those into the model's.
+"""Turn a checkpoint's tensors into the model's: apply float8 scales, and transformers' rules.
 
-`from_pretrained` would do this too, but it loads every tensor at once.
+transformers saves many models under their old names and layouts, and has rules that convert those.
+`from_pretrained` would apply them too, but it loads every tensor at once.
 """
 
 from __future__ import annotations
@@ -10,16 +11,51 @@ import functools
 import importlib
 import importlib.util
 import re
-import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..peek import is_a
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
 _LOADING = "transformers.core_model_loading"  # since transformers 5
+
+
+def scale_name(name: str, stored: Container[str]) -> str | None:
+    """Return the name of a weight's scales in transformers, compressed-tensors or ComfyUI."""
+    module, dot, last = name.rpartition(".")
+    candidates = (
+        f"{name}_scale_inv",
+        f"{name}_scale",
+        f"{module}{dot}scale_{last}",
+        f"{module}{dot}scale",
+    )
+    return next((candidate for candidate in candidates if candidate in stored), None)
+
+
+def scaled(weight: Tensor, scales: Tensor) -> Tensor:
+    """Return the weight in float32. It has one scale in all, one a row, or one a block."""
+    scales = scales.float()
+    while scales.dim() < weight.dim():
+        scales = scales.unsqueeze(-1)
+    for dim, size in enumerate(weight.shape):
+        count = scales.shape[dim]
+        if count not in (1, size):
+            scales = scales.repeat_interleave(_block_size(size, count), dim).narrow(dim, 0, size)
+    return weight.float().mul_(scales)
+
+
+def _block_size(size: int, count: int) -> int:
+    """Return the size of each of ``count`` blocks, of which the last may be short.
+
+    That leaves a choice, so it is the one power of two that fits, if there is one.
+    """
+    smallest = -(-size // count)
+    power_of_two = 1 << (smallest - 1).bit_length()
+    return power_of_two if -(-size // power_of_two) == count else smallest
 
 
 @dataclass
@@ -29,12 +65,10 @@ class Conversion:
     model: Any
     converter: Any
     first_target: str
-    sources: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # a stored name, and the pattern that it matched
+    sources: list[tuple[str, str]]  # each a stored name, and the pattern that it matched
 
     def run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """The results by their names in the model. Given meta tensors, it reads nothing."""
+        """Return the results by their names in the model. Given meta tensors, it reads nothing."""
         converter = copy.deepcopy(self.converter)
         for name, pattern in self.sources:
             converter.add_tensor(self.first_target, name, pattern, functools.partial(read, name))
@@ -44,19 +78,19 @@ class Conversion:
         }
 
 
-@dataclass
-class Plan:
-    renamed: dict[str, str] = field(default_factory=dict)  # the stored name, by the model's name
-    conversions: list[Conversion] = field(default_factory=list)
+class Plan(NamedTuple):
+    """How the stored tensors become those of a model."""
+
+    renamed: dict[str, str]  # the stored name, by the model's name
+    conversions: list[Conversion]
 
 
 def is_pretrained_model(module: Module) -> bool:
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    return base is not None and isinstance(module, base)
+    return is_a(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def plan_loading(model: Module, wanted: Collection[str], stored: Iterable[str]) -> Plan:
-    """How the ``stored`` names become the ``wanted`` names of a transformers model."""
+    """Return how the ``stored`` names become the ``wanted`` names of a transformers model."""
     if importlib.util.find_spec(_LOADING) is None:
         return _plan_before_version_5(model, wanted, stored)
     return _plan(model, dict.fromkeys(wanted, True), stored)
@@ -64,9 +98,8 @@ def plan_loading(model: Module, wanted: Collection[str], stored: Iterable[str]) 
 
 def _plan(model: Any, wanted: Mapping[str, bool], stored: Iterable[str]) -> Plan:
     loading = importlib.import_module(_LOADING)
-    rules = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(
-        model
-    )
+    mapping = importlib.import_module("transformers.conversion_mapping")
+    rules = mapping.get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     converter_of = {
@@ -83,10 +116,8 @@ def _plan(model: Any, wanted: Mapping[str, bool], stored: Iterable[str]) -> Plan
         elif target in wanted and pattern is None:
             renamed[target] = name
         elif target in wanted:
-            conversion = conversions.setdefault(
-                target, Conversion(model, converter_of[pattern], target)
-            )
-            conversion.sources.append((name, pattern))
+            conversions.setdefault(target, Conversion(model, converter_of[pattern], target, []))
+            conversions[target].sources.append((name, pattern))
     return Plan(renamed, list(conversions.values()))
 
 
@@ -97,18 +128,18 @@ def _plan_before_version_5(model: Any, wanted: Collection[str], stored: Iterable
         (r"LayerNorm\.beta$", "LayerNorm.bias"),
     ]
     prefix = f"{model.base_model_prefix}."
-    plan = Plan()
+    renamed = {}
     for name in stored:
         target = next((re.sub(old, new, name) for old, new in rules if re.search(old, name)), name)
         for candidate in (target, prefix + target, target.removeprefix(prefix), name):
             if candidate in wanted:
-                plan.renamed[candidate] = name
+                renamed[candidate] = name
                 break
-    return plan
+    return Plan(renamed, [])
 
 
 def never_saved(model: Module) -> dict[str, Callable[[], Tensor]]:
-    """The fixed tables that `save_pretrained` leaves out, each with the model's own function that computes it."""
+    """Return the model's function for each fixed table that `save_pretrained` leaves out."""
     modules = dict(model.named_modules())
     tables = {}
     for name in getattr(type(model), "_keys_to_ignore_on_save", None) or ():

@@ -7,23 +7,17 @@ import mmap
 import multiprocessing
 from typing import Any
 
+from ...results.sample import SampleOrigin
 from ..libraries import package_of
+from ..peek import attributes, inherits, is_a, library_class
 from .names import name_of
-from .peek import attributes, is_a, library_class, method
-from .place import Place
 from .selections import whole_numbers
 
 _MODULE = "fastai.data.load"
 # Unless these are the library's own, a batch may hold any rows in any order.
 _STEPS = (
-    "sample",
-    "create_batches",
-    "do_item",
-    "create_item",
-    "chunkify",
-    "do_batch",
-    "create_batch",
-)
+    "sample", "create_batches", "do_item", "create_item", "chunkify", "do_batch", "create_batch",
+)  # fmt: skip
 _PLAIN_LOADERS = ((_MODULE, "DataLoader"), ("fastai.tabular.core", "TabDataLoader"))
 
 
@@ -35,49 +29,54 @@ class DrawnRows:
     """The rows of each batch of one pass over the data."""
 
     def __init__(self, dataset: object, rows: Any, batch_size: int) -> None:
-        self.dataset, self._rows, self._batch_size = dataset, rows, batch_size
+        self.dataset = dataset
+        self._rows = rows
+        self._batch_size = batch_size
         self._start = 0
 
     @classmethod
     def of(cls, stream: object, workers: int) -> DrawnRows | None:
-        """Call it before the workers start. None where the rows cannot be known."""
+        """Return the rows of the pass that begins, or None. Call it before the workers start."""
         if not is_stream_of_batches(stream):
             return None
         loader = attributes(stream).get("d")
         state = attributes(loader)
-        rows, size = state.get("_DataLoader__idxs"), state.get("bs")
+        rows = state.get("_DataLoader__idxs")
+        size = state.get("bs")
         if type(rows) is not list or type(size) is not int or state.get("indexed") is not True:
             return None
         if not _keeps_the_order(loader) or (workers and not _workers_are_forked()):
             return None
-        _skips()
+        _skip_flag()  # made now, for the workers to inherit
         return cls(state.get("dataset"), rows, size)
 
     def next_batch(self) -> list[int] | None:
-        """Call it once for each batch. They arrive in order, whichever worker made them."""
+        """Return the next batch's rows. Batches arrive in order, whichever worker made them."""
         positions = range(len(self._rows))[self._start : self._start + self._batch_size]
         self._start += self._batch_size
-        return None if _skips()[0] else whole_numbers(self._rows, list(positions)) or None
+        if _skip_flag()[0]:
+            return None
+        return whole_numbers(self._rows, list(positions)) or None
 
 
 def _workers_are_forked() -> bool:
-    chosen = multiprocessing.get_start_method(
-        allow_none=True
-    )  # asking without `allow_none` would fix the choice
+    # Asking without `allow_none` would fix the choice.
+    chosen = multiprocessing.get_start_method(allow_none=True)
     return (chosen or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
 def _keeps_the_order(loader: object) -> bool:
-    state, plain = attributes(loader), [library_class(*known) for known in _PLAIN_LOADERS]
-    for step in _STEPS:
-        owner, _ = method(type(loader), step) or (None, None)
-        if step in state or owner is None or owner not in plain:
-            return False
+    state = attributes(loader)
+    if any(step in state or not _is_stock(loader, step) for step in _STEPS):
+        return False
     if "before_batch" not in state:
-        owner, _ = method(type(loader), "before_batch") or (None, None)
-        return owner is not None and owner in plain
+        return _is_stock(loader, "before_batch")
     transforms = _items(attributes(state["before_batch"]).get("fs"))
     return transforms is not None and all(_is_fastais(type(transform)) for transform in transforms)
+
+
+def _is_stock(loader: object, step: str) -> bool:
+    return any(inherits(loader, step, *known) for known in _PLAIN_LOADERS)
 
 
 def _is_fastais(cls: type) -> bool:
@@ -85,15 +84,18 @@ def _is_fastais(cls: type) -> bool:
 
 
 def _items(listing: object) -> Any:
-    """What a list, or one of fastcore's lists, holds."""
+    """Return what a list, or one of fastcore's lists, holds."""
     if type(listing) is list:
         return listing
     return attributes(listing).get("items") if is_a(listing, "fastcore.foundation", "L") else None
 
 
 @functools.cache
-def _skips() -> mmap.mmap:
-    """One byte, shared with the workers, that is set once a transform drops an item. That shifts all later rows."""
+def _skip_flag() -> mmap.mmap:
+    """Return one byte, shared with the workers, that is set once a transform drops an item.
+
+    That shifts all later rows.
+    """
     flag = mmap.mmap(-1, 1)
     exception: Any = library_class(_MODULE, "SkipItemException")
     original = exception.__init__
@@ -106,12 +108,15 @@ def _skips() -> mmap.mmap:
     return flag
 
 
-def item_places(dataset: object, rows: list[int]) -> list[Place] | None:
-    """For fastai's datasets. A split forgets which rows it took, but its items are often the samples' files."""
+def item_origins(dataset: object, rows: list[int]) -> list[SampleOrigin] | None:
+    """Return the origins of the rows of a fastai dataset, or None for any other.
+
+    A split forgets which rows it took, but its items are often the samples' files.
+    """
     if not any(map(_is_fastais, type(dataset).__mro__)):
         return None
     lists = _items(attributes(dataset).get("tls")) or [dataset]
     items = _items(lists[0])
     if type(items) is not list:
-        return [Place(trail_ends="custom")] * len(rows)
-    return [Place(name=name_of(items[row], ""), trail_ends="custom") for row in rows]
+        return [SampleOrigin(trail_ends="custom")] * len(rows)
+    return [SampleOrigin(name=name_of(items[row], ""), trail_ends="custom") for row in rows]

@@ -1,14 +1,15 @@
-"""Rows of pandas' DataFrames and Series. Their index keeps each row's number through a split, a filter or a shuffle."""
+"""Rows of pandas' DataFrames and Series.
+
+Their index keeps each row's number through a split, a filter or a shuffle.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
+from ...results.sample import SampleOrigin
+from ..peek import is_a
 from .names import best_name, name_of, naming_fields
-from .peek import is_a
-from .place import Place
-
-_SOURCE = "the DataFrame, by its index"
 
 
 def is_frame(value: object) -> bool:
@@ -21,28 +22,33 @@ def row_numbers(frame: Any) -> Any | None:
     return index if index.name is None and index.dtype.kind in "iu" else None
 
 
-def frame_places(
+def frame_source(frame: Any) -> str:
+    """Return the words for the numbering of the frame's rows."""
+    return "the DataFrame" if row_numbers(frame) is None else "the DataFrame, by its index"
+
+
+def frame_origins(
     frame: Any, keys: list[int], by_label: bool, columns: list[str | int]
-) -> list[Place]:
-    """Return the place of each row that ``keys`` choose. The dataset's code reads ``columns``, by name or position."""
+) -> list[SampleOrigin]:
+    """Return the origin of each row that ``keys`` choose.
+
+    The dataset's code reads ``columns``, by name or position.
+    """
     positions = frame.index.get_indexer(keys).tolist() if by_label else keys
     if by_label and -1 in positions:
-        return [Place(trail_ends="custom")] * len(keys)
+        return [SampleOrigin(trail_ends="custom")] * len(keys)
     labels = frame.index.take(positions).tolist()
-    named = [
-        [name_of(cell, field) for cell in cells]
-        for field, cells in _naming_cells(frame, positions, columns)
-    ]
+    cells_by_field = _naming_cells(frame, positions, columns)
     are_numbers = row_numbers(frame) is not None
-
-    places = []
-    for at, (position, label) in enumerate(zip(positions, labels)):
-        name = best_name(column[at] for column in named)
+    source = frame_source(frame)
+    origins = []
+    for at, label in enumerate(labels):
+        name = best_name(name_of(cells[at], field) for field, cells in cells_by_field)
         if are_numbers:
-            places.append(Place(label, _SOURCE, name))
+            origins.append(SampleOrigin(label, name, source=source))
         else:
-            places.append(Place(position, "the DataFrame", name or name_of(label, "id")))
-    return places
+            origins.append(SampleOrigin(positions[at], name or name_of(label, "id"), source=source))
+    return origins
 
 
 def _naming_cells(

@@ -1,8 +1,12 @@
 """Whether row n of a `Dataset.map` result was made from row n of its input.
 
-A batched function may return any rows. It cannot be watched: it may run in other processes, or not at all when its
-result is cached, and wrapping it would change the fingerprint. Equal counts are not enough, since packing long
-documents gives as many rows in another order.
+A batched function may return any rows. It cannot be watched: it may run in other processes, or not
+at all when its result is cached, and wrapping it would change the fingerprint. Equal counts are not
+enough, since packing long documents gives as many rows in another order.
+
+So its source is read for anything that can move data between rows, such as `sorted`, `chain` or the
+slice `[at : at + size]`. If there is any, the rows still count as kept where some column of the
+input is found unchanged in the result.
 """
 
 from __future__ import annotations
@@ -16,48 +20,16 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...results.sample import TrailEnd
+from ...results.sample import WhyUnknown
+from ..peek import attributes, method, syntax_of
 from .hf_rows import indices_of, length_of, table_of
-from .peek import attributes, method, syntax_of
 
-_REGROUPING = frozenset(
-    {
-        *(
-            "sort",
-            "sorted",
-            "argsort",
-            "sort_by",
-            "sort_values",
-            "sort_indices",
-            "lexsort",
-            "groupby",
-            "group_by",
-        ),
-        *(
-            "shuffle",
-            "permutation",
-            "randperm",
-            "sample",
-            "choices",
-            "reverse",
-            "reversed",
-            "flip",
-            "roll",
-            "take",
-        ),
-        *(
-            "chain",
-            "from_iterable",
-            "concatenate",
-            "cat",
-            "hstack",
-            "reshape",
-            "array_split",
-            "batched",
-            "from_arrays",
-        ),
-    }
-)
+_REGROUPING = {
+    "sort", "sorted", "argsort", "sort_by", "sort_values", "sort_indices", "lexsort",
+    "groupby", "group_by", "shuffle", "permutation", "randperm", "sample", "choices",
+    "reverse", "reversed", "flip", "roll", "take", "chain", "from_iterable", "concatenate",
+    "cat", "hstack", "reshape", "array_split", "batched", "from_arrays",
+}  # fmt: skip
 _ROW_BY_ROW_LIBRARIES = (
     "datasets.arrow_dataset",
     "datasets.table",
@@ -69,25 +41,23 @@ _HELPER_DEPTH = 2
 _PROBED_ROWS = 32
 
 
-def why_rows_are_lost(before: Any, after: Any, arguments: Mapping[str, Any]) -> TrailEnd | None:
+def why_rows_are_lost(before: Any, after: Any, arguments: Mapping[str, Any]) -> WhyUnknown | None:
     """Return None where the map, which was given ``arguments``, kept each row in its place."""
     if length_of(before) != length_of(after):
         return "packed"
-    function = arguments.get("function")
-    doubt: TrailEnd | None = None
+    is_batched = arguments.get("batched") and arguments.get("batch_size") != 1
+    doubt: WhyUnknown
     if _may_be_stale(after, arguments):
         doubt = "cached"
-    elif (
-        arguments.get("batched")
-        and arguments.get("batch_size") != 1
-        and _may_regroup(function, _HELPER_DEPTH)
-    ):
+    elif is_batched and _may_regroup(arguments.get("function"), _HELPER_DEPTH):
         doubt = "regrouped"
-    return None if doubt is None or _a_column_stayed(before, after) else doubt
+    else:
+        return None
+    return None if _a_column_stayed(before, after) else doubt
 
 
 def _may_be_stale(after: Any, arguments: Mapping[str, Any]) -> bool:
-    """A cache file that the user named is loaded whatever rows it was made from."""
+    """Whether the user named the cache file, which is then loaded whatever it was made from."""
     if arguments.get("new_fingerprint") is not None and arguments.get("function") is not None:
         return True
     if arguments.get("cache_file_name") is None:
@@ -98,18 +68,18 @@ def _may_be_stale(after: Any, arguments: Mapping[str, Any]) -> bool:
 
 def _a_column_stayed(before: Any, after: Any) -> bool:
     """Whether some column tells the probed rows apart, and has each of them in its place."""
-    rows, indices = length_of(after), indices_of(before)
+    rows = length_of(after)
     probed = range(0, rows, max(1, rows // _PROBED_ROWS))
-    old, new = table_of(before), table_of(after)
+    indices = indices_of(before)
+    old_rows = probed if indices is None else [indices[row].as_py() for row in probed]
+    old = table_of(before)
+    new = table_of(after)
     for title in set(old.column_names) & set(new.column_names):
         if "binary" in str(old.schema.field(title).type):
             continue
-        was = [
-            old[title][row if indices is None else indices[row].as_py()].as_py() for row in probed
-        ]
-        if len(set(map(repr, was))) * 2 > len(was) and was == [
-            new[title][row].as_py() for row in probed
-        ]:
+        was = [old[title][row].as_py() for row in old_rows]
+        are_distinct = len(set(map(repr, was))) * 2 > len(was)
+        if are_distinct and was == [new[title][row].as_py() for row in probed]:
             return True
     return False
 
@@ -127,12 +97,11 @@ def _may_regroup(function: Any, depth: int) -> bool:
         return call is None or _may_regroup(call[1], depth)
     if str(function.__globals__.get("__name__")).startswith(_ROW_BY_ROW_LIBRARIES):
         return False
-    trees = syntax_of(function)
-    if not trees or any(_regroups(node) for tree in trees for node in ast.walk(tree)):
+    nodes = [node for tree in syntax_of(function) for node in ast.walk(tree)]
+    if not nodes or any(map(_regroups, nodes)):
         return True
-    return depth > 0 and any(
-        _may_regroup(helper, depth - 1) for helper in _helpers(function, trees)
-    )
+    helpers = _helpers(function, nodes)
+    return depth > 0 and any(_may_regroup(helper, depth - 1) for helper in helpers)
 
 
 def _regroups(node: ast.AST) -> bool:
@@ -149,18 +118,21 @@ def _regroups(node: ast.AST) -> bool:
 
 
 def _is_window(node: ast.Slice) -> bool:
-    """``[size:]`` and ``[at : at + size]`` cut a stream into blocks. ``[:size]`` and ``[-size:]`` only truncate."""
+    """Whether it cuts a stream into blocks, as ``[size:]`` and ``[at : at + size]`` do.
+
+    ``[:size]`` and ``[-size:]`` only truncate.
+    """
     return node.lower is not None and not isinstance(node.lower, (ast.Constant, ast.UnaryOp))
 
 
-def _helpers(function: types.FunctionType, trees: list[Any]) -> Iterator[types.FunctionType]:
-    """Yield the plain functions that ``function`` names, and the methods of its class that it calls."""
+def _helpers(function: types.FunctionType, nodes: list[ast.AST]) -> Iterator[types.FunctionType]:
+    """Yield the plain functions that ``function`` names, and the methods of its own class."""
     scope = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):
             scope[name] = cell.cell_contents
     own_class = scope.get(function.__qualname__.partition(".")[0])
-    for node in (node for tree in trees for node in ast.walk(tree)):
+    for node in nodes:
         found = None
         if isinstance(node, ast.Name):
             found = scope.get(node.id)
@@ -174,7 +146,7 @@ def _helpers(function: types.FunctionType, trees: list[Any]) -> Iterator[types.F
 
 
 def _is_installed(module: types.ModuleType) -> bool:
-    """Libraries such as `re` and `json` sort and slice for reasons of their own."""
+    """Whether it is a library. Those such as `re` and `json` sort for reasons of their own."""
     if module.__name__.partition(".")[0] in sys.stdlib_module_names:
         return True
     return "-packages" in str(vars(module).get("__file__"))

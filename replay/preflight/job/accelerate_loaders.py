@@ -7,19 +7,19 @@ there, before its broadcast, so that none waits in a collective while rank 0 rea
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from ...frameworks.schedules import dispatch_of, handing_loaders
-from ...record.patches import Patches
+from ...record.patches import Function, Patches
 from .cancellation import Cancellation
 from .loaders import LoaderUse
 
-Function = Callable[..., Any]
 
+class StepObserver(Protocol):
+    """What these loaders need of `FirstSteps`."""
 
-class Steps(Protocol):
-    end: Cancellation
+    cancellation: Cancellation
 
     def is_in_the_loop(self) -> bool: ...
 
@@ -29,7 +29,9 @@ class Steps(Protocol):
 
 
 class AccelerateLoaders:
-    def __init__(self, steps: Steps, patches: Patches) -> None:
+    """The wrappers of those loaders' iteration."""
+
+    def __init__(self, steps: StepObserver, patches: Patches) -> None:
         self.is_fetching = False  # one of them is making its next batch
         self._steps = steps
         self._patches = patches
@@ -52,9 +54,9 @@ class AccelerateLoaders:
         return __iter__
 
     def _fed(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        end = self._steps.end
+        cancellation = self._steps.cancellation
         dispatch = dispatch_of(loader)
-        end.is_fed_by_a_peer |= bool(dispatch and not dispatch.is_reader)
+        cancellation.is_fed_by_a_peer |= bool(dispatch and not dispatch.is_reader)
         position = loader.skip_batches * (dispatch.batches_a_step if dispatch else 1)
         use = None
         while True:
@@ -66,11 +68,11 @@ class AccelerateLoaders:
                 batch = next(batches)
             except StopIteration:
                 if use and use.trains and use.ran_whole:
-                    end.cancel_at_fetch(None)
+                    cancellation.cancel_at_fetch(None)
                 return
             finally:
                 self.is_fetching = False
-            use = use or end.loaders.latest_use(loader.base_dataloader)
+            use = use or cancellation.loaders.latest_use(loader.base_dataloader)
             if use and dispatch:
                 use.dispatch = dispatch
                 self._arrived(use, position, batch)
@@ -84,5 +86,5 @@ class AccelerateLoaders:
         use.looks_ahead = True
         for step in use.steps:
             if step.batch.position == position:
-                with self._steps.end.our_work():
-                    self._steps.end.tracer.handed(step, batch)
+                with self._steps.cancellation.our_work():
+                    self._steps.cancellation.tracer.handed(step, batch)

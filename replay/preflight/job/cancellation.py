@@ -1,7 +1,14 @@
-"""End one rank's part of the job: hold its code where it stands, run the checks, and wait to be killed.
+"""End one rank's part of the job: hold its code still, run the checks, and wait to be killed.
 
-The checks run in the thread that the job was stopped in, since a dataset may be bound to it. A rank
-that waits in a collective for a cancelled peer never gets to such a point, so another thread takes over.
+A job that was allowed to end would save a checkpoint or mark its run as done, and an exception
+would run its handlers. So it is never returned to: the checks run inside the fetch or the call at
+which it was cancelled. They run in that same thread, since a dataset may be bound to it. A rank
+that waits in a collective for a cancelled peer never gets to such a point, so there another thread
+takes over.
+
+The one exception is a batch that the loop treats unlike its first, for example by skipping it. The
+loop is handed that batch in place of its next one, and is stopped again before anything can leave
+the process. That is a substitution.
 """
 
 from __future__ import annotations
@@ -22,16 +29,15 @@ from ... import torchapi
 from ...launch.survivors import end_processes
 from ...record import context
 from ...record.session import Session
+from ...results.preflight import PreflightGap
 from ...store.settings import PREFLIGHT_VARIABLE
-from ..batches import Batch, length_of
-from ..findings import CRASH_FOLDER, FOLDER_PREFIX, FirstFault, RankFindings, Unchecked, headline
+from ..batches import LoaderBatch, length_of
+from ..findings import CRASH_FOLDER, FOLDER_PREFIX, FirstFault, RankFindings, headline
 from ..scratch import CANCELLED, WATCHING, wait_for_ever
-from .files import FileWatch
-from .loaders import Loaders, LoaderUse
+from .files import FileWatch, open_files_shut
+from .loaders import Loaders, LoaderUse, count_of
 from .modes import without_modes
-from .naming import count_of
-from .substitution import open_files_shut
-from .tracer import Tracer
+from .tracer import LoopTracer
 
 _STALLED_SECONDS = 5.0
 _SECONDS_FOR_A_FETCH = 30.0
@@ -44,6 +50,9 @@ _SIGNALS_WITH_HANDLERS = (
     signal.SIGUSR2,
     signal.SIGALRM,
 )
+_ENDED_BY_ITSELF = PreflightGap(
+    "the job ended by itself within its first steps", "see its own output for the reason"
+)
 _REPORT_IT = "report it as a bug in replay, with the traceback in the job's output"
 
 
@@ -53,16 +62,15 @@ class _SparePackages:
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name not in ("numpy", "safetensors"):
             return None
-        return importlib.machinery.PathFinder.find_spec(
-            name, os.environ.get(PREFLIGHT_VARIABLE, "").split(os.pathsep)
-        )
+        folders = os.environ.get(PREFLIGHT_VARIABLE, "").split(os.pathsep)
+        return importlib.machinery.PathFinder.find_spec(name, folders)
 
 
 class Cancellation:
     """How far this process has got, and its way from running to checked."""
 
     def __init__(
-        self, session: Session, files: FileWatch, loaders: Loaders, tracer: Tracer
+        self, session: Session, files: FileWatch, loaders: Loaders, tracer: LoopTracer
     ) -> None:
         self.updates = 0  # backward passes
         self.global_step: int | None = None  # of the latest model call
@@ -79,7 +87,7 @@ class Cancellation:
         self.tracer = tracer
         self._scratch = files.scratch
         self._findings: RankFindings | None = None
-        self._checks: Iterator[Batch] | None = None
+        self._checks: Iterator[LoaderBatch] | None = None
         self._turn = threading.Lock()  # held by the thread that runs the checks
         self._checker: int | None = None
         self._watches_peers = False
@@ -99,10 +107,9 @@ class Cancellation:
             os.mkdir(folder, 0o700)
             self._findings = RankFindings(rank, world_size, folder=folder)
             self._findings.save()
-        self._findings.rank, self._findings.world_size = (
-            rank,
-            world_size,
-        )  # it may have joined its group since
+        # It may have joined its process group since.
+        self._findings.rank = rank
+        self._findings.world_size = world_size
         return self._findings
 
     def _save(self) -> None:
@@ -111,7 +118,7 @@ class Cancellation:
 
     @contextlib.contextmanager
     def our_work(self) -> Iterator[None]:
-        """The job's modes and the recorder do not see it, and an error in it ends the preflight."""
+        """Hide a block from the job's modes and the recorder. An error in it ends the preflight."""
         try:
             with self.session.paused(), torchapi.unobserved():
                 yield
@@ -124,7 +131,7 @@ class Cancellation:
         self._scratch.halt(f"replay's own code failed ({headline(error)})", _REPORT_IT)
 
     def job_moved(self) -> None:
-        """The loop's thread is at an op, a fetch or a call. It goes no further if another has taken over."""
+        """Note an op, a fetch or a call, and hold its thread if another has taken over."""
         self._moved = time.monotonic()
         if self._checker not in (None, threading.get_ident()):
             wait_for_ever()
@@ -147,21 +154,22 @@ class Cancellation:
     def _take_over_a_stall(self) -> None:
         while True:
             time.sleep(0.5)
-            is_stalled = (
-                time.monotonic() - self._moved > _STALLED_SECONDS and self.fetching_thread is None
-            )
-            if is_stalled and not self.is_checking and any(self._scratch.values(CANCELLED)):
+            if self.is_checking or self.fetching_thread is not None:
+                continue
+            is_stalled = time.monotonic() - self._moved > _STALLED_SECONDS
+            if is_stalled and any(self._scratch.values(CANCELLED)):
                 self.cancel(is_mid_step=True)
 
     def guard_stopped(self, error: BaseException) -> None:
-        """The recorder's capture is now the one that the crash would leave, unless a value was substituted before."""
+        """Keep the recorder's capture, which at a first fault is the one that the crash leaves."""
         with self.our_work():
-            findings, step = self.findings(), self.tracer.current
+            findings = self.findings()
+            step = self.tracer.current
             if step:
                 step.faulted = True
                 step.use.trains |= bool(step.use.start and step.use.start.moment.phase == "train")
             if not self.is_substituting:
-                folder = self.session.recorder.journal.ring.folder
+                folder = self.session.recorder.writer.ring.folder
                 shutil.copytree(folder, os.path.join(findings.folder, CRASH_FOLDER))
                 number = getattr(error, "fault", {}).get("step", 0)
                 findings.first = FirstFault(number, self.global_step, findings.rank)
@@ -174,7 +182,7 @@ class Cancellation:
         self.is_substituting = True
 
     def cancel(
-        self, is_mid_step: bool, at_backward: bool = False, why: Unchecked | None = None
+        self, is_mid_step: bool, at_backward: bool = False, why: PreflightGap | None = None
     ) -> NoReturn:
         step = self.tracer.current
         if step and (is_mid_step or at_backward) and not self.is_checking:
@@ -184,11 +192,11 @@ class Cancellation:
         self._run_checks(None, why)
         raise AssertionError("the checks asked for a step that cannot be had")
 
-    def cancel_at_fetch(self, use: LoaderUse | None) -> Batch:
-        """Returns only with a batch of ``use`` that the loop is to run in place of its next one."""
+    def cancel_at_fetch(self, use: LoaderUse | None) -> LoaderBatch:
+        """Cancel the job, and return only with a batch of ``use`` for it to run as a substitute."""
         return self._run_checks(use, None)
 
-    def _run_checks(self, can_hand: LoaderUse | None, why: Unchecked | None) -> Batch:
+    def _run_checks(self, can_hand: LoaderUse | None, why: PreflightGap | None) -> LoaderBatch:
         if not self._turn.acquire(blocking=False):
             wait_for_ever()
         self._checker = threading.get_ident()
@@ -216,66 +224,68 @@ class Cancellation:
         self.findings().state = "checking"
         self.findings().save()
         _flush_output()
-        patience = (
-            time.monotonic() + _SECONDS_FOR_A_FETCH
-        )  # a thread that prefetches stops at its next
-        while self.fetching_thread not in (None, self._checker) and time.monotonic() < patience:
+        # A thread that prefetches is held at its next fetch.
+        deadline = time.monotonic() + _SECONDS_FOR_A_FETCH
+        while self.fetching_thread not in (None, self._checker) and time.monotonic() < deadline:
             time.sleep(0.05)
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS_WITH_HANDLERS:  # the job's own would save a checkpoint
                 signal.signal(number, signal.SIG_IGN)
 
-    def _next_substitute(self) -> Batch | None:
+    def _next_substitute(self) -> LoaderBatch | None:
         if self._checks is None:
             sys.meta_path.append(_SparePackages())
             try:
-                from .checks import Checks
+                from .checks import JobChecks
             except ImportError as error:
                 what = f"the job's Python cannot import {error.name or 'what the checks need'}"
-                self.findings().note(Unchecked(what, "install NumPy and safetensors there"))
+                self.findings().note(PreflightGap(what, "install NumPy and safetensors there"))
                 return None
-            self._checks = Checks(self, self.findings()).run()
+            self._checks = JobChecks(self, self.findings()).run()
         return next(self._checks, None)
 
     def _finish(self) -> NoReturn:
         findings = self.findings()
         findings.state = "cancelled"
         findings.save()
-        seen, since = None, time.monotonic()
-        while (
-            latest := self._scratch.marked_at(WATCHING)
-        ) and time.monotonic() - since < _SECONDS_WITHOUT_COMMAND:
-            if latest != seen:
-                seen, since = latest, time.monotonic()
-            time.sleep(0.2)
+        self._wait_while_watched()
         end_processes(self.session.settings)  # the command is gone, or is on another node
         os.kill(os.getpid(), signal.SIGKILL)
         wait_for_ever()
 
+    def _wait_while_watched(self) -> None:
+        """Wait to be killed by the command, for as long as it renews its mark."""
+        seen = None
+        deadline = time.monotonic() + _SECONDS_WITHOUT_COMMAND
+        while (latest := self._scratch.marked_at(WATCHING)) and time.monotonic() < deadline:
+            if latest != seen:
+                seen = latest
+                deadline = time.monotonic() + _SECONDS_WITHOUT_COMMAND
+            time.sleep(0.2)
+
     def process_ends(self) -> None:
-        """A process that has not trained may be one stage of the launch, which then goes on."""
+        """Check a process that has trained. Any other may be a stage of a launch that goes on."""
         if self.is_substituting:
             self.cancel(is_mid_step=True)
-        for (
-            use
-        ) in self.loaders.used():  # a trainer goes by the length, and does not fetch past the end
+        for use in self.loaders.used():
+            # A trainer goes by the length, and does not fetch past the end.
             use.is_exhausted |= use.fetched == length_of(use.loader)
-        if self.updates and not any(use.trains and use.ran_whole for use in self.loaders.used()):
-            what = "the job ended by itself within its first steps"
-            self.cancel(is_mid_step=True, why=Unchecked(what, "see its own output for the reason"))
+        whole = [use for use in self.loaders.used() if use.ran_whole]
+        if self.updates and not any(use.trains for use in whole):
+            self.cancel(is_mid_step=True, why=_ENDED_BY_ITSELF)
         if self.updates:
             self.cancel(is_mid_step=False)
-        if self._findings is not None:
-            whole = [use for use in self.loaders.used() if use.ran_whole]
-            for use in whole:
-                self._findings.loaders.append(count_of(use, self._findings))
-            self._findings.ops = sorted(
-                {op.op for use in whole for step in use.steps for op in step.seen_in_models}
-            )
-            self._findings.state = "exited"
-            self._findings.has_no_loader = not self.loaders.uses
-            self._findings.data_files = self.files.likeliest_data()
-            self._findings.save()
+        findings = self._findings
+        if findings is None:
+            return
+        for use in whole:
+            findings.loaders.append(count_of(use, findings))
+        steps = (step for use in whole for step in use.steps)
+        findings.ops = sorted({op.op for step in steps for op in step.seen_in_models})
+        findings.state = "exited"
+        findings.has_no_loader = not self.loaders.uses
+        findings.data_files = self.files.likeliest_data()
+        findings.save()
 
 
 def _flush_output() -> None:

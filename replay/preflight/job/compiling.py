@@ -1,6 +1,7 @@
-"""Run compiled code as plain code, which shows its ops and starts at once. FlexAttention is the exception.
+"""Run compiled code as plain code, which shows its ops and starts at once.
 
-Uncompiled, FlexAttention builds its whole matrix of scores: 137 GB for 32 heads at 32k tokens.
+FlexAttention is the exception. Uncompiled, it builds its whole matrix of scores: 137 GB for 32
+heads at 32k tokens.
 """
 
 from __future__ import annotations
@@ -15,19 +16,23 @@ from typing import Any
 import torch
 
 from ... import torchapi
-from ...record.patches import Patches
+from ...record.patches import Function, Patches
 
-Function = Callable[..., Any]
 _FLEX = "torch.nn.attention.flex_attention"
 
 
-class Compiling:
+class CompilePatches:
+    """The wrappers of `torch.compile` and of FlexAttention."""
+
     def __init__(
         self,
         is_the_jobs: Callable[[], bool],
         unwatched: Callable[[], contextlib.AbstractContextManager[Any]],
-    ):
-        """``is_the_jobs`` is false during our own replays. Inside ``unwatched()`` no mode of ours is active."""
+    ) -> None:
+        """``is_the_jobs`` is false during our own replays.
+
+        Inside ``unwatched()`` no mode of ours is active.
+        """
         self._is_the_jobs = is_the_jobs
         self._unwatched = unwatched
         self._compile: Function = torch.compile
@@ -45,16 +50,13 @@ class Compiling:
         def compile(model: Any = None, **options: Any) -> Any:
             if model is None or self._in_flex:
                 return original(model, **options)
-            if (
-                not options.get("disable")
-                and getattr(model, "__name__", "") != "_flex_attention_hop_wrapper"
-            ):
+            is_torchs_own = getattr(model, "__name__", "") == "_flex_attention_hop_wrapper"
+            if not (is_torchs_own or options.get("disable")):
                 self._backend = options.get("backend", "inductor")
             if not isinstance(model, torch.nn.Module):
                 return model
-            compiled = original(
-                model, **options
-            )  # its wrapper shows in the names of a checkpoint's weights
+            # The wrapper stays, since it shows in the names of a checkpoint's weights.
+            compiled = original(model, **options)
             if compiled is not model:
                 compiled.__dict__["forward"] = model.__call__
             return compiled
@@ -72,9 +74,8 @@ class Compiling:
             self._in_flex = True
             try:
                 with self._unwatched():
-                    return (original if self._backend is None else compiled(self._backend))(
-                        *args, **kwargs
-                    )
+                    function = original if self._backend is None else compiled(self._backend)
+                    return function(*args, **kwargs)
             finally:
                 self._in_flex = False
 

@@ -1,8 +1,13 @@
-"""Cut each real step's program out of the trace, and find what in the steps does not follow from their batches."""
+"""Cut each real step's program out of the trace, and find what does not follow from its batch.
+
+A step's program is its model calls and checks, with every op that feeds them: a backward slice of
+the trace. Steps that took the same path share one program. Comparing them also shows what the
+trace cannot: a tensor from outside is a constant only if two steps met the same one, and a plain
+number that differs between two steps came from somewhere unseen, which is reported as a gap.
+"""
 
 from __future__ import annotations
 
-import math
 import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
@@ -11,93 +16,88 @@ from typing import Any
 from torch import Tensor
 
 from ...results.finding import Extremes
-from ...shadow.run import Pass
+from ...results.preflight import PreflightGap
+from ...shadow.run import ReplayPass
 from ...shadow.trees import Leaves, instances_in
 from ...store.records import TappedOp
-from ..findings import WATCH_THE_RUN, Unchecked
+from ..findings import WATCH_THE_RUN
 from ..program import Callee, Constant, Node, Program, Value, layout_of
 from .statistics import is_statistic
-from .trace import Event, Memory, Place, RealStep, Traced
+from .trace import Instruction, Memory, RealStep, Traced, TraceEvent
 
 _PLAIN = (int, str, bool, type(None))
 
 
 @dataclass(eq=False)
-class Lesson:
+class StepTrace:
     """One step's part of the trace."""
 
     step: RealStep
-    events: list[Event]
+    events: list[TraceEvent]
     given: set[Traced]  # what those read and do not make
     unknown: set[Traced]  # of these, what belongs to other batches
 
     @property
-    def guards(self) -> frozenset[tuple[Place, str]]:
-        return frozenset(
-            (e.place, repr(e.node.expected)) for e in self.events if e.node.kind == "guard"
-        )
+    def conditions(self) -> frozenset[tuple[Instruction, str]]:
+        met = (event for event in self.events if event.node.kind == "condition")
+        return frozenset((event.instruction, repr(event.node.expected)) for event in met)
 
     @property
-    def roots(self) -> list[tuple[Place, object]]:
-        return [(e.place, _name(e.node)) for e in self.events if e.node.kind in ("call", "check")]
+    def roots(self) -> list[tuple[Instruction, object]]:
+        work = (event for event in self.events if event.node.kind in ("call", "check"))
+        return [(event.instruction, _name(event.node)) for event in work]
 
-    def integers(self) -> dict[tuple[Place, object], set[tuple[int, ...]]]:
-        """The plain ints that each op was given."""
+    def integers(self) -> dict[tuple[Instruction, object], set[tuple[int, ...]]]:
+        """Return the plain ints that each op was given."""
         found = defaultdict(set)
         for event in self.events:
-            numbers = instances_in((event.node.args, event.node.kwargs), (int, Value))
-            found[event.place, _name(event.node)].add(
-                tuple(n for n in numbers if isinstance(n, int))
-            )
+            items = instances_in((event.node.args, event.node.kwargs), (int, Value))
+            numbers = tuple(item for item in items if isinstance(item, int))
+            found[event.instruction, _name(event.node)].add(numbers)
         return found
 
 
 def _name(node: Node) -> object:
-    function = node.function
-    return (
-        (function.record.target, function.record.training)
-        if isinstance(function, Callee)
-        else function
-    )
+    if isinstance(node.function, Callee):
+        return node.function.record.target, node.function.record.training
+    return node.function
 
 
-def lesson_of(step: RealStep, trace: list[Event]) -> Lesson:
-    """A value that is read after the last check is a statistic, unless the user's code branches on it."""
-    last = max((event.number for event in step.roots if event.node.kind != "guard"), default=-1)
-    work = {event for event in step.roots if event.node.kind != "guard"}
-    guards = [
-        event
-        for event in step.roots
-        if event not in work and (event.number < last or event.is_users_branch)
-    ]
-    feeding = _lesson_for(step, work, trace).events if guards else []
-    return _lesson_for(
-        step, work | {guard for guard in guards if not is_statistic(guard, feeding)}, trace
-    )
+def step_trace(step: RealStep, events: list[TraceEvent]) -> StepTrace:
+    """Return the step's calls and checks, the conditions that steer them, and all that those read.
+
+    A value that is read after the last check is a statistic, unless the user's code branches on it.
+    """
+    work = {event for event in step.roots if event.node.kind != "condition"}
+    last = max((event.number for event in work), default=-1)
+    conditions = [event for event in step.roots if event not in work]
+    conditions = [event for event in conditions if event.number < last or event.is_users_branch]
+    feeding = _dependencies(step, work, events).events if conditions else []
+    steering = {event for event in conditions if not is_statistic(event, feeding)}
+    return _dependencies(step, work | steering, events)
 
 
-def whole_lessons(lessons: list[Lesson]) -> list[Lesson]:
-    """A step that was cut short teaches only if it got as far as the others do, or if there is no other."""
-    whole = [lesson for lesson in lessons if not lesson.step.is_cut]
-    complete = [set(lesson.roots) for lesson in whole if lesson.step.ran]
+def whole_traces(traces: list[StepTrace]) -> list[StepTrace]:
+    """Leave out a step that was cut short, unless it got as far as another, or there is none."""
+    complete = [set(trace.roots) for trace in traces if trace.step.ran and not trace.step.is_cut]
     if not complete:
-        return lessons
+        return traces
     return [
-        each
-        for each in lessons
-        if each in whole or any(roots <= set(each.roots) for roots in complete)
+        trace
+        for trace in traces
+        if not trace.step.is_cut or any(map(set(trace.roots).issuperset, complete))
     ]
 
 
-def _lesson_for(step: RealStep, roots: set[Event], trace: list[Event]) -> Lesson:
+def _dependencies(step: RealStep, roots: set[TraceEvent], events: list[TraceEvent]) -> StepTrace:
     """The events that ``roots`` depend on."""
     needed: set[Traced] = set()
     unknown: set[Traced] = set()
     memories: set[Memory] = set()
     kept = []
     end = max((root.number for root in roots), default=-1)
-    trace = [event for event in trace if event.number <= end]
-    for event in reversed(trace):
+    events = [event for event in events if event.number <= end]
+    for event in reversed(events):
         writes = event.writes in memories and event.owner in (None, step)
         if event in roots or writes or not needed.isdisjoint(event.node.results.values()):
             kept.append(event)
@@ -106,149 +106,160 @@ def _lesson_for(step: RealStep, roots: set[Event], trace: list[Event]) -> Lesson
             own = [value for value in event.reads if value not in event.foreign]
             needed.update(own)
             memories.update(value.memory for value in own)
-    return Lesson(step, _with_loop_lengths_pinned(kept[::-1], step, trace), needed, unknown)
+    return StepTrace(step, _with_loop_lengths_pinned(kept[::-1], step, events), needed, unknown)
 
 
 def _with_loop_lengths_pinned(
-    events: list[Event], step: RealStep, trace: list[Event]
-) -> list[Event]:
-    """`range(size)` reads a size unseen. Where a function has such a loop, the sizes that it read must not change."""
-    repeated = (
-        place.code for place, times in Counter(event.place for event in events).items() if times > 1
-    )
-    looping = {code for code in repeated if "range" in code.co_names}
+    events: list[TraceEvent], step: RealStep, all_events: list[TraceEvent]
+) -> list[TraceEvent]:
+    """Add a condition for each size that a function with a loop has read.
+
+    `range(size)` reads a size unseen, so another size would mean another number of rounds.
+    """
+    times = Counter(event.instruction for event in events)
+    repeating = {instruction.code for instruction in times if times[instruction] > 1}
+    looping = {code for code in repeating if "range" in code.co_names}
     pins = []
-    for event in trace:
+    for event in all_events:
+        if event.node.function is not Tensor.size or event.owner is not step:
+            continue
         size = event.node.results.get(())
-        is_size = (
-            event.node.function is Tensor.size
-            and event.owner is step
-            and event.place.code in looping
-        )
-        if is_size and isinstance(size, Traced) and _is_made_in(events, event.reads[0], step):
-            pins.append(
-                replace(
-                    event, node=replace(event.node, kind="guard", results={}, expected=size.was)
-                )
-            )
+        is_in_a_loop = event.instruction.code in looping
+        if is_in_a_loop and isinstance(size, Traced) and _is_made_in(events, event.reads[0], step):
+            condition = replace(event.node, kind="condition", results={}, expected=size.seen)
+            pins.append(replace(event, node=condition))
     return sorted([*events, *pins], key=lambda event: event.number)
 
 
-def _is_made_in(events: list[Event], value: Traced, step: RealStep) -> bool:
-    return value in step.inputs.values() or any(
-        value in event.node.results.values() for event in events
-    )
+def _is_made_in(events: list[TraceEvent], value: Traced, step: RealStep) -> bool:
+    if value in step.inputs.values():
+        return True
+    return any(value in event.node.results.values() for event in events)
 
 
-def programs_of(lessons: list[Lesson]) -> tuple[dict[Lesson, Program], list[Unchecked]]:
-    """A program for each lesson that adds something, and why those may not stand for later steps."""
-    fixed = _plain_fields_that_never_changed(lessons)
-    is_constant = _Constants(lessons)
-    distinct: list[Lesson] = []
-    notes = []
-    for lesson in sorted(lessons, key=lambda lesson: len(lesson.guards)):
-        if not lesson.events:
+def programs_of(traces: list[StepTrace]) -> tuple[dict[StepTrace, Program], list[PreflightGap]]:
+    """Return a program for each distinct step, and why those may not stand for later steps."""
+    fixed = _plain_fields_that_never_changed(traces)
+    is_constant = _Constants(traces)
+    distinct: list[StepTrace] = []
+    gaps = []
+    for trace in sorted(traces, key=lambda trace: len(trace.conditions)):
+        if not trace.events:
             continue
-        alike = [other for other in distinct if _takes_the_same_path(other, lesson, fixed)]
-        changed = [_changed_integer(other, lesson) for other in alike]
+        alike = [other for other in distinct if _takes_the_same_path(other, trace, fixed)]
+        changed = [_changed_integer(other, trace) for other in alike]
         if all(changed):
-            distinct.append(lesson)
-            notes += [_varies(place) for place in changed[:1] if place]
-    return {lesson: _program(lesson, fixed, is_constant) for lesson in distinct}, notes
+            distinct.append(trace)
+            gaps += [_varies(instruction) for instruction in changed[:1] if instruction]
+    return {trace: _program(trace, fixed, is_constant) for trace in distinct}, gaps
 
 
-def _takes_the_same_path(general: Lesson, lesson: Lesson, fixed: set[Any]) -> bool:
-    ours, theirs = general.step.batch.leaves, lesson.step.batch.leaves
-    same_batch = layout_of(ours) == layout_of(theirs) and all(
-        ours.get(path) == theirs.get(path) for path in fixed
+def _takes_the_same_path(general: StepTrace, trace: StepTrace, fixed: set[Any]) -> bool:
+    ours = general.step.batch.leaves
+    theirs = trace.step.batch.leaves
+    if layout_of(ours) != layout_of(theirs):
+        return False
+    if any(ours.get(path) != theirs.get(path) for path in fixed):
+        return False
+    return general.roots == trace.roots and general.conditions <= trace.conditions
+
+
+def _changed_integer(first: StepTrace, second: StepTrace) -> Instruction | None:
+    """Return an instruction that got other plain ints in the two steps."""
+    theirs = second.integers()
+    for (instruction, name), numbers in first.integers().items():
+        if theirs.get((instruction, name), numbers) != numbers:
+            return instruction
+    return None
+
+
+def _varies(instruction: Instruction) -> PreflightGap:
+    line = f"{os.path.basename(instruction.code.co_filename)}:{instruction.line}"
+    what = (
+        f"the code at {line} passes on a number that changes from step to step, "
+        "and no tensor shows how"
     )
-    return same_batch and general.roots == lesson.roots and general.guards <= lesson.guards
+    return PreflightGap(what, WATCH_THE_RUN)
 
 
-def _changed_integer(first: Lesson, second: Lesson) -> Place | None:
-    ours, theirs = first.integers(), second.integers()
-    return next((key[0] for key in ours if key in theirs and ours[key] != theirs[key]), None)
+def _plain_fields_that_never_changed(traces: list[StepTrace]) -> set[Any]:
+    """Return the batch's ints and strings on which the loop may have branched unseen.
 
-
-def _varies(place: Place) -> Unchecked:
-    line = f"{os.path.basename(place.code.co_filename)}:{place.line}"
-    what = f"the code at {line} passes on a number that changes from step to step, and no tensor shows how"
-    return Unchecked(what, WATCH_THE_RUN)
-
-
-def _plain_fields_that_never_changed(lessons: list[Lesson]) -> set[Any]:
-    """The loop can branch on such a field unseen. One that changed, while the steps did not, is only a label."""
-    first, *others = [lesson.step.batch.leaves for lesson in lessons[:3]]
-    plain = (path for path, leaf in first.items() if type(leaf) in _PLAIN)
-    return {
-        path
-        for path in plain
-        if all(type(o.get(path)) in _PLAIN and o.get(path) == first[path] for o in others)
-    }
+    One that changed, while the steps did not, is only a label.
+    """
+    first, *others = [trace.step.batch.leaves for trace in traces[:3]]
+    fixed = set()
+    for path, leaf in first.items():
+        values = [leaf, *(other.get(path) for other in others)]
+        if all(type(value) in _PLAIN and value == leaf for value in values):
+            fixed.add(path)
+    return fixed
 
 
 class _Constants:
-    """A tensor from outside the trace is a constant only if two steps met the same values at the same line."""
+    """The tensors from outside the trace that two steps met at one line, with the same values."""
 
-    def __init__(self, lessons: list[Lesson]) -> None:
-        outside = [{value.outside for value in lesson.given if value.outside} for lesson in lessons]
-        self._same_object = Counter(each for step in outside for each in step)
-        self._same_values = Counter(
-            identity for step in outside for identity in {each.identity for each in step}
-        )
+    def __init__(self, traces: list[StepTrace]) -> None:
+        self._same_object: Counter[object] = Counter()
+        self._same_values: Counter[object] = Counter()
+        for trace in traces:
+            outside = {value.outside for value in trace.given if value.outside}
+            self._same_object.update(outside)
+            self._same_values.update({tensor.identity for tensor in outside})
 
     def __call__(self, value: Traced, leaves: Leaves) -> bool:
         if value.outside is None:
             return False
-        # The loop may have made it from a batch's text or lists, which are alike at the start of sorted data.
+        if self._same_object[value.outside] > 1:
+            return True
+        # The loop may have made it from a batch's text or lists, alike at the start of sorted data.
         only_tensors = all(isinstance(leaf, Tensor) for leaf in leaves.values())
-        return self._same_object[value.outside] > 1 or (
-            only_tensors and self._same_values[value.outside.identity] > 1
-        )
+        return only_tensors and self._same_values[value.outside.identity] > 1
 
 
-def _program(lesson: Lesson, fixed: set[Any], is_constant: _Constants) -> Program:
-    step, leaves = lesson.step, lesson.step.batch.leaves
-    read = lesson.given.union(*(event.reads for event in lesson.events))
-    inputs: dict[Any, Value] = {
-        p: v for p, v in step.inputs.items() if v in read and v not in lesson.unknown
-    }
+def _program(trace: StepTrace, fixed: set[Any], is_constant: _Constants) -> Program:
+    step = trace.step
+    leaves = step.batch.leaves
+    read = trace.given.union(*(event.reads for event in trace.events))
+    known = read - trace.unknown
+    inputs: dict[Any, Value] = {path: leaf for path, leaf in step.inputs.items() if leaf in known}
     constants: dict[Value, Constant | float] = {}
-    for value in (lesson.given | lesson.unknown).difference(inputs.values()):
-        if isinstance(value.was, Constant):
-            is_known = value not in lesson.unknown and is_constant(value, leaves)
-            constants[value] = value.was if is_known else replace(value.was, values=None)
-        elif value.was is not None:
-            constants[value] = value.was
+    for value in (trace.given | trace.unknown).difference(inputs.values()):
+        if isinstance(value.seen, Constant):
+            is_known = value not in trace.unknown and is_constant(value, leaves)
+            constants[value] = value.seen if is_known else replace(value.seen, values=None)
+        elif value.seen is not None:
+            constants[value] = value.seen
     # Where a value was overwritten unseen, what made it must not bring it back.
-    nodes = [_without(event.node, lesson.unknown) for event in lesson.events]
+    nodes = [_without(event.node, trace.unknown) for event in trace.events]
     plain = {path: leaves[path] for path in fixed if path in leaves}
     return Program(layout_of(leaves), inputs, nodes, constants, plain, step.on_device)
 
 
 def _without(node: Node, unknown: set[Traced]) -> Node:
-    return replace(
-        node, results={path: Value() if v in unknown else v for path, v in node.results.items()}
-    )
+    results = {path: Value() if made in unknown else made for path, made in node.results.items()}
+    return replace(node, results=results)
 
 
-def unexplained(seen: list[TappedOp], run: Pass) -> TappedOp | None:
-    """An op that a model really ran on a batch, and that the rehearsal of that batch does not account for."""
+def unexplained(seen: list[TappedOp], run: ReplayPass) -> TappedOp | None:
+    """Return an op that a model really ran on a batch, and that its program does not explain."""
     ledger = run.ledger
     if run.stop or run.guesses or ledger.faults:
         return None
-    hulls: dict[tuple[str, int | None], Extremes] = {}
+    replayed: dict[tuple[str, int | None], Extremes] = {}
     for check in ledger.checks:
         key = check.site.op, check.bound
-        hulls[key] = check.extremes.joined(hulls.get(key, check.extremes))
+        replayed[key] = check.extremes.joined(replayed.get(key, check.extremes))
+    undecided = {op.site.op for op in ledger.undecided}
+    has_a_hidden_kernel = None in ledger.sequence
     for op in seen:
-        hull = hulls.get((op.op, op.bound), Extremes(math.inf, -math.inf))
-        is_open = op.bound is None or any(
-            undecided.site.op == op.op for undecided in ledger.undecided
-        )
-        is_in_a_kernel = None in ledger.trail and (op.op, op.bound) not in hulls
-        if not (
-            is_open or is_in_a_kernel or (hull.lowest <= op.lowest and op.highest <= hull.highest)
-        ):
+        if op.bound is None or op.op in undecided:
+            continue
+        extremes = replayed.get((op.op, op.bound))
+        if extremes is None:
+            is_explained = has_a_hidden_kernel
+        else:
+            is_explained = extremes.lowest <= op.lowest and op.highest <= extremes.highest
+        if not is_explained:
             return op
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,10 +20,33 @@ from ...frameworks.callsite import first_argument, stack, user_source
 from ...frameworks.libraries import package_of
 from ...frameworks.schedules import LOADER_REBUILDERS, Dispatch, Schedule, dispatch_of
 from ...frameworks.trainers import RunningTrainer
+from ...record.hostcopy import byte_size
 from ...record.patches import Patches
-from ..batches import Batch
-from ..findings import Moment
+from ...results.preflight import LoaderCount
+from ..batches import LoaderBatch, length_of
+from ..findings import Moment, RankFindings, sum_if_known
 from .trace import RealStep
+
+
+def unique_name(name: str, findings: RankFindings) -> str:
+    taken = {count.name for count in findings.loaders}
+    candidates = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+    return next(each for each in candidates if each not in taken)
+
+
+def at_line(source: str | None) -> str:
+    return f" at {os.path.basename(source)}" if source else ""
+
+
+def count_of(use: LoaderUse, findings: RankFindings) -> LoaderCount:
+    assert use.start is not None
+    phase = "train" if use.trains else use.start.moment.phase
+    name = unique_name(f"the {phase} loader{at_line(use.source)}", findings)
+    total = length_of(use.loader)
+    return LoaderCount(
+        name, phase, use.fetched, use.samples, total, use.ran, complete=use.ran_whole
+    )
+
 
 FIRST_STEPS = 3
 _MOST_WAITING = 256  # Trainer fetches a whole window of accumulation before it uses any of it
@@ -31,7 +55,7 @@ _FIRST_WAITING = 8
 
 
 @dataclass
-class Start:
+class FirstCall:
     """The first batch on which a model was called."""
 
     position: int
@@ -48,10 +72,8 @@ class LoaderUse:
     source: str | None
     iterator: Callable[[], Any] = lambda: None
     dispatch: Dispatch = field(default_factory=Dispatch)
-    steps: list[RealStep] = field(
-        default_factory=list
-    )  # the first that ran, and those that have not
-    start: Start | None = None
+    steps: list[RealStep] = field(default_factory=list)  # the first that ran, and those that wait
+    start: FirstCall | None = None
     passes: int = 0
     fetched: int = 0
     samples: int | None = 0
@@ -70,6 +92,10 @@ class LoaderUse:
         """Whether the guard has seen every batch run."""
         return self.is_exhausted and self.ran >= self.fetched
 
+    @property
+    def trainer(self) -> RunningTrainer | None:
+        return self.start.trainer if self.start else None
+
     def begin_pass(self, iterator: Any) -> None:
         self.iterator = weakref.ref(iterator)
         self.passes += 1
@@ -77,17 +103,16 @@ class LoaderUse:
         self.samples = 0
         self.is_exhausted = False
 
-    def add(self, batch: Batch) -> tuple[RealStep, list[RealStep]]:
+    def add(self, batch: LoaderBatch) -> tuple[RealStep, list[RealStep]]:
         """The step of a batch that was just fetched, and the steps that are no longer kept."""
         size = batch.provenance.size
         self.fetched += 1
-        self.samples = None if size is None or self.samples is None else self.samples + size
+        self.samples = sum_if_known(self.samples, size)
         step = RealStep(batch.copy(), self)
         dropped = [each for each in self.steps if each.ran][FIRST_STEPS + 1 : -1]
         waiting = [each for each in self.steps if not each.ran]
-        if len(waiting) > min(
-            _MOST_WAITING, max(2 * _FIRST_WAITING, _MOST_WAITING_BYTES // _bytes(batch))
-        ):
+        room = max(2 * _FIRST_WAITING, _MOST_WAITING_BYTES // _bytes(batch))
+        if len(waiting) > min(room, _MOST_WAITING):
             dropped.append(waiting[_FIRST_WAITING])
             self.last_dropped = waiting[_FIRST_WAITING].batch.position
         self.steps = [*(each for each in self.steps if each not in dropped), step]
@@ -100,13 +125,15 @@ class LoaderUse:
         self.looks_ahead |= self.fetched - self.held > step.batch.position + 1
 
 
-def _bytes(batch: Batch) -> int:
+def _bytes(batch: LoaderBatch) -> int:
     tensors = (leaf for leaf in batch.leaves.values() if isinstance(leaf, Tensor))
-    return 1 + sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    return 1 + sum(map(byte_size, tensors))
 
 
 @dataclass
 class MadeLoader:
+    """Where a loader was made, and how its batches reach the ranks."""
+
     source: str | None
     dispatch: Dispatch
 
@@ -118,9 +145,8 @@ class Loaders:
         self.uses: dict[tuple[int, str | None], LoaderUse] = {}
         self.made: weakref.WeakKeyDictionary[Any, MadeLoader] = weakref.WeakKeyDictionary()
         self._root = root
-        self._beginning: weakref.WeakKeyDictionary[Any, Any] = (
-            weakref.WeakKeyDictionary()
-        )  # iterator: loader
+        # The loader of each iterator that has begun a pass, and has not been fetched from yet.
+        self._beginning: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._use_of: weakref.WeakKeyDictionary[Any, LoaderUse] = weakref.WeakKeyDictionary()
 
     def follow(
@@ -174,12 +200,11 @@ class Loaders:
         return self._use_of.get(iterator)
 
     def latest_use(self, loader: Any) -> LoaderUse | None:
-        return next(
-            (use for use in reversed(list(self._use_of.values())) if use.loader is loader), None
-        )
+        uses = [use for use in self._use_of.values() if use.loader is loader]
+        return uses[-1] if uses else None
 
     def forget_unused(self) -> None:
-        """A loader that was read only for statistics then leaves ``made``, unless the job still holds it."""
+        """Let go of the loaders that fed no model, so ``made`` keeps only those the job holds."""
         for use in self.uses.values():
             if use.start is None:
                 use.loader = None

@@ -24,7 +24,7 @@ def _push_all(modes: list[Any]) -> None:
         _C._push_on_torch_function_stack(mode)
 
 
-class Watcher(TorchFunctionMode):
+class FunctionObserver(TorchFunctionMode):
     """Hands each torch function that this thread calls to ``run``."""
 
     def __init__(self, run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
@@ -38,13 +38,19 @@ class Watcher(TorchFunctionMode):
         return self._run(function, args, kwargs or {})
 
     def install(self) -> None:
-        """Once for each thread. It is off the stack while it handles a function, so the stack cannot tell."""
+        """Once for each thread.
+
+        It is off the stack while it handles a function, so the stack cannot tell.
+        """
         if threading.get_ident() not in self._threads:
             self._threads.add(threading.get_ident())
             self._push()
 
     def _push(self) -> None:
-        """It goes under the modes that the job has entered, which the job will pop. A default device stays lowest."""
+        """It goes under the modes that the job has entered, which the job will pop.
+
+        A default device stays lowest.
+        """
         modes = _pop_all()
         modes.insert(sum(type(mode).__name__ == "DeviceContext" for mode in modes[:1]), self)
         _push_all(modes)

@@ -1,6 +1,8 @@
-"""Sizes and counts that remember where they came from, so that one step's program fits batches of other shapes.
+"""Sizes and counts that remember where they came from.
 
-They are real ints and floats. Arithmetic on them is traced, and a comparison becomes a guard.
+With them, one step's program fits batches of other shapes: in `ids.view(ids.size(0), -1)`, the
+size is read anew for each batch. They are real ints and floats. Arithmetic on them is traced, and
+a comparison becomes a condition of the program.
 """
 
 from __future__ import annotations
@@ -10,7 +12,9 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
-_ARITHMETIC = (
+from ...torchapi import Args
+
+ARITHMETIC = (
     "add",
     "sub",
     "mul",
@@ -35,18 +39,20 @@ _UNARY: dict[str, Callable[..., Any]] = {
 _ESCAPES: dict[str, Callable[..., Any]] = {"int": int, "float": float}
 
 
-class Listener(Protocol):
-    def computed(
-        self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any
-    ) -> Any: ...
+class NumberListener(Protocol):
+    """What is told when a traced number gives another, or is read by Python."""
+
+    def computed(self, function: Callable[..., Any], operands: Args, result: Any) -> Any: ...
 
     def read(
-        self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any, is_branch: bool
+        self, function: Callable[..., Any], operands: Args, result: Any, is_branch: bool
     ) -> None: ...
 
 
-class Number:
-    listener: Listener
+class TracedNumber:
+    """A number that stands for a value of the trace. Its operators are added below."""
+
+    listener: NumberListener
     value: Any
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -60,30 +66,32 @@ class Number:
         return bool(plain(self))
 
 
-class Whole(Number, int):
-    pass
+class TracedInt(TracedNumber, int):
+    """A traced size or count."""
 
 
-class Real(Number, float):
-    pass
+class TracedFloat(TracedNumber, float):
+    """A traced float, such as a share of a size."""
 
 
 def plain(number: Any) -> Any:
-    if isinstance(number, Whole):
+    if isinstance(number, TracedInt):
         return int.__add__(number, 0)
-    return float.__add__(number, 0.0) if isinstance(number, Real) else number
+    return float.__add__(number, 0.0) if isinstance(number, TracedFloat) else number
 
 
-def remembered(number: float, value: Any, listener: Listener) -> Any:
-    result = Whole(number) if isinstance(number, int) else Real(number)
-    result.value, result.listener = value, listener
+def remembered(number: float, value: Any, listener: NumberListener) -> Any:
+    """Return the number, as one that stands for ``value`` and tells ``listener`` of each use."""
+    result = TracedInt(number) if isinstance(number, int) else TracedFloat(number)
+    result.value = value
+    result.listener = listener
     return result
 
 
 def _binary(
     function: Callable[[Any, Any], Any], is_reflected: bool, is_comparison: bool
 ) -> Callable[..., Any]:
-    def method(self: Number, other: Any) -> Any:
+    def method(self: TracedNumber, other: Any) -> Any:
         if not isinstance(other, (int, float)):
             if isinstance(other, (list, tuple)) and not is_comparison:  # as in `[0] * size`
                 self.listener.read(int, (self,), int(plain(self)), False)
@@ -99,7 +107,7 @@ def _binary(
 
 
 def _unary(function: Callable[..., Any], escapes: bool) -> Callable[..., Any]:
-    def method(self: Number, *rest: Any) -> Any:
+    def method(self: TracedNumber, *rest: Any) -> Any:
         result = function(plain(self), *rest)
         if not escapes:
             return self.listener.computed(function, (self, *rest), result)
@@ -109,10 +117,10 @@ def _unary(function: Callable[..., Any], escapes: bool) -> Callable[..., Any]:
     return method
 
 
-for _name in _ARITHMETIC:
-    setattr(Number, f"__{_name}__", _binary(getattr(operator, f"__{_name}__"), False, False))
-    setattr(Number, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), True, False))
+for _name in ARITHMETIC:
+    setattr(TracedNumber, f"__{_name}__", _binary(getattr(operator, f"__{_name}__"), False, False))
+    setattr(TracedNumber, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), True, False))
 for _name in _COMPARISONS:
-    setattr(Number, f"__{_name}__", _binary(getattr(operator, _name), False, True))
+    setattr(TracedNumber, f"__{_name}__", _binary(getattr(operator, _name), False, True))
 for _name, _function in (_UNARY | _ESCAPES).items():
-    setattr(Number, f"__{_name}__", _unary(_function, _name in _ESCAPES))
+    setattr(TracedNumber, f"__{_name}__", _unary(_function, _name in _ESCAPES))

@@ -15,8 +15,8 @@ import torch
 
 from ...shadow.model.inputs import input_tensors
 from ...store.tree import leaves
-from ..batches import Batch
-from ..program import Callee, Node, Program, Value, layout_of
+from ..batches import LoaderBatch
+from ..program import Callee, Program, Value, named_inputs
 from .loaders import LoaderUse
 
 _WAYS: tuple[Callable[[Any, list[Any]], Any], ...] = (
@@ -29,14 +29,16 @@ _WAYS: tuple[Callable[[Any, list[Any]], Any], ...] = (
 
 
 @dataclass
-class Prompts:
+class PromptTokenizer:
+    """One way to make a generation's prompts from a field of the batch."""
+
     tokenizer: Any
     field: str
     way: Callable[[Any, list[Any]], Any]
     longest: int | None  # the trainer keeps only the end of a longer prompt
     callee: Callee
 
-    def tokenised(self, batch: Batch) -> Batch:
+    def tokenised(self, batch: LoaderBatch) -> LoaderBatch:
         """The batch as the first call of a generation gets it."""
         rows = self.way(self.tokenizer, [sample[self.field] for sample in batch.value])["input_ids"]
         rows = [row[-(self.longest or len(row)) :] for row in rows]
@@ -46,23 +48,21 @@ class Prompts:
             ids[number, ids.shape[1] - len(row) :] = torch.tensor(row, dtype=torch.long)
             mask[number, ids.shape[1] - len(row) :] = 1
         value = {"input_ids": ids, "attention_mask": mask}
-        return Batch(batch.position, value, lambda: replace(batch.provenance, collation="stacked"))
-
-    def program_for(self, batch: Batch) -> Program:
-        kwargs = {name: Value() for name in batch.value}
-        tree = {"t": "dict", "pairs": [[name, None] for name in kwargs]}
-        callee = replace(self.callee, record=replace(self.callee.record, inputs=tree, positional=0))
-        inputs = {(name,): value for name, value in kwargs.items()}
-        return Program(
-            layout_of(batch.leaves),
-            inputs,
-            [Node("call", callee, (), kwargs)],
-            on_device=frozenset(inputs),
+        return LoaderBatch(
+            batch.position, value, lambda: replace(batch.provenance, collation="stacked")
         )
 
+    def program_for(self, batch: LoaderBatch) -> Program:
+        kwargs = {name: Value() for name in batch.value}
+        record = replace(self.callee.record, inputs=named_inputs(kwargs), positional=0)
+        callee = replace(self.callee, record=record)
+        values = {(name,): value for name, value in kwargs.items()}
+        return Program.of_call(callee, (), kwargs, batch.leaves, values)
 
-def prompts_of(use: LoaderUse) -> Prompts | None:
-    trainer = use.start and use.start.trainer
+
+def prompt_tokenizer_of(use: LoaderUse) -> PromptTokenizer | None:
+    """Return the way that gives the ids of the loader's real steps, if any does."""
+    trainer = use.trainer
     steps = [step for step in use.steps if step.generates and step.callees]
     if not (trainer and trainer.tokenizer and steps):
         return None
@@ -72,12 +72,11 @@ def prompts_of(use: LoaderUse) -> Prompts | None:
     longest = getattr(trainer.instance, "max_prompt_length", None)
     for field in samples[0]:
         for way in _WAYS:
-            prompts = Prompts(trainer.tokenizer, field, way, longest, steps[0].callees[-1])
+            prompts = PromptTokenizer(trainer.tokenizer, field, way, longest, steps[0].callees[-1])
             with contextlib.suppress(Exception):  # most fields are no prompts
                 made = (prompts.tokenised(step.batch).value["input_ids"] for step in steps)
-                if all(
-                    torch.equal(ids, _ids_of(step.callees[-1])) for ids, step in zip(made, steps)
-                ):
+                real = (_ids_of(step.callees[-1]) for step in steps)
+                if all(map(torch.equal, made, real)):
                     return prompts
     return None
 

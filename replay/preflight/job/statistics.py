@@ -3,8 +3,8 @@
 When Python reads a batch's values, no trace can follow them, so another batch is covered only if it
 gives the same values. That would leave every batch unchecked in a loop that counts its hits in
 Python. The source shows where the values go: the names that the reading statement sets are followed
-through the statements after it. The read is a statistic if they reach no statement that feeds a model
-or a check, skip none, raise nothing, and choose no branch that could hold an op of its own.
+through the statements after it. The read is a statistic if they reach no statement that feeds a
+model or a check, skip none, raise nothing, and choose no branch that could hold an op of its own.
 """
 
 from __future__ import annotations
@@ -16,18 +16,32 @@ import linecache
 from collections.abc import Iterator
 from types import CodeType
 
-from .trace import Event
+from .trace import TraceEvent
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _JUMPS = (ast.Continue, ast.Break, ast.Return)
 _BRANCHES = (ast.If, ast.IfExp, ast.While)
 _PLAIN_METHODS = frozenset(
-    "add append extend format get item join mean setdefault sum tolist update write".split()
-)  # noqa: SIM905
+    [
+        "add",
+        "append",
+        "extend",
+        "format",
+        "get",
+        "item",
+        "join",
+        "mean",
+        "setdefault",
+        "sum",
+        "tolist",
+        "update",
+        "write",
+    ]
+)
 
 
-def is_statistic(read: Event, needed: list[Event]) -> bool:
-    """``needed`` are the step's model calls and checks, and the ops that feed them."""
+def is_statistic(read: TraceEvent, needed: list[TraceEvent]) -> bool:
+    """Return whether a read stays apart from the ``needed`` calls and checks, and their ops."""
     later = [event for event in needed if event.number > read.number]
     for code, line in read.stack:
         if code.co_name.startswith("<") and code.co_name != "<module>":
@@ -40,7 +54,7 @@ def is_statistic(read: Event, needed: list[Event]) -> bool:
     return False
 
 
-def _lines_in(code: CodeType, events: list[Event]) -> set[int]:
+def _lines_in(code: CodeType, events: list[TraceEvent]) -> set[int]:
     return {line for event in events for its_code, line in event.stack if its_code is code}
 
 
@@ -57,7 +71,7 @@ def _stays_apart(code: CodeType, line: int, own_lines: set[int], later_lines: se
     if module is None:
         return False
     scopes = [
-        node for node in ast.walk(module) if isinstance(node, _SCOPES[:2]) and _holds(node, {line})
+        node for node in ast.walk(module) if isinstance(node, _FUNCTIONS) and _holds(node, {line})
     ]
     body = scopes[-1].body if scopes and code.co_name != "<module>" else module.body
     statements = _from_line(body, line, own_lines)
@@ -67,9 +81,9 @@ def _stays_apart(code: CodeType, line: int, own_lines: set[int], later_lines: se
         if number and tainted.isdisjoint(_loaded(statement)):
             continue
         tainted |= _changed(statement)
-        if _holds(statement, later_lines) or _may_steer(
-            statement, line, tainted, arguments, bool(later_lines)
-        ):
+        if _holds(statement, later_lines):
+            return False
+        if _may_steer(statement, line, tainted, arguments, has_more=bool(later_lines)):
             return False
     return bool(statements)
 
@@ -89,9 +103,8 @@ def _from_line(block: list[ast.stmt], line: int, own_lines: set[int]) -> list[as
         inner = next(filter(None, (_from_line(each, line, own_lines) for each in blocks)), None)
         if not (inner and is_around):
             return [statement, *following]
-        is_the_loop = isinstance(statement, (ast.For, ast.While)) and all(
-            _holds(statement, {n}) for n in own_lines
-        )
+        holds_the_step = all(_holds(statement, {number}) for number in own_lines)
+        is_the_loop = holds_the_step and isinstance(statement, (ast.For, ast.While))
         return inner if is_the_loop else inner + following
     return []
 
@@ -110,9 +123,9 @@ def _may_steer(
     for node in ast.walk(statement):
         if isinstance(node, (ast.Raise, ast.Assert)) or (has_more and isinstance(node, _JUMPS)):
             return True
-        if isinstance(node, _BRANCHES) and (
-            _holds(node.test, {line}) or tainted & _loaded(node.test)
-        ):
+        if not isinstance(node, _BRANCHES):
+            continue
+        if _holds(node.test, {line}) or tainted & _loaded(node.test):
             inside = [part for part in ast.walk(node) if not _is_within(part, node.test)]
             if not all(_is_plain(part, arguments) for part in inside):
                 return True

@@ -6,13 +6,13 @@ import types
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...shadow.trees import Path
+from ...shadow.trees import LeafPath
 from ...store.records import TappedOp
-from ..batches import Batch
+from ..batches import LoaderBatch
 from ..program import Callee, Constant, Node, Value
 
 
-class Place(NamedTuple):
+class Instruction(NamedTuple):
     """An instruction of the loop's code."""
 
     code: types.CodeType
@@ -24,12 +24,12 @@ class Place(NamedTuple):
 class RealStep:
     """A batch that the job was handed."""
 
-    batch: Batch  # a copy, as it was before the loop got it
+    batch: LoaderBatch  # a copy, as it was before the loop got it
     use: Any  # the `LoaderUse` that it came from
     is_substitute: bool = False  # the loop was handed it out of turn
-    inputs: dict[Path, Traced] = field(default_factory=dict)
-    on_device: frozenset[Path] = frozenset()  # the leaves that the loop got on the GPU
-    roots: list[Event] = field(default_factory=list)  # its model calls, checks and guards
+    inputs: dict[LeafPath, Traced] = field(default_factory=dict)
+    on_device: frozenset[LeafPath] = frozenset()  # the leaves that the loop got on the GPU
+    roots: list[TraceEvent] = field(default_factory=list)  # its model calls, checks and conditions
     seen_in_models: list[TappedOp] = field(default_factory=list)
     ran: bool = False  # a model was called on it
     generates: bool = False
@@ -42,7 +42,8 @@ class RealStep:
     def has_trained(self) -> bool:
         """Whether a backward pass has followed a call on the batch's own tensors.
 
-        What the loop does next without the batch, such as sampling or an evaluation by hand, is no part of the step.
+        What the loop does next without the batch, such as sampling or an evaluation by hand, is no
+        part of the step.
         """
         return self.reached_backward and any(
             event.node.kind == "call" and event.owner for event in self.roots
@@ -64,7 +65,7 @@ class Memory:
     opaque: bool = False  # something that was not traced wrote to it
 
 
-class Outside(NamedTuple):
+class OutsideTensor(NamedTuple):
     """A tensor that no traced op made."""
 
     identity: tuple[Any, ...]  # equal where the same line met the same values
@@ -73,24 +74,24 @@ class Outside(NamedTuple):
 
 @dataclass(eq=False)
 class Traced(Value):
+    """A tensor, a number or a field of a batch, as the trace knows it."""
+
     owner: RealStep | None  # whose batch it follows from
-    was: Constant | float | None  # a tensor's shape, or the number itself
+    seen: Constant | float | None  # a tensor's shape, or the number itself
     memory: Memory = field(default_factory=Memory)
-    outside: Outside | None = None
+    outside: OutsideTensor | None = None
 
 
 @dataclass(eq=False)
-class Event:
+class TraceEvent:
+    """One op, call or condition, as the loop ran it."""
+
     node: Node
     number: int
-    place: Place
+    instruction: Instruction
     owner: RealStep | None
     reads: list[Traced]
-    foreign: set[
-        Traced
-    ]  # those of them that held another batch's values, or unknown ones, at the time
-    stack: list[
-        tuple[types.CodeType, int]
-    ]  # the user's own frames and their lines, the innermost first
+    foreign: set[Traced]  # those of them that then held another batch's values, or unknown ones
+    stack: list[tuple[types.CodeType, int]]  # the user's frames and lines, the innermost first
     writes: Memory | None = None
     is_users_branch: bool = False

@@ -6,9 +6,10 @@ import enum
 import hashlib
 import itertools
 import json
+import math
 import sys
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,34 +24,40 @@ from ...frameworks.transformers_models import ADAPTER_PACKAGE
 from ...frameworks.wrappers import flattened_parameters, join, logical_shape, own_class, own_forward
 from ...jsonform import Json
 from ...store import trust
+from ...store.filing.chunks import complete_model
 from ...store.filing.events import Described
-from ...store.filing.models import complete_model
 from ...store.format import DTYPES, SCALARS
 from ...store.records import ModelRecord, Setting, TensorRole, TensorRow
 from ...store.secrets import REDACTED, is_secret_setting, redact
 from ...store.writer import Blob
+from ...torchapi import dtype_name
 from ..encode import qualified_name
-from ..hostcopy import byte_size, dtype_name
+from ..hostcopy import byte_size
 from .masking import Masker
 from .reach import is_user_function, names_in
-from .skeleton import Skeleton, dump_skeleton, own_hooks, patched_methods
-from .watch import Place, Watch, is_weight_like, places
+from .reducer import own_hooks
+from .skeleton import Skeleton, dump_skeleton, patched_methods
+from .watch import ModelWatch, ValuePlace, Values, is_weight_like, places
 from .weights import probe_weights
 
 _MAX_CONSTANT_BYTES = 4 << 20
 _MAX_CONSTANTS_BYTES = 32 << 20
 _MAX_FLOAT_CONSTANT_BYTES = 64 << 10
+_CONFIG_CLASSES = ("PretrainedConfig", "PreTrainedConfig")
 _numbers = itertools.count()
 
 
 @dataclass
-class Description:
-    """Its record is whole once the clerk, or `complete`, has had the bytes of `tensors`."""
+class ModelDescription:
+    """A model's record, with its pickled code and the watch that tells when they are outdated.
+
+    The record is whole once the event writer, or `complete`, has had the bytes of `tensors`.
+    """
 
     event: Described
     code: bytes
     tensors: list[Tensor]
-    watch: Watch
+    watch: ModelWatch
     functions: list[types.FunctionType]  # pickled by value
     blobs: dict[str, Blob] = field(default_factory=dict)  # set by `complete`
 
@@ -68,29 +75,27 @@ def describe(
     root: str,
     functions: Sequence[Any] = (),
     casts: Mapping[str, torch.dtype] | None = None,
-) -> Description:
-    """``functions`` are compiled steps that run the model, and ``casts`` what its wrappers do to inputs."""
-    parameters = _Parameters(modules)
+) -> ModelDescription:
+    """Describe the model whose modules these are, by their names.
+
+    ``root`` is the job's folder. ``functions`` are compiled steps that run the model, and ``casts``
+    is what its wrappers do to its inputs.
+    """
+    parameters_of = _unsharded_parameters(modules)
+    problem = None
     try:
-        skeleton, problem = (
-            dump_skeleton(modules, input_classes, parameters.of, root, functions),
-            None,
-        )
+        skeleton = dump_skeleton(modules, input_classes, parameters_of, root, functions)
     except Exception as error:  # the fingerprint is still worth having
         skeleton = Skeleton(secrets=Masker().secrets(set()))
         problem = redact(f"{type(error).__name__}: {error}", skeleton.secrets)[:300]
 
     table = _TensorTable(skeleton.tensors)
     for prefix, module in modules.items():
-        for name, tensor in parameters.of(module).items():
+        for name, tensor in parameters_of(module).items():
             table.add(tensor, join(prefix, name), "parameter")
         for name, tensor in module._buffers.items():
-            role: TensorRole = (
-                "buffer"
-                if tensor is not None and is_weight_like(module, name, tensor)
-                else "constant"
-            )
-            table.add(tensor, join(prefix, name), role)
+            is_weight = tensor is not None and is_weight_like(module, name, tensor)
+            table.add(tensor, join(prefix, name), "buffer" if is_weight else "constant")
 
     watched = [*places(modules, skeleton.names), *_globals(skeleton)]
     record = ModelRecord(
@@ -111,38 +116,32 @@ def describe(
         weights=[],
         weight_digest="",
     )
-    outline = [
+    facts = [
         record.classes,
         record.config,
         record.attributes,
         record.input_casts,
         sorted(map(repr, input_classes)),
+        [function.__qualname__ for function in skeleton.functions],  # calls refer to their numbers
     ]
-    outline.append(
-        [function.__qualname__ for function in skeleton.functions]
-    )  # calls refer to them by number
-    identity = json.dumps(outline).encode() + (b"" if record.stock else skeleton.code)
-    constants, probes = table.constants(), probe_weights(table.named_parameters())
-    samples = [probe.blank for probe in probes]
-    event = Described(
-        next(_numbers), record, hashlib.sha256(identity).hexdigest(), constants, samples, in_use=[]
-    )
-    tensors = [*(table.tensors[row] for row in constants), *(probe.values for probe in probes)]
-    return Description(
-        event,
-        skeleton.code,
-        tensors,
-        Watch(modules, watched, skeleton.functions),
-        skeleton.functions,
-    )
+    identity = hashlib.sha256(json.dumps(facts).encode())
+    if not record.stock:
+        identity.update(skeleton.code)
+    constants = table.constants()
+    samples, probed = probe_weights(table.named_parameters())
+    event = Described(next(_numbers), record, identity.hexdigest(), constants, samples, in_use=[])
+    tensors = [table.tensors[row] for row in constants] + probed
+    watch = ModelWatch(modules, watched, skeleton.functions)
+    return ModelDescription(event, skeleton.code, tensors, watch, skeleton.functions)
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in SCALARS and (type(value) is not float or value - value == 0)
+    return type(value) in SCALARS and (type(value) is not float or math.isfinite(value))
 
 
-def _globals(skeleton: Skeleton) -> list[tuple[Place, Any]]:
-    found: dict[tuple[int, str], tuple[Place, Any]] = {}
+def _globals(skeleton: Skeleton) -> Values:
+    """Return the global variables with data that the pickled functions name."""
+    found: dict[tuple[int, str], tuple[ValuePlace, Any]] = {}  # functions share their globals
     for number, function in enumerate(skeleton.functions):
         for name in sorted(names_in(function.__code__) & function.__globals__.keys()):
             value = function.__globals__[name]
@@ -151,19 +150,19 @@ def _globals(skeleton: Skeleton) -> list[tuple[Place, Any]]:
     return list(found.values())
 
 
-class _Parameters:
-    """Each module's parameters as they were before sharding."""
+def _unsharded_parameters(modules: dict[str, Module]) -> Callable[[Module], dict[str, Any]]:
+    """Return a function that gives a module's parameters as they were before sharding."""
+    flattened = {
+        owner: {name: _placeholder(*layout) for name, layout in group.items()}
+        for owner, group in flattened_parameters(modules).items()
+    }
 
-    def __init__(self, modules: dict[str, Module]) -> None:
-        self._flattened = {
-            owner: {name: _placeholder(shape, dtype) for name, (shape, dtype) in group.items()}
-            for owner, group in flattened_parameters(modules).items()
-        }
-
-    def of(self, module: Module) -> dict[str, Any]:
+    def parameters_of(module: Module) -> dict[str, Any]:
         # items() and not lookups: ZeRO-3's dict gathers a parameter when it is looked up.
         own = {name: tensor for name, tensor in module._parameters.items() if name != "_flat_param"}
-        return own | self._flattened.get(id(module), {})
+        return own | flattened.get(id(module), {})
+
+    return parameters_of
 
 
 def _placeholder(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -171,7 +170,10 @@ def _placeholder(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class _TensorTable:
-    """A row for each distinct tensor. Values are kept for the small ones that training does not change."""
+    """A row for each distinct tensor.
+
+    Values are kept for the small ones that training does not change.
+    """
 
     def __init__(self, pickled: list[Tensor]) -> None:
         self.rows: list[TensorRow] = []
@@ -199,16 +201,17 @@ class _TensorTable:
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         return [
-            (row.names[0], t)
-            for row, t in zip(self.rows, self.tensors)
+            (row.names[0], tensor)
+            for row, tensor in zip(self.rows, self.tensors)
             if row.role == "parameter" and row.names
         ]
 
     def constants(self) -> list[int]:
         """The numbers of the rows whose values are kept."""
-        room, kept = _MAX_CONSTANTS_BYTES, []
-        for number in sorted(range(len(self.rows)), key=lambda number: self.rows[number].shape[:1]):
-            row, tensor = self.rows[number], self.tensors[number]
+        room = _MAX_CONSTANTS_BYTES
+        kept = []
+        for number, row in sorted(enumerate(self.rows), key=lambda entry: entry[1].shape[:1]):
+            tensor = self.tensors[number]
             if _is_constant(row, tensor) and byte_size(tensor) <= room:
                 room -= byte_size(tensor)
                 kept.append(number)
@@ -226,45 +229,38 @@ def _is_constant(row: TensorRow, tensor: Tensor) -> bool:
 
 
 def _config_of(model: Module) -> object:
-    """An adapter shows the config of the model that it wraps."""
+    """Return the model's config or, for an adapter, that of the model which it wraps."""
     while type(model).__module__.startswith(ADAPTER_PACKAGE) and model._modules:
         model = next(iter(model._modules.values()))  # type: ignore[assignment]
     return peek(model, "config")
 
 
-def _is_plain_config(value: object) -> bool:
-    """Whether it is a transformers config that can be turned into JSON without running the user's code."""
-    return has_base(value, "PretrainedConfig", "PreTrainedConfig") and _holds_plain_values(value)
-
-
-def _holds_plain_values(value: object, depth: int = 0) -> bool:
+def _holds_plain_values(value: Any, depth: int = 0) -> bool:
+    """Whether a config, or a part of one, can become JSON without running the user's code."""
     kind = type(value)
-    if has_base(value, "PretrainedConfig", "PreTrainedConfig"):
-        value, kind = state_of(value), dict
+    if has_base(value, *_CONFIG_CLASSES):
+        value = state_of(value)
+        kind = dict
     if kind in (dict, list, tuple) and depth < 8:
-        items: Any = dict.values(value) if kind is dict else value  # type: ignore[arg-type]
+        items = dict.values(value) if kind is dict else value
         return all(_holds_plain_values(item, depth + 1) for item in items)
-    return kind.__module__.partition(".")[0] in ("builtins", *LIBRARIES) or issubclass(
-        kind, enum.Enum
-    )
+    package = kind.__module__.partition(".")[0]
+    return package in ("builtins", *LIBRARIES) or issubclass(kind, enum.Enum)
 
 
 def _config(model: Module, secrets: set[str]) -> Json | None:
     config: Any = _config_of(model)
-    if not _is_plain_config(config):
+    if not (has_base(config, *_CONFIG_CLASSES) and _holds_plain_values(config)):
         return None
     try:
         values = json.loads(config.to_json_string(use_diff=False), parse_constant=str)
     except (TypeError, ValueError):
         return None
-    values = _without_secrets(values, secrets)
-    attention = getattr(config, "_attn_implementation", None)
-    experts = getattr(config, "_experts_implementation", None)
     return {
         "class": type(config).__name__,
-        "values": values,
-        "attention": attention,
-        "experts": experts,
+        "values": _without_secrets(values, secrets),
+        "attention": getattr(config, "_attn_implementation", None),
+        "experts": getattr(config, "_experts_implementation", None),
     }
 
 
@@ -282,24 +278,22 @@ def _without_secrets(value: Any, secrets: set[str], name: str = "") -> Any:
 
 
 def _is_stock(modules: dict[str, Module]) -> bool:
-    """Whether the model is all transformers' own code, so that its class and config say everything."""
+    """Whether the model is all transformers' own code, so that its config is enough to build it."""
+    if not own_class(modules[""]).__module__.startswith("transformers."):
+        return False
     classes = set(map(own_class, modules.values()))
-    if not own_class(modules[""]).__module__.startswith("transformers.") or patched_methods(
-        classes
-    ):
+    if patched_methods(classes):
         return False
     if not all(cls.__module__.startswith(("transformers.", "torch.")) for cls in classes):
         return False
     for module in modules.values():
-        hooks = [
+        if own_forward(module)[0] is not None:
+            return False
+        held = [
             *own_hooks(module._forward_hooks).values(),
             *own_hooks(module._forward_pre_hooks).values(),
+            *vars(module).values(),
         ]
-        custom = (
-            value
-            for value in (*hooks, *vars(module).values())
-            if callable(value) and is_user_function(value)
-        )
-        if own_forward(module)[0] is not None or any(custom):
+        if any(map(is_user_function, filter(callable, held))):
             return False
     return True

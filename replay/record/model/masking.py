@@ -11,6 +11,7 @@ forward pass branches. Masking that would change the replay, so a value that the
 from __future__ import annotations
 
 import functools
+import gc
 import linecache
 import os
 import re
@@ -35,7 +36,7 @@ _LONGEST_PARSED = 20_000
 
 
 class Masker:
-    """Is shown what goes into a pickle, and then masks the secrets in it."""
+    """A collector of the strings and code that go into a pickle, which then masks its secrets."""
 
     def __init__(self) -> None:
         self._named = named_in_environment() | secrets_in_command(sys.orig_argv)
@@ -57,7 +58,7 @@ class Masker:
                 self._named.add(value)
 
     def note_code(self, code: types.CodeType) -> None:
-        """Bytecode does not show which name a literal has, so the source is read for that."""
+        """Note a function's literals. Bytecode does not show their names, so its source is read."""
         self._code_files.add(code.co_filename)
         for constant in code.co_consts:
             for item in constant if isinstance(constant, (tuple, frozenset)) else (constant,):
@@ -70,11 +71,14 @@ class Masker:
             self._hard_coded |= {value for value in shown if len(value) >= SHORTEST_SECRET}
 
     def note_identifier(self, dotted: str) -> None:
-        """The name of a class, a function or a module. The pickle does not load without it."""
+        """Note the name of a class, a function or a module, without which no pickle loads."""
         self._identifiers.update(dotted.split("."))
 
     def secrets(self, mentioned: set[str]) -> set[str]:
-        """``mentioned`` has the names and strings in the code that the forward pass can reach."""
+        """Return the values to mask.
+
+        ``mentioned`` has the names and strings in the code that the forward pass can reach.
+        """
         found = self._hard_coded - self._identifiers
         for value in self._named - self._identifiers:
             is_a_word_of_the_code = value in mentioned and (
@@ -88,18 +92,20 @@ class Masker:
         return found | {urllib.parse.quote(_utf8(value), safe="") for value in found}
 
     def masked(self, pickled: bytes, secrets: set[str]) -> bytes:
-        """``pickled`` without ``secrets``, and without those that its strings show by name or shape."""
+        """Return ``pickled`` without ``secrets``, or any that its strings show by name or shape."""
         for text in sorted(self._texts, key=lambda text: (-len(text), text)):
             if shown := secrets_in_text(text):
                 pickled = pickled.replace(_utf8(text), _utf8(_starred(text, shown)))
         masks = 0
         for secret in sorted(secrets, key=lambda value: (-len(value), value)):
             changed = _overwritten(pickled, secret, str(masks).rjust(len(_utf8(secret)), "*"))
-            masks += changed != pickled  # so that the ranks' other variables do not alter a mask
+            if changed != pickled:  # so that the ranks' other variables do not alter a mask
+                masks += 1
             pickled = changed
         return pickled
 
     def _is_setting(self, value: str) -> bool:
+        """Whether an environment variable's value is an ordinary setting, which a replay needs."""
         if not reads_as_words(value):
             return False
         # A job is often named after its script or its folder, and a report must still name those.
@@ -107,14 +113,42 @@ class Masker:
         if any(value in path for path in (*self._code_files, *filter(os.path.isdir, folders))):
             return True
         tested = (literal for literal in self._literals if len(literal) >= _SHORTEST_TESTED)
-        return _is_in_loaded_code(value) or any(literal in value for literal in tested)
+        if any(literal in value for literal in tested):
+            return True
+        if not _is_interned(value):
+            return False
+        # The search takes a moment, so it is spared where nothing is at stake.
+        is_held = any(value in text for text in self._texts)
+        return not is_held or _is_in_loaded_code(value)
+
+
+@functools.cache
+def _is_interned(word: str) -> bool:
+    """Whether code may spell ``word``. Python interns such words, but so does pathlib its parts."""
+    copy = "".join(list(word))
+    return sys.intern(copy) is not copy
 
 
 @functools.cache
 def _is_in_loaded_code(word: str) -> bool:
-    """Whether any code in the process spells ``word``. Python interns such names and literals."""
-    copy = "".join(list(word))
-    return sys.intern(copy) is not copy
+    """Whether a function of the process spells ``word``, or a module's registry has that key."""
+    for found in gc.get_objects():
+        if type(found) is types.FunctionType and _spells(found.__code__, word):
+            return True
+        if type(found) is types.ModuleType:
+            members = list(vars(found).values())
+            registries = (member for member in members if issubclass(type(member), dict))
+            if any(dict.__contains__(registry, word) for registry in registries):
+                return True
+    return False
+
+
+def _spells(constant: object, word: str) -> bool:
+    if type(constant) is types.CodeType:
+        return word in constant.co_names or _spells(constant.co_consts, word)
+    if isinstance(constant, (tuple, frozenset)):
+        return any(_spells(item, word) for item in constant)
+    return type(constant) is str and constant == word
 
 
 def _utf8(text: str) -> bytes:
@@ -128,10 +162,11 @@ def _starred(text: str, shown: set[str]) -> str:
 
 
 def _overwritten(pickled: bytes, secret: str, mask: str) -> bytes:
-    """As a string or bytes, and as NumPy keeps text."""
+    """Return ``pickled`` with a mask over the secret: in strings, bytes and NumPy's text."""
     wide = secret.encode("utf-32-le", errors="surrogatepass")
     pickled = pickled.replace(wide, mask[-len(secret) :].encode("utf-32-le"))
-    found, masked = _utf8(secret), mask.encode()
+    found = _utf8(secret)
+    masked = mask.encode()
     if found not in pickled or not reads_as_words(secret):
         return pickled.replace(found, masked)
     # Words may be part of a longer name, which must stay. In bytecode, a string follows its length.

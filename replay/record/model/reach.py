@@ -1,4 +1,7 @@
-"""Which names a model's forward pass can mention. What it cannot mention stays out of the capture."""
+"""Which names a model's forward pass can mention.
+
+What it cannot mention stays out of the capture.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from ...frameworks.callsite import is_user_file
 from ...frameworks.peek import state_of
 from ...frameworks.wrappers import cell_value
 from ...home import PACKAGE_FOLDER
+from ...torchapi import Args, Kwargs
 
 _DEEPEST_REFERENCE = 3
 _LONGEST_SETTING = 64
@@ -35,14 +39,14 @@ def is_own_module(name: str) -> bool:
 
 
 def is_user_function(value: Any) -> bool:
-    return any(
-        is_user_module(function.__globals__.get("__name__")) for function in functions_in(value)
-    )
+    homes = (function.__globals__.get("__name__") for function in functions_in(value))
+    return any(map(is_user_module, homes))
 
 
 def functions_in(value: Any, depth: int = 0) -> Iterator[types.FunctionType]:
     """The plain functions behind a method, property, partial or decorator."""
-    kind, inner = type(value), []
+    kind = type(value)
+    inner = []
     if issubclass(kind, types.FunctionType):
         yield value
         inner = [vars(value).get("__wrapped__"), *map(cell_value, value.__closure__ or ())]
@@ -75,33 +79,33 @@ def _is_name(text: str) -> bool:
 
 
 def models_in(
-    function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    function: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> list[torch.nn.Module]:
-    """The modules with parameters that a function is given or names, itself or through the user's other functions."""
-    found: dict[int, torch.nn.Module] = {}
+    """Return the modules with parameters that a function is given or names.
+
+    It may name them itself, or through the user's other functions.
+    """
+    found = []
     seen: set[int] = set()
     todo = [(value, 0) for value in (*args, *(kwargs or {}).values(), function)]
     for value, depth in todo:
         if id(value) in seen or depth > _DEEPEST_REFERENCE:
             continue
         seen.add(id(value))
+        reached = []
         if issubclass(type(value), torch.nn.Module):
             if next(torch.nn.Module.parameters(value), None) is not None:
-                found[id(value)] = value
+                found.append(value)
         elif type(value) is types.MethodType:
-            names = (
-                names_in(value.__func__.__code__)
-                if type(value.__func__) is types.FunctionType
-                else frozenset()
-            )
+            body = value.__func__
+            names = names_in(body.__code__) if type(body) is types.FunctionType else ()
             held = [item for name, item in state_of(value.__self__).items() if name in names]
-            todo += [(item, depth + 1) for item in (value.__self__, *held, value.__func__)]
+            reached = [value.__self__, *held, body]
         elif type(value) is types.FunctionType and is_user_function(value):
-            named = [value.__globals__.get(name) for name in value.__code__.co_names]
-            todo += [
-                (item, depth + 1) for item in (*named, *map(cell_value, value.__closure__ or ()))
-            ]
-    return list(found.values())
+            reached = [value.__globals__.get(name) for name in value.__code__.co_names]
+            reached += map(cell_value, value.__closure__ or ())
+        todo += [(item, depth + 1) for item in reached]
+    return found
 
 
 def close_over(names: set[str], classes: Iterable[type]) -> None:

@@ -1,4 +1,4 @@
-"""Know the job's models: which one a called module belongs to, and whether its description still holds."""
+"""The job's models: which one a called module belongs to, and how each was last described."""
 
 from __future__ import annotations
 
@@ -10,32 +10,33 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from ...frameworks.peek import state_of
 from ...frameworks.wrappers import class_forward, input_casts, named_modules, own_forward, unwrap
 from ..budget import TimeBudget
-from ..context import positional_names
-from .fingerprint import Description, describe
-from .watch import Watch
-from .weights import Slot, parameter_slots
+from .fingerprint import ModelDescription, describe
+from .watch import ModelWatch
+from .weights import TensorSlot, parameter_slots
 
 _PROBED_PARAMETERS = 3
 # A job that builds a model at every step would otherwise spend its time being described.
-_FREE_SECONDS, _SHARE_OF_RUN = 10.0, 0.01
+_FREE_SECONDS = 10.0
+_SHARE_OF_RUN = 0.01
 
 
 @dataclass(eq=False)
 class Model:
+    """One of the job's models, held weakly, and what is known of it."""
+
     root: weakref.ref[Module]
     input_classes: set[type] = field(default_factory=set)
-    functions: list[Callable[[], Any]] = field(
-        default_factory=list
-    )  # compiled steps that run it, held weakly
+    functions: list[Callable[[], Any]] = field(default_factory=list)  # compiled steps that run it
     wrapper: weakref.ref[Module] | None = None  # the outermost one around it
     description: int | None = None  # the number of the one that holds
-    watch: Watch | None = None
-    probed: list[Slot] = field(default_factory=list)
+    watch: ModelWatch | None = None
+    probed: list[TensorSlot] = field(default_factory=list)
     modules: dict[int, weakref.ref[Module]] = field(default_factory=dict)  # by their ids
     names: dict[int, str] = field(default_factory=dict)  # of its modules, by their ids
 
@@ -44,33 +45,29 @@ class Model:
         for number, known in enumerate(self.functions):
             if known() == function:
                 return number
-        self.functions.append(
-            weakref.WeakMethod(function) if inspect.ismethod(function) else weakref.ref(function)
-        )
+        self.functions.append(weakly(function))
         self.watch = None
         return len(self.functions) - 1
 
     def name_of(self, module: Module) -> str | None:
-        """None for a module that is not one of its own."""
-        root = self.root()
+        """Return a module's name, or None if it is not one of this model's."""
         inner = unwrap(module)
-        name = self.names.get(id(inner))
-        return (
-            name
-            if root is not None and name is not None and self.modules[id(inner)]() is inner
-            else None
-        )
+        known = self.modules.get(id(inner))
+        if known is None or known() is not inner or self.root() is None:
+            return None
+        return self.names[id(inner)]
 
 
 @dataclass
-class Member:
+class ModelMember:
     """A module's place in a model."""
 
     module: weakref.ref[Module]
     model: Model
     name: str
-    arguments: list[str] | None = None
-    autocast: Any = None
+    # These are learned at its first call.
+    arguments: list[str] | None = None  # the names of the positional ones
+    autocast: torch.dtype | None = None  # that of a wrapper around its `forward`
     has_parameters: bool = False
 
     def learn_forward(self, module: Module) -> None:
@@ -78,7 +75,27 @@ class Member:
         if forward is None and callable(class_forward(module)):
             forward = types.MethodType(class_forward(module), module)
         self.arguments = positional_names(forward)
-        self.has_parameters = has_parameters(module)
+        self.has_parameters = _has_parameters(module)
+
+
+def weakly(value: Any) -> Callable[[], Any]:
+    """Return a weak reference to ``value``, or a dead one if it takes none.
+
+    A collator or a step function may be a method of the model, which must be free to go.
+    """
+    try:
+        return weakref.WeakMethod(value) if inspect.ismethod(value) else weakref.ref(value)
+    except TypeError:
+        return lambda: None
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return []
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return [parameter.name for parameter in parameters.values() if parameter.kind in positional]
 
 
 def is_users_input(cls: type) -> bool:
@@ -86,138 +103,132 @@ def is_users_input(cls: type) -> bool:
     return not cls.__module__.startswith("transformers.")
 
 
-def has_parameters(module: Module) -> bool:
+def _has_parameters(module: Module) -> bool:
     for inner in named_modules(module).values():
-        state = state_of(inner)
         if any(p is not None for p in inner._parameters.values()):
             return True
-        if "weight" in state and state.get(
-            "_is_fsdp_managed_module"
-        ):  # its parameters are flattened elsewhere
+        state = state_of(inner)
+        if "weight" in state and state.get("_is_fsdp_managed_module"):  # flattened elsewhere
             return True
     return False
 
 
-class Models:
+class ModelRegistry:
+    """The models that the job has called, found by any of their modules."""
+
     def __init__(self, root: str) -> None:
         self._root = root
-        self._members: dict[int, Member] = {}
+        self._members: dict[int, ModelMember] = {}
         self._budget = TimeBudget(_SHARE_OF_RUN, _FREE_SECONDS)
 
-    def known(self, module: Module) -> Member | None:
+    def _known(self, module: Module) -> ModelMember | None:
         member = self._members.get(id(module))
-        return (
-            member
-            if member and member.module() is module and member.model.root() is not None
-            else None
-        )
-
-    def _all(self) -> set[Model]:
-        return {member.model for member in list(self._members.values())}
-
-    def member(self, module: Module) -> Member | None:
-        """None for a module without parameters that belongs to no known model, such as a criterion."""
-        member = self._members.get(id(module))
-        if (
-            member
-            and member.arguments is not None
-            and member.module() is module
-            and member.model.root() is not None
-        ):
+        if member and member.module() is module and member.model.root() is not None:
             return member
-        member = self.known(module)
-        if member is None and has_parameters(module):
+        return None
+
+    def member(self, module: Module) -> ModelMember | None:
+        """Return a module's place in its model, which is registered if it is new.
+
+        None for a module without parameters that belongs to no known model, such as a criterion.
+        """
+        member = self._members.get(id(module))  # as `_known`, without its call at every step
+        if member and (member.module() is not module or member.model.root() is None):
+            member = None
+        if member is None and _has_parameters(module):
             has_time = self._budget.has_time
             with self._budget:
                 outermost = _outermost(module) if has_time else module
-                self._enrol(Model(weakref.ref(unwrap(outermost)), wrapper=weakref.ref(outermost)))
-                if not self.known(module):  # its parent does not register it
-                    self._enrol(Model(weakref.ref(module)))
-            member = self.known(module)
+                root = weakref.ref(unwrap(outermost))
+                self._register(Model(root, wrapper=weakref.ref(outermost)))
+                if not self._known(module):  # its parent does not register it
+                    self._register(Model(weakref.ref(module)))
+            member = self._known(module)
         if member and member.arguments is None:
             member.learn_forward(module)
         return member
 
-    def name_of(self, module: Module) -> str | None:
-        member = self.member(module)
-        return member.name if member else None
-
-    def _enrol(self, model: Model) -> dict[str, Module]:
+    def _register(self, model: Model) -> dict[str, Module]:
         root = model.root()
         modules = named_modules(root) if root is not None else {}
         self._members = {
-            k: m
-            for k, m in self._members.items()
-            if m.model is not model and m.module() is not None
+            key: member
+            for key, member in self._members.items()
+            if member.model is not model and member.module() is not None
         }
         for name, module in modules.items():
-            self._members[id(module)] = Member(weakref.ref(module), model, name)
+            self._members[id(module)] = ModelMember(weakref.ref(module), model, name)
         model.modules = {id(module): weakref.ref(module) for module in modules.values()}
         model.names = {id(module): name for name, module in modules.items()}
         return modules
 
-    def redescribe(self, model: Model) -> Description | None:
+    def redescribe(self, model: Model) -> ModelDescription | None:
+        """Describe a model anew. If there is no time for that, it is left without a description."""
         model.description = model.watch = None
         if not self._budget.has_time:
             return None
         with self._budget:
             return self._describe(model)
 
-    def _describe(self, model: Model) -> Description:
-        modules = self._enrol(model)
+    def _describe(self, model: Model) -> ModelDescription:
+        modules = self._register(model)
         wrapper = model.wrapper() if model.wrapper else None
         casts = input_casts(modules[""] if wrapper is None else wrapper)
         functions = [function() for function in model.functions]
-        description = describe(
-            modules, set(filter(is_users_input, model.input_classes)), self._root, functions, casts
-        )
+        input_classes = set(filter(is_users_input, model.input_classes))
+        description = describe(modules, input_classes, self._root, functions, casts)
+        models = {member.model for member in list(self._members.values())}
         description.event.in_use = [
-            other.description for other in self._all() if other.description is not None
+            other.description for other in models if other.description is not None
         ]
-        model.description, model.watch = description.event.number, description.watch
+        model.description = description.event.number
+        model.watch = description.watch
         slots = parameter_slots(modules)
         trained = [slot for slot in slots if getattr(slot.tensor, "requires_grad", False)] or slots
-        spread = {
-            (len(trained) - 1) * n // (_PROBED_PARAMETERS - 1)
-            for n in range(_PROBED_PARAMETERS)
-            if trained
-        }
-        model.probed = [trained[n] for n in sorted(spread)]
+        last = len(trained) - 1
+        probed = {last * n // (_PROBED_PARAMETERS - 1) for n in range(_PROBED_PARAMETERS)}
+        model.probed = [slot for n, slot in enumerate(trained) if n in probed]
         return description
 
 
 def _outermost(module: Module) -> Module:
-    """Climb to the user's whole model. Modules do not know their parents, so the collector is asked."""
+    """Return the user's whole model, of which ``module`` is a part."""
     seen = {id(module)}
-    while True:
-        holders = [d for d in gc.get_referrers(module) if _is_child_table(d)]
-        states = (
-            [s for s in gc.get_referrers(*holders) if issubclass(type(s), (dict, Module))]
-            if holders
-            else []
-        )
-        tables = [
-            s
-            for s in states
-            if issubclass(type(s), dict) and any(dict.get(s, "_modules") is d for d in holders)
-        ]
-        owners = [*states, *(gc.get_referrers(*tables) if tables else ())]
-        parents = [
-            p
-            for p in owners
-            if issubclass(type(p), Module) and id(p) not in seen and _is_parent(p, module)
-        ]
-        if not parents:
-            return module
+    while parents := [parent for parent in _parents_of(module) if id(parent) not in seen]:
         module = max(parents, key=lambda parent: len(named_modules(parent)))
         seen.add(id(module))
+    return module
+
+
+def _parents_of(module: Module) -> list[Module]:
+    """Modules do not know their parents, so the garbage collector is asked.
+
+    The way up is a parent's `_modules`, then its `__dict__`, which newer Pythons may not have made,
+    and then the parent.
+    """
+    tables = list(filter(_is_child_table, gc.get_referrers(module)))
+    if not tables:
+        return []
+    owners = [
+        owner for owner in gc.get_referrers(*tables) if issubclass(type(owner), (dict, Module))
+    ]
+    states = [
+        owner
+        for owner in owners
+        if issubclass(type(owner), dict) and id(dict.get(owner, "_modules")) in map(id, tables)
+    ]
+    if states:
+        owners += gc.get_referrers(*states)
+    return [owner for owner in owners if _is_parent(owner, module)]
 
 
 def _is_child_table(value: Any) -> bool:
-    return issubclass(type(value), dict) and all(
-        v is None or issubclass(type(v), Module) for v in list(dict.values(value))
-    )
+    if not issubclass(type(value), dict):
+        return False
+    return all(item is None or issubclass(type(item), Module) for item in list(dict.values(value)))
 
 
-def _is_parent(parent: Module, child: Module) -> bool:
+def _is_parent(parent: object, child: Module) -> bool:
+    if not issubclass(type(parent), Module):
+        return False
     return any(module is child for module in vars(parent).get("_modules", {}).values())

@@ -1,6 +1,16 @@
-"""Notice, cheaply and on every call, how a model differs from its description.
+"""Notice, cheaply and at every call, how a model differs from its description.
 
-Nothing here keeps a module or a tensor alive: that would hold GPU memory which the job believes it freed.
+Describing a model takes up to seconds, so it is done once. But a job changes its model as it runs,
+and a replay must see the model as it was at the failing call. So the watch keeps the model's
+structure, and each value that the forward pass may read, and compares them at every call:
+
+    model.offset = 3                      the call's record gets this one value
+    model.eval()                          the call's record gets the training flags
+    model.resize_token_embeddings(1000)   the structure differs: the model is described anew
+
+The comparisons run in `map` and `filter`, so that their Python calls do not grow with the model.
+Nothing here keeps a module or a tensor alive: that would hold GPU memory which the job believes it
+freed.
 """
 
 from __future__ import annotations
@@ -26,8 +36,12 @@ from ...store.records import PlaceKind
 from ..budget import EVIDENCE_SHARE, TimeBudget
 from .reach import is_user_module
 
-# Where a value lives: "attribute", "buffer" or "config" of a module by name, or a "global" of a function by number.
-Place = tuple[PlaceKind, Any, str]
+# Where a value lives: "attribute", "buffer" or "config" of a module by name, or a "global" of a
+# function by number.
+ValuePlace = tuple[PlaceKind, Any, str]
+Values = list[tuple[ValuePlace, Any]]
+# The values that have changed, and one training flag for all modules or a 0 or 1 for each.
+ModelState = tuple[Values, bool | str]
 
 _MAX_WATCHED_FLOATS = 1024
 _ALWAYS_WHOLE = 128  # modules
@@ -40,16 +54,13 @@ _is_set = functools.partial(operator.is_not, None)
 
 
 def _token(value: Any) -> Any:
-    """Changes when the value does, and holds no reference to it."""
+    """Return something that changes when the value does, and holds no reference to it."""
     kind = type(value)
     if issubclass(kind, torchapi.LazyTensor):
         return None
     if issubclass(kind, Tensor):
-        return (
-            id(value),
-            value.dim() if value.is_nested else value.shape,
-            torchapi.write_count(value),
-        )
+        shape = value.dim() if value.is_nested else value.shape
+        return id(value), shape, torchapi.write_count(value)
     base: Any = next((base for base in (list, tuple, dict) if issubclass(kind, base)), None)
     if base is None:
         return value if kind is str else id(value)
@@ -62,16 +73,13 @@ def _parameters(states: list[dict[str, Any]]) -> list[Tensor]:
     return list(filter(_is_set, itertools.chain.from_iterable(map(_values, tables))))
 
 
-def config_state(module: Module) -> dict[str, Any]:
-    config = vars(module).get("config")
-    return state_of(config) if defines(config, "to_dict") else {}
-
-
 def is_weight_like(module: Module, key: str, buffer: Tensor) -> bool:
-    """Whether training is taken to change a buffer. A small one, such as a table of edges, is kept and watched."""
-    if key.startswith(
-        ("running_", "num_batches_tracked")
-    ):  # a kernel updates these, and no watch would notice
+    """Whether training is taken to change a buffer.
+
+    A small one, such as a table of edges, is kept and watched.
+    """
+    # A kernel updates these, and no watch would notice.
+    if key.startswith(("running_", "num_batches_tracked")):
         return True
     if not buffer.is_floating_point() or key in module._non_persistent_buffers_set:
         return False
@@ -79,7 +87,7 @@ def is_weight_like(module: Module, key: str, buffer: Tensor) -> bool:
     return not is_small or own_class(module).__module__.startswith("torch.")
 
 
-def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Place, Any]]:
+def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[ValuePlace, Any]]:
     """The values that a model's forward pass may depend on, apart from its parameters."""
     configs = set()
     for name, module in modules.items():
@@ -91,66 +99,58 @@ def places(modules: dict[str, Module], mentioned: set[str]) -> Iterator[tuple[Pl
                 yield ("buffer", name, key), value
         if home.startswith("torch."):
             continue
-        users = is_user_module(home)
+        is_users = is_user_module(home)
         for key, value in vars(module).items():
             if key in torchapi.MODULE_STATE or key.startswith(("ds_", "_fsdp", "_is_fsdp")):
                 continue
-            plain = type(value) in SCALARS or issubclass(type(value), Tensor)
-            if users:
-                plain = key in mentioned and (
-                    plain or issubclass(type(value), (str, list, tuple, dict))
-                )
-            if plain:
+            if is_users and key not in mentioned:
+                continue
+            kinds = (Tensor, str, list, tuple, dict) if is_users else Tensor
+            if type(value) in SCALARS or issubclass(type(value), kinds):
                 yield ("attribute", name, key), value
-        state = config_state(module)
-        if state and id(state) not in configs:
-            configs.add(id(state))
-            public = ((key, value) for key, value in state.items() if not key.startswith("_"))
-            yield from (
-                (("config", name, key), value) for key, value in public if type(value) in SCALARS
-            )
+        config = vars(module).get("config")
+        settings = state_of(config) if defines(config, "to_dict") else {}
+        if settings and id(settings) not in configs:
+            configs.add(id(settings))
+            for key, value in settings.items():
+                if not key.startswith("_") and type(value) in SCALARS:
+                    yield ("config", name, key), value
 
 
-# The values that have changed, and one training flag for all modules or a 0 or 1 for each.
-State = tuple[list[tuple[Place, Any]], bool | str]
+class ModelWatch:
+    """The comparison of one model with its description.
 
-
-class Watch:
-    """Looks at every module, unless the model is large and its calls follow each other within milliseconds.
-
-    Then most looks cover only the modules that size or steer an index, and the rest are seen a moment later.
+    A look covers every module, unless the model is large and its calls follow each other within
+    milliseconds. Then most looks cover only the key modules, which size or steer an index, and the
+    rest are seen a moment later.
     """
 
     def __init__(
         self,
         modules: dict[str, Module],
-        watched: list[tuple[Place, Any]],
+        watched: Values,
         functions: list[types.FunctionType],
     ) -> None:
-        self._all = self._key = _Group(modules, watched, functions)
+        self._all = self._key = _ModuleGroup(modules, watched, functions)
         if len(modules) > _ALWAYS_WHOLE:
-            weighted = [name for name, module in modules.items() if peek(module, "_parameters")]
-            owners = {
-                "",
-                *weighted[-2:],
-                *(p[1] for p, v in watched if p[0] != "attribute" or type(v) not in SCALARS),
-            }
-            key = {
-                name: module
-                for name, module in modules.items()
-                if name in owners or _steers(module)
-            }
-            self._key = _Group(
-                key, [(p, v) for p, v in watched if p[0] == "global" or p[1] in key], functions
-            )
+            key = _key_modules(modules, watched)
             self._key_names = set(key)
+            in_key = [(place, value) for place, value in watched if self._is_key(place)]
+            self._key = _ModuleGroup(key, in_key, functions)
         self._budget = TimeBudget(EVIDENCE_SHARE)
         self._seen_at = 0.0
-        self._others: State = [], True  # what the last whole look saw beyond the key modules
+        self._others: ModelState = [], True  # what the last whole look saw beyond the key modules
         self._key_training: bool | str | None = None
 
-    def look(self, is_decoding: bool = False) -> State | None:
-        """None if the description no longer holds. Between two tokens, values may change but no module or shape."""
+    def _is_key(self, place: ValuePlace) -> bool:
+        kind, owner, _ = place
+        return kind == "global" or owner in self._key_names
+
+    def look(self, is_decoding: bool = False) -> ModelState | None:
+        """Return how the model differs from its description, or None if that no longer holds.
+
+        Between two tokens, values may change but no module or shape.
+        """
         key = self._key.look(at_structure=not is_decoding)
         if key is None or self._key is self._all:
             return key
@@ -162,9 +162,7 @@ class Watch:
                 whole = self._all.look()
             if whole is None:
                 return None
-            others = [
-                (p, v) for p, v in whole[0] if p[0] != "global" and p[1] not in self._key_names
-            ]
+            others = [(place, value) for place, value in whole[0] if not self._is_key(place)]
             if any(type(value) not in SCALARS for _, value in others):
                 return None  # keeping it until the next whole look would keep it alive
             self._others = others, whole[1]
@@ -173,16 +171,31 @@ class Watch:
         return changes + self._others[0], self._others[1]
 
 
-def _steers(module: Module) -> bool:
-    cls = own_class(module)
-    return is_user_module(cls.__module__) or "Embedding" in cls.__name__
+def _key_modules(modules: dict[str, Module], watched: Values) -> dict[str, Module]:
+    """Return the modules that may size or steer an index.
+
+    These are the root, the last layers, the embeddings, the user's own modules, and those that
+    hold more than scalar attributes.
+    """
+    weighted = [name for name, module in modules.items() if peek(module, "_parameters")]
+    names = {"", *weighted[-2:]}
+    for (kind, owner, _), value in watched:
+        if kind != "attribute" or type(value) not in SCALARS:
+            names.add(owner)
+    for name, module in modules.items():
+        cls = own_class(module)
+        if is_user_module(cls.__module__) or "Embedding" in cls.__name__:
+            names.add(name)
+    return {name: module for name, module in modules.items() if name in names}
 
 
-class _Group:
+class _ModuleGroup:
+    """Some of a model's modules, with their structure and values as they were described."""
+
     def __init__(
         self,
         modules: dict[str, Module],
-        watched: list[tuple[Place, Any]],
+        watched: Values,
         functions: list[types.FunctionType],
     ) -> None:
         self._modules = [weakref.ref(module) for module in modules.values()]
@@ -198,9 +211,8 @@ class _Group:
         # Scalars are the many, and are compared without a Python-level loop.
         many = [(place, value) for place, value in watched if type(value) in SCALARS]
         self._places = [place for place, _ in many]
-        self._tables = list(
-            dict.fromkeys(place[:2] for place, _ in watched if place[0] != "attribute")
-        )
+        tables = [place[:2] for place, _ in watched if place[0] != "attribute"]
+        self._tables = list(dict.fromkeys(tables))
         # A place's holder is a module's state, or one of the tables that follow the states.
         holders = {("attribute", name): number for name, number in self._number.items()}
         holders |= {table: len(modules) + number for number, table in enumerate(self._tables)}
@@ -208,33 +220,32 @@ class _Group:
         self._keys = [place[2] for place in self._places]
         self._values = [value for _, value in many]
         self._others = [
-            (p, holders[p[:2]], _token(value)) for p, value in watched if type(value) not in SCALARS
+            (place, holders[place[:2]], _token(value))
+            for place, value in watched
+            if type(value) not in SCALARS
         ]
 
-    def _read_structure(self, states: list[dict[str, Any]]) -> Any:
+    def _read_structure(self, states: list[dict[str, Any]]) -> object:
+        """Return what changes with a child module, a hook, or a parameter's shape or dtype."""
         tables = filter(None, map(dict.get, states, itertools.repeat("_modules")))
-        outline = [
-            list(map(id, itertools.chain.from_iterable(map(_values, tables)))),
-            sum(map(len, states)),
-        ]
-        for hooks in ("_forward_pre_hooks", "_forward_hooks"):
-            outline.append(
-                sum(map(len, filter(None, map(dict.get, states, itertools.repeat(hooks)))))
-            )
+        children = list(map(id, itertools.chain.from_iterable(map(_values, tables))))
+        counts = [sum(map(len, states))]
+        for name in ("_forward_pre_hooks", "_forward_hooks"):
+            hooks = filter(None, map(dict.get, states, itertools.repeat(name)))
+            counts.append(sum(map(len, hooks)))
         if self._flat:
-            return outline
+            return children, counts
         parameters = _parameters(states)
         try:
-            shapes = (
-                [p.__dict__.get("ds_shape") or p.shape for p in parameters]
-                if self._sharded
-                else map(_shape, parameters)
-            )
-            return outline, list(shapes), list(map(_dtype, parameters))
+            if self._sharded:
+                shapes = [p.__dict__.get("ds_shape") or p.shape for p in parameters]
+            else:
+                shapes = list(map(_shape, parameters))
+            return children, counts, shapes, list(map(_dtype, parameters))
         except RuntimeError:  # a lazy module that has not run yet
             return None
 
-    def look(self, at_structure: bool = True) -> State | None:
+    def look(self, at_structure: bool = True) -> ModelState | None:
         try:
             states = list(map(_state, map(weakref.ref.__call__, self._modules)))
         except AttributeError:  # a module is gone
@@ -247,22 +258,17 @@ class _Group:
                 holders.append(self._globals[owner])
             elif kind == "config":
                 config = states[self._number[owner]].get("config")
-                holders.append(
-                    object.__getattribute__(config, "__dict__")
-                    if type(config).__dictoffset__
-                    else {}
-                )
+                has_state = type(config).__dictoffset__
+                holders.append(object.__getattribute__(config, "__dict__") if has_state else {})
             else:
                 holders.append(states[self._number[owner]]["_buffers"])
         now = list(map(dict.get, map(holders.__getitem__, self._owners), self._keys))
-        changes = list(
-            itertools.compress(zip(self._places, now), map(operator.is_not, now, self._values))
-        )
+        differ = map(operator.is_not, now, self._values)
+        changes = list(itertools.compress(zip(self._places, now), differ))
         for place, holder, before in self._others:
             value = holders[holder].get(place[2])
-            if type(value) is Tensor and not (
-                value.is_nested or value.is_inference()
-            ):  # the usual case of `_token`
+            if type(value) is Tensor and not (value.is_nested or value.is_inference()):
+                # The usual case of `_token`, without its call.
                 has_changed = (id(value), value.shape, value._version) != before
             else:
                 has_changed = type(value) in SCALARS or _token(value) != before
@@ -271,4 +277,4 @@ class _Group:
         flags = list(map(dict.get, states, itertools.repeat("training")))
         if all(flags) or not any(flags):
             return changes, all(flags)
-        return changes, "".join("01"[bool(flag)] for flag in flags)
+        return changes, "".join("1" if flag else "0" for flag in flags)

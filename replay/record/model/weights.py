@@ -1,4 +1,4 @@
-"""Cheap looks at the weights: a few values to recognise a checkpoint by, and whether they are finite."""
+"""Cheap looks at the weights: a few values that identify them, and whether they are finite."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from ... import torchapi
 from ...cuda.limit import without_repeats
 from ...frameworks.wrappers import holds_numbers, join, local_values
 from ...store.records import WeightSample
-from ..hostcopy import dtype_name, first_elements
+from ...torchapi import dtype_name
+from ..hostcopy import first_elements
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _VALUES = 8
 _LARGE_TABLE = 1 << 24  # elements
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     """Where a parameter or a buffer is kept. Wrappers replace the tensor itself."""
 
     name: str
@@ -39,17 +40,10 @@ class Slot(NamedTuple):
         return table[self.key] if self.key in table else None  # noqa: SIM401 - TorchScript's have no `get`
 
 
-class Probe(NamedTuple):
-    """A few values of a parameter."""
-
-    blank: WeightSample  # the record of them, without its data
-    values: Tensor
-
-
-def parameter_slots(modules: Mapping[str, Module]) -> list[Slot]:
+def parameter_slots(modules: Mapping[str, Module]) -> list[TensorSlot]:
     """The parameters that hold numbers."""
     return [
-        Slot(join(prefix, key), weakref.ref(module), key)
+        TensorSlot(join(prefix, key), weakref.ref(module), key)
         for prefix, module in modules.items()
         for key, parameter in module._parameters.items()
         if parameter is not None and holds_numbers(parameter, module)
@@ -58,11 +52,9 @@ def parameter_slots(modules: Mapping[str, Module]) -> list[Slot]:
 
 def readable_part(parameter: Tensor | None) -> tuple[Tensor, int | None] | None:
     """This rank's floats of a parameter, and where they start in the flattened whole, if known."""
-    if (
-        parameter is None
-        or issubclass(type(parameter), torchapi.LazyTensor)
-        or parameter.dtype not in FLOATS
-    ):
+    if parameter is None or issubclass(type(parameter), torchapi.LazyTensor):
+        return None
+    if parameter.dtype not in FLOATS:
         return None
     local: Tensor = parameter
     start: int | None = 0
@@ -72,31 +64,38 @@ def readable_part(parameter: Tensor | None) -> tuple[Tensor, int | None] | None:
         local, start = local_values(parameter)
     if not (local.numel() and torchapi.has_plain_data(local)):
         return None
-    return (
-        (local, start) if local.untyped_storage().nbytes() else None
-    )  # FSDP frees storage under live tensors
+    if not local.untyped_storage().nbytes():  # FSDP frees storage under live tensors
+        return None
+    return local, start
 
 
 def middle_of(values: Tensor, count: int) -> tuple[Tensor, int]:
-    """A view of a few values, and where it starts. A table's first rows are often padding, and never train."""
+    """A view of a few values, and where it starts.
+
+    A table's first rows are often padding, and never train.
+    """
     if not values.is_contiguous():
         return first_elements(values, count), 0
     size = values.numel()
     middle = size // 2
-    return values.as_strided(
-        (min(count, size - middle),), (1,), values.storage_offset() + middle
-    ), middle
+    length = min(count, size - middle)
+    return values.as_strided((length,), (1,), values.storage_offset() + middle), middle
 
 
-def probe_weights(parameters: Iterable[tuple[str, Tensor | None]]) -> list[Probe]:
-    probes = []
+def probe_weights(
+    parameters: Iterable[tuple[str, Tensor | None]],
+) -> tuple[list[WeightSample], list[Tensor]]:
+    """Return a sample of each readable parameter, still without its data, and the values for it."""
+    samples = []
+    tensors = []
     for name, parameter in parameters:
         if readable := readable_part(parameter):
             local, start = readable
             values, middle = middle_of(local, _VALUES)
             offset = None if start is None else start + middle
-            probes.append(Probe(WeightSample(name, offset, dtype_name(values.dtype), ""), values))
-    return probes
+            samples.append(WeightSample(name, offset, dtype_name(values.dtype), ""))
+            tensors.append(values)
+    return samples, tensors
 
 
 def may_be_mapped(values: Tensor, is_trained: bool) -> bool:
@@ -104,8 +103,11 @@ def may_be_mapped(values: Tensor, is_trained: bool) -> bool:
     return values.is_cpu and not is_trained and values.numel() > _LARGE_TABLE
 
 
-def non_finite_weights(slots: Iterable[Slot]) -> list[str] | None:
-    """It reads every local weight, so it runs only once a fault is certain. None if that leaves it open."""
+def non_finite_weights(slots: Iterable[TensorSlot]) -> list[str] | None:
+    """Return the names of the weights with a NaN or an infinity, or None if that is unknown.
+
+    It reads every local weight, so it runs only once a fault is certain.
+    """
     names = []
     has_skipped = False
     for slot in slots:

@@ -1,1 +1,4 @@
-"""Watch for the birth of a NaN. `watch.py` has the method."""
+"""Watch for the birth of a NaN: the op, module and batch where it first appears.
+
+`watch.py` has the method.
+"""

@@ -1,31 +1,48 @@
-"""Decide which birth lasts. A GradScaler's overflow or a step that the trainer skips leaves the weights finite."""
+"""Decide which NaN lasts, and write the record of its birth.
+
+Many NaNs do no harm: a GradScaler's overflow, or a step that the trainer skips, leaves the weights
+finite. So a birth is only pending at first. It is settled once a weight or a running statistic is
+seen to be spoiled, and dropped once an update has left them finite. A streak of losses that are not
+finite also counts as lasting, for as long as it goes on.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 import sys
 from collections import deque
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...store.nan import FAULT_RECORD, LASTING_RECORD, NAN_MARKER, Birth, Divergence, Lasted
-from ...store.records import NanRecord
-from ..model.weights import Slot
-from ..rank_writer import Journal
-from .finite import Entry, Scan
+from ...store.records import (
+    FAULT_RECORD,
+    LASTING_RECORD,
+    NAN_MARKER,
+    Birth,
+    Divergence,
+    Lasted,
+    NanRecord,
+)
+from ..model.weights import TensorSlot
+from ..rank_writer import RankWriter
+from .finite import Kind, ScanEntry, WeightScan
 
 _LOSSES_IN_A_ROW = 8  # behind a GradScaler the weights stay finite, while the job learns nothing
 _MOST_SCANS_IN_DOUBT = 1024
 _NAMES_KEPT = 20
 _LOSSES_KEPT = 64
 _MOST_SUMS = 64
-_RAISED, _DIVERGED, _DIVERGED_AT_ONCE = 10.0, 100.0, 1e4  # times the earlier losses
+# A loss is raised, or has diverged, at so many times the earlier losses.
+_RAISED = 10.0
+_DIVERGED = 100.0
+_DIVERGED_AT_ONCE = 1e4
 
 
 class Candidate(NamedTuple):
+    """A birth that may turn out to last, with its step."""
+
     birth: Birth
     step: int
     since: int | None = None  # an earlier step that it may belong to
@@ -33,33 +50,34 @@ class Candidate(NamedTuple):
 
 
 class NanTracker:
-    """Follows a birth until it has lasted or gone, and writes its record.
+    """The state of one rank's NaNs: the pending birth, and the streak of bad losses.
 
-    It is told of backward passes, sums and scans in the order in which the device ran them.
-    It counts in model calls, and asks the journal for their steps only once something is wrong.
+    It is told of backward passes, sums and scans in the order in which the device ran them. It
+    counts in model calls, and asks the writer for their steps only once something is wrong.
     """
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, writer: RankWriter) -> None:
         self.settled = False
         self.is_in_doubt = False  # a birth may yet reach the weights
         self.has_seen_a_pass = False
-        self.journal = journal
+        self._writer = writer
         self._pending: Candidate | None = None  # the earliest such one
-        self._pending_flag: Slot | None = None  # the parameter whose gradient it has spoiled
+        self._pending_flag: TensorSlot | None = None  # the parameter whose gradient it has spoiled
         self._spoils_all = False  # its loss was not finite, so no gradient is
         self._seems_skipped = False  # by such a parameter, until a scan has seen them all
         self._streak: Candidate | None = None
-        self._streak_length = self._scans_in_doubt = 0
+        self._streak_length = 0
+        self._scans_in_doubt = 0
         self._last_backward = 0  # its call
         self._first_since_update: int | None = None
-        self._losses: deque[tuple[int, float]] = deque(
-            maxlen=_LOSSES_KEPT
-        )  # the finite ones, after their calls
+        # The finite losses, each after the number of its call.
+        self._losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES_KEPT)
         self._sums: dict[int, float] = {}  # by the slot's id
-        self._weights: dict[Entry, float] = {}
+        self._weights: dict[ScanEntry, float] = {}
         self._never_finite: set[str] = set()  # as a CRF's forbidden transitions
         self._loaded_with_nan: list[str] = []
-        self._written = self._has_fault = self._was_scanned = False
+        self._has_fault = False
+        self._was_scanned = False  # since the last backward pass
         self._global_step: int | None = None
 
     @property
@@ -72,10 +90,13 @@ class NanTracker:
         loss: float,
         birth: Birth | None,
         born_in: int,
-        flagged: Slot | None,
+        flagged: TensorSlot | None,
         flag_is_finite: bool,
     ) -> None:
-        """``born_in`` is the birth's call, and ``flagged`` the parameter whose gradient was summed."""
+        """Take in a backward pass.
+
+        ``born_in`` is the birth's call, and ``flagged`` the parameter whose gradient was summed.
+        """
         if self.settled:
             return
         born = self._candidate(birth, born_in) if birth else None
@@ -98,8 +119,8 @@ class NanTracker:
             self._spoils_all = not loss_is_finite and flagged is None
         self._was_scanned = False
 
-    def weight_summed(self, slot: Slot, total: float, after_update: bool) -> None:
-        """The sum of one parameter, at an update or at the end of a backward pass."""
+    def weight_summed(self, slot: TensorSlot, total: float, after_update: bool) -> None:
+        """Take in the sum of one parameter, at an update or at the end of a backward pass."""
         before = self._sums.get(id(slot), total)
         if self.settled or not self.has_seen_a_pass:
             return
@@ -116,25 +137,22 @@ class NanTracker:
             self._seems_skipped = True
 
     def divergence(self) -> Divergence | None:
-        """None unless the latest losses are far above the earlier ones."""
-        sizes = [abs(loss) for _, loss in self._losses]
-        if len(sizes) < 2:
+        """Return the rise of the latest losses, if they are far above the earlier ones."""
+        calls = [call for call, _ in self._losses]
+        losses = [loss for _, loss in self._losses]
+        if len(losses) < 2:
             return None
-        usual = max(1.0, *sizes[: max(1, len(sizes) // 3)])
-        rising = list(
-            itertools.takewhile(
-                lambda entry: abs(entry[1]) >= _RAISED * usual, reversed(self._losses)
-            )
-        )
-        if sizes[-1] < usual * (_DIVERGED if len(rising) > 1 else _DIVERGED_AT_ONCE):
+        usual = max(1.0, *map(abs, losses[: max(1, len(losses) // 3)]))
+        start = len(losses)  # of the raised losses at the end. The first loss is never one.
+        while abs(losses[start - 1]) >= _RAISED * usual:
+            start -= 1
+        factor = _DIVERGED if len(losses) - start > 1 else _DIVERGED_AT_ONCE
+        if abs(losses[-1]) < usual * factor:
             return None
-        before = self._losses[-len(rising) - 1][1]
-        return Divergence(
-            self._step_of(rising[-1][0]), [before, *(loss for _, loss in reversed(rising[:3]))]
-        )
+        return Divergence(self._step_of(calls[start]), [losses[start - 1], *losses[start:][-3:]])
 
     def _step_of(self, call: int) -> int:
-        return self.journal.step_of_call(call) or 0
+        return self._writer.step_of_call(call) or 0
 
     def _candidate(self, birth: Birth, call: int, since: int | None = None) -> Candidate:
         step = self._step_of(call)
@@ -142,77 +160,82 @@ class NanTracker:
         return Candidate(birth, step, earlier if earlier != step else None, self.divergence())
 
     def _allowing_for_weights(self, born: Candidate) -> Candidate:
-        if self._loaded_with_nan and not self._losses and not born.birth.input:
+        """Return the candidate, corrected for weights that may have held the NaN already."""
+        if born.birth.input:
+            return born
+        if self._loaded_with_nan and not self._losses:
             return Candidate(Birth("loaded"), born.step)
-        first = born.birth.spreads[0] if born.birth.spreads else None
-        in_all_rows = (
-            first is not None and first.first is not None and len(first.first) == first.shape[0] > 1
-        )
-        if in_all_rows and self.has_seen_a_pass and not self._was_scanned and not born.birth.input:
-            return born._replace(
-                since=self._step_of(self._last_backward)
-            )  # a spoiled weight would do the same
+        if not born.birth.spreads or not self.has_seen_a_pass or self._was_scanned:
+            return born
+        spread = born.birth.spreads[0]
+        if spread.first is not None and len(spread.first) == spread.shape[0] > 1:
+            # It is in all rows, as it would be if the last update had spoiled a weight.
+            return born._replace(since=self._step_of(self._last_backward))
         return born
 
     def _count_losses(self, born: Candidate | None) -> None:
+        """Add a loss that is not finite to the streak or, with None, end the streak."""
         if born is None:
             if self._streak:
-                had_lasted, self._streak, self._streak_length = self._in_a_streak, None, 0
-                self.journal.let_go("streak")
+                had_lasted = self._in_a_streak
+                self._streak = None
+                self._streak_length = 0
+                self._writer.let_go("streak")
                 if had_lasted:
                     self._write(self._pending)
             return
         if self._streak is None:
             self._streak = born
-            self.journal.keep_for_good(born.step, "streak")
+            self._writer.keep_for_good(born.step, "streak")
         self._streak_length += 1
         if self._streak_length == _LOSSES_IN_A_ROW:
             self._write(self._streak, "losses")
             self._warn(f"every loss has been NaN or infinite since batch {self._streak.step}")
 
     def _suspect(self, born: Candidate | None) -> None:
-        """It goes to disk at once, since the job may die before it is known to last."""
+        """Make a birth the pending one or, with None, drop the pending one.
+
+        It goes to the disk at once, since the job may die before it is known to last.
+        """
         self._pending = born
         self.is_in_doubt = born is not None
         self._seems_skipped = False
         self._pending_flag = None
         self._scans_in_doubt = 0
-        if (
-            not self._was_scanned or born is None
-        ):  # a later scan would be held against an outdated one
+        if not self._was_scanned or born is None:
+            # A later scan must not be compared with an outdated one.
             self._weights = {}
             self._global_step = None
         if born:
-            self.journal.keep_for_good(born.step, "nan")
+            self._writer.keep_for_good(born.step, "nan")
         else:
-            self.journal.let_go("nan")
+            self._writer.let_go("nan")
         if not self._in_a_streak:
             self._write(born)
 
-    def first_scan(self, scan: Scan) -> None:
+    def first_scan(self, scan: WeightScan) -> None:
         """Take in a scan of weights that no update has touched yet."""
         self._never_finite.update(scan.non_finite("weight"), scan.non_finite("statistic"))
         self._loaded_with_nan += scan.with_nan()
 
-    def scanned(self, scan: Scan, global_step: int | None, sees_gradients: bool) -> None:
-        """``sees_gradients`` is False where an engine keeps them in buffers of its own."""
+    def scanned(self, scan: WeightScan, global_step: int | None, sees_gradients: bool) -> None:
+        """Take in a scan of the trained weights.
+
+        ``sees_gradients`` is False where an engine keeps gradients in buffers of its own.
+        """
         if self.settled or not self.has_seen_a_pass:
             return
         self._was_scanned = True
-        if spoiled := [
-            name for name in scan.non_finite("weight") if name not in self._never_finite
-        ]:
+        if spoiled := self._newly_spoiled(scan, "weight"):
             self._settle_on_weights(spoiled)
             return
-        if self._pending and (
-            spoiled := [n for n in scan.non_finite("statistic") if n not in self._never_finite]
-        ):
+        if self._pending and (spoiled := self._newly_spoiled(scan, "statistic")):
             self._settle(self._pending, "statistics", spoiled)
             return
         weights = {
             entry: value
             for entry, value in scan.largest.items()
-            if entry.kind == "weight" and value == value
+            if entry.kind == "weight" and not math.isnan(value)
         }
         updated = any(self._weights.get(entry, value) != value for entry, value in weights.items())
         updated |= self._global_step is not None and global_step != self._global_step
@@ -221,23 +244,23 @@ class NanTracker:
         if self._pending:
             self._scans_in_doubt += 1
             cleared = sees_gradients and not scan.non_finite("gradient")
-            if (
-                updated
-                or cleared
-                or self._seems_skipped
-                or self._scans_in_doubt > _MOST_SCANS_IN_DOUBT
-            ):
+            is_stale = self._scans_in_doubt > _MOST_SCANS_IN_DOUBT
+            if updated or cleared or self._seems_skipped or is_stale:
                 self._suspect(None)
 
+    def _newly_spoiled(self, scan: WeightScan, kind: Kind) -> list[str]:
+        return [name for name in scan.non_finite(kind) if name not in self._never_finite]
+
     def reached_a_fault(self, birth: Birth, call: int) -> None:
-        current = self.journal.steps.current
+        """Write the birth of a NaN that an op is about to assert on. Only the first one counts."""
+        current = self._writer.event_writer.steps.current
         if not self._has_fault and current:
             self._has_fault = True
             born = self._allowing_for_weights(self._candidate(birth, call))
-            self.journal.keep_for_good(born.step, "fault")
-            self.journal.ring.put_named(
-                FAULT_RECORD, replace(self._record(born, "fault"), fault_step=current.number)
-            )
+            self._writer.keep_for_good(born.step, "fault")
+            record = self._record(born, "fault")
+            record.fault_step = current.number
+            self._writer.ring.put_named(FAULT_RECORD, record)
 
     def _settle_on_weights(self, spoiled: list[str]) -> None:
         born = self._pending or self._candidate(
@@ -249,47 +272,45 @@ class NanTracker:
         self.settled = True
         self.is_in_doubt = False
         if born is not self._pending:
-            self.journal.keep_for_good(born.step, "nan")
-        self.journal.let_go("streak")
+            self._writer.keep_for_good(born.step, "nan")
+        self._writer.let_go("streak")
         self._write(born, lasted, spoiled)
         what = "weights" if lasted == "weights" else "running statistics"
-        self._warn(
-            f"the {what} hold NaN or infinity after batch {self._step_of(self._last_backward)}"
-        )
+        step = self._step_of(self._last_backward)
+        self._warn(f"the {what} hold NaN or infinity after batch {step}")
 
-    def _record(self, born: Candidate, lasted: Lasted | None) -> NanRecord:
-        loaded = self._loaded_with_nan[:_NAMES_KEPT] if born.birth.stage == "loaded" else []
+    def _record(
+        self, born: Candidate, lasted: Lasted | None, spoiled: Sequence[str] = ()
+    ) -> NanRecord:
+        if born.birth.stage == "loaded":
+            spoiled = self._loaded_with_nan or spoiled
         return NanRecord(
             step=born.step,
             since=born.since,
             birth=born.birth,
             lasted=lasted,
-            spoiled=loaded,
+            spoiled=list(spoiled[:_NAMES_KEPT]),
             divergence=born.divergence,
         )
 
     def _write(
-        self, born: Candidate | None, lasted: Lasted | None = None, spoiled: list[str] | None = None
+        self, born: Candidate | None, lasted: Lasted | None = None, spoiled: Sequence[str] = ()
     ) -> None:
-        ring = self.journal.ring
+        ring = self._writer.ring
         if born:
-            record = self._record(born, lasted)
-            ring.replace_named(
-                LASTING_RECORD,
-                replace(record, spoiled=record.spoiled or (spoiled or [])[:_NAMES_KEPT]),
-            )
-        elif self._written:
+            ring.replace_named(LASTING_RECORD, self._record(born, lasted, spoiled))
+        else:
             ring.remove_named(LASTING_RECORD)
-        self._written = born is not None
 
     def _warn(self, what: str) -> None:
-        """Once for all ranks: whichever makes the marker speaks. The marker also keeps the capture."""
-        run = os.path.dirname(self.journal.ring.folder)
+        """Warn once for all ranks: the one that makes the marker file speaks.
+
+        The marker also makes the command keep the capture.
+        """
+        marker = os.path.join(os.path.dirname(self._writer.ring.folder), NAN_MARKER)
         with contextlib.suppress(OSError, ValueError):
-            os.close(
-                os.open(os.path.join(run, NAN_MARKER), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
-            )
+            os.close(os.open(marker, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
             sys.stderr.write(
-                f"replay: warning: {what} (rank {self.journal.rank}). Training goes on, and the capture is kept: "
-                "`replay diagnose` names where it was born.\n"
+                f"replay: warning: {what} (rank {self._writer.rank}). Training goes on, "
+                "and the capture is kept: `replay diagnose` names where it was born.\n"
             )

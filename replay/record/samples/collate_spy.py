@@ -1,4 +1,10 @@
-"""Note each sample's shapes and checksums before collation: the evidence for which cell came from which sample."""
+"""Note each sample's shapes and checksums before collation, as evidence of which cells are its.
+
+A custom collate function may pad, sort or pack its samples, so row 3 of a batch need not be sample
+3. `CollateSpy` takes the function's place and sees the samples first. In a worker it cannot add to
+the batch, which must reach the job unchanged. So it writes the evidence to shared memory, under a
+checksum of the batch, and the main process looks it up by the batch that it receives.
+"""
 
 from __future__ import annotations
 
@@ -26,32 +32,32 @@ from ..hostcopy import first_elements, host_bytes
 _MAX_SAMPLES = 1024
 _MAX_FIELDS = 16
 _MAX_TEXT = 4096  # characters whose words and letters are counted
-_MAX_ELEMENTS = {
-    False: 1 << 17,
-    True: 1 << 10,
-}  # checksummed per field, for integers and for floats
+_MAX_INTEGERS = 1 << 17  # that are checksummed, of one field
+_MAX_FLOATS = 1 << 10
 _SLOT_BYTES = 1 << 17
 _SLOT_HEAD = struct.Struct("<III")  # the batch's key, then the length and checksum of the evidence
 
 
+def _is_small(size: int, floating: bool) -> bool:
+    return size <= (_MAX_FLOATS if floating else _MAX_INTEGERS)
+
+
 def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """None for a field: a tensor, a list of numbers, or anything without parts."""
+    """Return a container's keys and parts, or None for a field, such as a list of numbers."""
     kind = type(value)
     if issubclass(kind, dict):
         return dict.items(value)
-    if issubclass(kind, (list, tuple)):
+    if issubclass(kind, tuple):
+        return enumerate(tuple.__iter__(value))
+    if issubclass(kind, list):
         is_numbers = kind is list and value and type(value[0]) in (int, float)
-        return (
-            None
-            if is_numbers
-            else enumerate(
-                list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
-            )
-        )
+        return None if is_numbers else enumerate(list.__iter__(value))
     if issubclass(kind, (torch.Tensor, str)) or not state_of(value):
         return None
     data = peek(value, "data")
-    return (data if issubclass(kind, Mapping) and type(data) is dict else state_of(value)).items()
+    if issubclass(kind, Mapping) and type(data) is dict:
+        return data.items()
+    return state_of(value).items()
 
 
 def _parts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -64,52 +70,43 @@ def _parts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, An
 
 
 def _field(name: str, value: Any) -> SampleField | None:
-    """Checksums are of int64 or float32 values, so they survive the casts that collation makes."""
-    numpy = sys.modules.get("numpy")
+    """Describe one field. Checksums are of int64 or float32, to survive collation's casts."""
     if isinstance(value, str):
-        letters = letters_of(value[:_MAX_TEXT])
-        opening = (
-            zlib.crc32(letters[:OPENING_LETTERS].encode(errors="replace")) if letters else None
-        )
-        return SampleField(
-            name, "text", [len(value), len(value[:_MAX_TEXT].split()), len(letters)], opening
-        )
+        return _text_field(name, value)
+    numpy = sys.modules.get("numpy")
+    checksum = probe = None
     if isinstance(value, (int, float, list)):
-        items, shape = (value, [len(value)]) if isinstance(value, list) else ([value], [])
+        shape = [len(value)] if isinstance(value, list) else []
+        items = value if isinstance(value, list) else [value]
         floating = isinstance(items[0], float)
-        data = None
         with contextlib.suppress(TypeError, OverflowError):
-            data = array.array("f" if floating else "q", items).tobytes()
+            checksum = zlib.crc32(array.array("f" if floating else "q", items))
     elif isinstance(value, torch.Tensor) and torchapi.has_plain_data(value):
-        floating, shape = value.is_floating_point(), list(value.shape)
-        small = value.is_cpu and value.numel() <= _MAX_ELEMENTS[floating] and not value.is_complex()
-        data = host_bytes(value.to(torch.float32 if floating else torch.int64)) if small else None
+        shape = list(value.shape)
+        floating = value.is_floating_point()
+        is_readable = value.is_cpu and not value.is_complex()
+        if is_readable and _is_small(value.numel(), floating):
+            checksum = zlib.crc32(host_bytes(value.float() if floating else value.long()))
+        elif is_readable:
+            probe = zlib.crc32(host_bytes(value.reshape(-1)[probed_columns(value.numel())].float()))
     elif numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in "biuf":
-        floating, shape = value.dtype.kind == "f", list(value.shape)
-        data = (
-            value.astype("f4" if floating else "i8").tobytes()
-            if value.size <= _MAX_ELEMENTS[floating]
-            else None
-        )
+        shape = list(value.shape)
+        floating = value.dtype.kind == "f"
+        if _is_small(value.size, floating):
+            checksum = zlib.crc32(value.astype("f4" if floating else "i8").tobytes())
+        else:
+            probe = zlib.crc32(value.flat[probed_columns(value.size)].astype("f4").tobytes())
     else:
         return None
-    kind = "float" if floating else "int"
-    if data is None:
-        return SampleField(name, kind, shape, None, _probe(value))
-    return SampleField(name, kind, shape, zlib.crc32(data))
+    return SampleField(name, "float" if floating else "int", shape, checksum, probe)
 
 
-def _probe(value: Any) -> int | None:
-    """A checksum of a few values from all over a field that is too large to read whole, such as an image."""
-    if isinstance(value, (int, float, list)):
-        return None
-    if isinstance(value, torch.Tensor):
-        if not value.is_cpu or value.is_complex():
-            return None
-        return zlib.crc32(
-            host_bytes(value.reshape(-1)[probed_columns(value.numel())].to(torch.float32))
-        )
-    return zlib.crc32(value.flat[probed_columns(value.size)].astype("f4").tobytes())
+def _text_field(name: str, text: str) -> SampleField:
+    """Describe a text by its counts of characters, words and letters, and by its opening."""
+    letters = letters_of(text[:_MAX_TEXT])
+    counts = [len(text), len(text[:_MAX_TEXT].split()), len(letters)]
+    opening = letters[:OPENING_LETTERS].encode(errors="replace")
+    return SampleField(name, "text", counts, zlib.crc32(opening) if letters else None)
 
 
 def _fields(sample: Any) -> list[SampleField]:
@@ -118,35 +115,30 @@ def _fields(sample: Any) -> list[SampleField]:
 
 
 def _key(batch: Any) -> int:
-    """Identifies a collated batch on both sides of a worker's queue."""
+    """Return a checksum that identifies a collated batch on both sides of a worker's queue."""
     key = 0
     for _, value in itertools.islice(_parts(batch), _MAX_FIELDS):
-        if (
-            isinstance(value, torch.Tensor)
-            and value.is_cpu
-            and torchapi.has_plain_data(value)
-            and value.numel()
-        ):
-            part = (
-                value
-                if value.numel() <= _MAX_ELEMENTS[value.is_floating_point()]
-                else first_elements(value, 256)
-            )
+        is_on_host = isinstance(value, torch.Tensor) and value.is_cpu
+        if is_on_host and torchapi.has_plain_data(value) and value.numel():
+            is_small = _is_small(value.numel(), value.is_floating_point())
+            part = value if is_small else first_elements(value, 256)
             key = zlib.crc32(str(tuple(value.shape)).encode() + host_bytes(part), key)
     return key
 
 
-class Witness:
-    """Stands in for a collate function. It hands on the same batch, and the evidence travels apart from it."""
+class CollateSpy:
+    """Stands in for a collate function.
+
+    It hands on the same batch, and the evidence travels apart from it.
+    """
 
     def __init__(self, collate: Callable[[Any], Any], workers: int, prefetch: int) -> None:
         self.original = collate
         self._latest: list[list[SampleField]] | None = None
         self._slots_each = prefetch + 2
         self._slots = workers * self._slots_each
-        self._shared = (
-            mmap.mmap(-1, self._slots * _SLOT_BYTES) if workers else None
-        )  # forked workers inherit it
+        # Forked workers inherit it.
+        self._shared = mmap.mmap(-1, self._slots * _SLOT_BYTES) if workers else None
         self._batches = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -154,10 +146,7 @@ class Witness:
 
     def __call__(self, samples: Any) -> Any:
         evidence = None
-        with (
-            contextlib.suppress(Exception),
-            torchapi.unobserved(),
-        ):  # without evidence, rows are reported as unknown
+        with contextlib.suppress(Exception), torchapi.unobserved():  # the rows are then unknown
             if isinstance(samples, list) and len(samples) <= _MAX_SAMPLES:
                 evidence = [_fields(sample) for sample in samples]
         batch = self.original(samples)
@@ -177,9 +166,11 @@ class Witness:
             self._batches += 1
 
     def evidence_for(self, batch: Any) -> list[list[SampleField]] | None:
+        """Return the fields of each of the batch's samples, or None unless one entry fits it."""
         if self._shared is None:
             return self._latest
-        wanted, found = _key(batch), set()
+        wanted = _key(batch)
+        found = set()
         for start in range(0, self._slots * _SLOT_BYTES, _SLOT_BYTES):
             key, length, checksum = _SLOT_HEAD.unpack_from(self._shared, start)
             if key == wanted and length:

@@ -1,6 +1,7 @@
-"""A batch's samples as their owner knows them: by row, line, file or id in the data that was loaded.
+"""A batch's samples as their owner knows them: by row, line, file or id in the loaded data.
 
-This runs in the job at every batch. It raises nothing, runs none of the user's code, and does not import torch.
+This runs in the job at every batch. It raises nothing, runs none of the user's code, and does not
+import torch.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...frameworks.data.hf_methods import LAST_IMPORTED, METHODS, Method
-from ...frameworks.data.place import Place
-from ...results.sample import Origin
+from ...frameworks.data.names import FileName, TargetFileName
+from ...results.sample import SampleOrigin
 from ...store.secrets import screened
-from .layers import places_of
+from ..boot.sitecustomize import ImportWatcher
+from .layers import trace_rows
 
 if TYPE_CHECKING:
     from ..patches import Patches
@@ -28,47 +30,45 @@ _MASK_SUFFIXES = (".npy", ".png", ".bmp", ".tif", ".tiff", ".gif")
 _wrapped: set[Method] = set()
 
 
-def origins_of(dataset: object, indices: list[int], root: str) -> list[Origin]:
+def origins_of(dataset: object, indices: list[int], root: str) -> list[SampleOrigin]:
     """Return the origin of ``dataset[index]`` for each index. ``root`` is the job's folder."""
     try:
         paths = _Paths(os.path.abspath(root), os.getcwd())
-        return [_origin(place, paths) for place in places_of(dataset, indices)]
+        return [_fit_to_store(origin, paths) for origin in trace_rows(dataset, indices)]
     except Exception:  # a dataset can hold anything
-        return [Origin(trail_ends="untracked")] * len(indices)
+        return [SampleOrigin(trail_ends="untracked")] * len(indices)
 
 
 class _Paths(NamedTuple):
+    """The folders from which a data file's name is spelled."""
+
     root: str
     current: str  # what the job's relative paths start from
 
 
-def _origin(place: Place, paths: _Paths) -> Origin:
-    name = None if place.name is None else place.name.text
-    file = None if place.file is None else _shown(place.file, paths)
-    data_path = None if place.data_path is None else _shown(place.data_path, paths)
+def _fit_to_store(origin: SampleOrigin, paths: _Paths) -> SampleOrigin:
+    """Return the origin with its paths relative to the job's folder, and without secrets."""
+    index, name, file, line, data_path, why_unknown, source, file_row = origin
+    file = file and _shown(file, paths)
+    data_path = data_path and _shown(data_path, paths)
     if data_path == os.curdir and file is not None:
         data_path = file  # the job's folder holds much besides data
 
-    if place.name is not None and place.name.is_file:
-        folder, _, base = place.name.text.rpartition("/")
+    if isinstance(name, FileName):
+        folder, _, base = name.rpartition("/")
+        is_mask = type(name) is TargetFileName and base.lower().endswith(_MASK_SUFFIXES)
         if "://" in folder:  # an address may hold a token
             name = base
-        elif folder and _is_folder(
-            folder, paths
-        ):  # otherwise the dataset joins it to a folder of its own
+        elif folder and _is_folder(folder, paths):  # or else the dataset joins it to another
             folder = _shown(folder, paths)
             name = base if folder == os.curdir else f"{folder}/{base}"
             if file is None:
                 file = name
-                if place.name.is_target and base.lower().endswith(_MASK_SUFFIXES):
+                if is_mask:
                     data_path = folder
-    # A name or a path may be a signed URL.
-    name, file, data_path, source = [
-        text and screened(text) for text in (name, file, data_path, place.source)
-    ]
-    return Origin(
-        place.row, name, file, place.line, data_path, place.trail_ends, source, place.file_row
-    )
+    texts = name, file, data_path, source  # any of them may be a signed URL
+    name, file, data_path, source = [text and screened(str(text)) for text in texts]
+    return SampleOrigin(index, name, file, line, data_path, why_unknown, source, file_row)
 
 
 @functools.lru_cache(maxsize=_MOST_FOLDERS)
@@ -83,22 +83,23 @@ def _shown(path: str, paths: _Paths) -> str:
 
 
 def follow_datasets(patches: Patches | None) -> None:
-    """Keep the trail of rows through the `datasets` library, from now or from when the job imports it.
+    """Follow rows through the `datasets` library, from now or from when the job imports it.
 
-    Without ``patches``, which need torch, this holds until the process ends. A second call changes nothing.
+    Without ``patches``, which need torch, this holds until the process ends. A second call changes
+    nothing.
     """
     if LAST_IMPORTED in sys.modules:
         _wrap_methods(patches)
-    elif not any(type(finder) is _ImportWatcher for finder in sys.meta_path):
-        watcher = _ImportWatcher(LAST_IMPORTED, lambda: _wrap_methods(patches))
-        sys.meta_path.insert(0, watcher)
+    elif ImportWatcher not in map(type, sys.meta_path):
+        # The job's `sitecustomize` is another copy of that module, with a class of its own.
+        watcher = ImportWatcher(LAST_IMPORTED, lambda: _wrap_methods(patches))
         if patches is not None:
             patches.on_undo(watcher.stop)
 
 
 def _wrap_methods(patches: Patches | None) -> None:
     for method in METHODS:
-        # Another version may lack the method, and the user may have a `datasets` package of their own.
+        # Another version may lack the method, and a `datasets` package may be the user's own.
         with contextlib.suppress(Exception):
             if method not in _wrapped:
                 restore = _wrap(method)
@@ -118,7 +119,7 @@ def _wrap(method: Method) -> Callable[[], None]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        with contextlib.suppress(Exception):  # the result then has no trail
+        with contextlib.suppress(Exception):  # the result's rows are then unknown
             method.returned(signature.bind(*args, **kwargs).arguments, result)
         return result
 
@@ -132,37 +133,3 @@ def _wrap(method: Method) -> Callable[[], None]:
             _wrapped.discard(method)
 
     return restore
-
-
-class _ImportWatcher:
-    """Calls ``imported`` once the module ``name`` has run."""
-
-    def __init__(self, name: str, imported: Callable[[], None]) -> None:
-        self._name, self._imported = name, imported
-
-    def stop(self) -> None:
-        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path) for finder in later if hasattr(finder, "find_spec"))
-        spec = next(filter(None, specs), None)
-        loader = spec.loader if spec else None
-        if (
-            loader is None
-            or isinstance(loader, type)
-            or "exec_module" in getattr(loader, "__dict__", ["exec_module"])
-        ):
-            return spec
-
-        def exec_module(module: Any) -> None:
-            del vars(loader)["exec_module"]
-            loader.exec_module(module)
-            if self in sys.meta_path:
-                self.stop()
-                self._imported()
-
-        vars(loader)["exec_module"] = exec_module
-        return spec

@@ -1,7 +1,7 @@
 """Read off a dataset's `__getitem__` what it looks up with its index.
 
-That a dataset holds a list of the right length proves nothing: `self.paths[self.order[index]]` reads another entry
-than `self.paths[index]`. The code is read, and never run.
+That a dataset holds a list of the right length proves nothing: `self.paths[self.order[index]]`
+reads another entry than `self.paths[index]`. The code is read, and never run.
 """
 
 from __future__ import annotations
@@ -9,11 +9,14 @@ from __future__ import annotations
 import ast
 import functools
 import types
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...frameworks.data.peek import method, syntax_of
+from ...frameworks.peek import method, syntax_of
 
 _CALL_DEPTH = 3
+_VALUE_DEPTH = 4
 _CASTS = ("int", "tolist", "item")
 
 Path = tuple[str, ...]  # attributes and keys, from `self` on
@@ -27,98 +30,87 @@ class Lookup(NamedTuple):
     column: str | int | None = None  # as in `frame.iloc[index, 0]` or `frame.loc[index, "file"]`
 
 
-class Reading(NamedTuple):
-    lookups: tuple[Lookup, ...] = ()
-    changes_index: bool = False
-
-
 @functools.lru_cache(maxsize=64)
-def reading_of(cls: type) -> Reading:
+def lookups_of(cls: type) -> list[Lookup] | None:
+    """Return what the class looks up with an index, or None if its code changes the index."""
     return _read_method(cls, "__getitem__", None, _CALL_DEPTH)
 
 
-def _read_method(cls: type, name: str, after: type | None, depth: int) -> Reading:
+def _read_method(cls: type, name: str, after: type | None, depth: int) -> list[Lookup] | None:
     found = method(cls, name, after)
     if found is None or not depth:
-        return Reading()
+        return []
     owner, function = found
     while type(wrapped := vars(function).get("__wrapped__")) is types.FunctionType:
         function = wrapped
     trees = syntax_of(function)
     parameters = [*trees[0].args.posonlyargs, *trees[0].args.args] if len(trees) == 1 else []
     if len(parameters) < 2:
-        return Reading()
+        return []
     body = _Body(trees[0], parameters[0].arg, parameters[1].arg)
     if body.changes_index():
-        return Reading(changes_index=True)
-    inner = [
-        _read_method(cls, called, owner if on_super else None, depth - 1)
-        for called, on_super in body.calls()
-    ]
-    lookups = [*body.lookups(), *(lookup for reading in inner for lookup in reading.lookups)]
-    return Reading(tuple(dict.fromkeys(lookups)), any(reading.changes_index for reading in inner))
+        return None
+    lookups = body.lookups()
+    for called, on_super in body.calls():
+        inner = _read_method(cls, called, owner if on_super else None, depth - 1)
+        if inner is None:
+            return None
+        lookups += inner
+    return list(dict.fromkeys(lookups))
 
 
 class _Body:
+    """The code of one method. ``own`` and ``index`` are the names of its first two parameters."""
+
     def __init__(self, tree: ast.AST, own: str, index: str) -> None:
-        self._own, self._index = own, index
+        self._own = own
+        self._index = index
         placed = [node for node in ast.walk(tree) if isinstance(node, (ast.expr, ast.stmt))]
         self._nodes = sorted(placed, key=lambda node: (node.lineno, node.col_offset))
-        self._stores = [
-            node.id
-            for node in placed
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-        ]
-        self._assigned = [
-            (node.targets[0].id, node.value)
-            for node in placed
-            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
-        ]
+        self._stores: Counter[str] = Counter()  # how often each name is bound, in any way
+        self._assigned: dict[str, list[ast.expr]] = defaultdict(list)
+        for node in placed:
+            match node:
+                case ast.Name(name, ast.Store()):
+                    self._stores[name] += 1
+                case ast.Assign([ast.Name(name), *_], value):
+                    self._assigned[name].append(value)
 
     def changes_index(self) -> bool:
-        """``index = index.tolist()`` is no change."""
-        casts = [
-            value for name, value in self._assigned if name == self._index and self._is_index(value)
-        ]
-        return self._stores.count(self._index) > len(casts)
+        """Whether the index is given another value. ``index = index.tolist()`` is no change."""
+        casts = list(filter(self._is_index, self._assigned[self._index]))
+        return self._stores[self._index] > len(casts)
 
     def lookups(self) -> list[Lookup]:
-        return [lookup for node in self._nodes if (lookup := self._lookup(node))]
+        return list(filter(None, map(self._lookup, self._nodes)))
 
-    def calls(self) -> list[tuple[str, bool]]:
-        """Return the methods that are handed the index, and whether each is called on super()."""
-        found = []
+    def calls(self) -> Iterator[tuple[str, bool]]:
+        """Yield the methods that are handed the index, and whether each is called on super()."""
         for node in self._nodes:
-            if not (
-                isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.args
-            ):
-                continue
-            receiver = node.func.value
-            on_super = (
-                isinstance(receiver, ast.Call) and getattr(receiver.func, "id", None) == "super"
-            )
-            if self._is_index(node.args[0]) and (on_super or self._path(receiver) == ()):
-                found.append((node.func.attr, on_super))
-        return found
+            match node:
+                case ast.Call(ast.Attribute(receiver, name), [first, *_]) if self._is_index(first):
+                    if isinstance(receiver, ast.Call):
+                        if getattr(receiver.func, "id", None) == "super":
+                            yield name, True
+                    elif self._path(receiver) == ():
+                        yield name, False
 
     def _lookup(self, node: ast.AST) -> Lookup | None:
-        if isinstance(node, ast.Subscript):
-            container, key = node.value, node.slice
-        elif (
-            isinstance(node, ast.Call)
-            and isinstance(node.func, ast.Attribute)
-            and node.func.attr == "__getitem__"
-        ):
-            container, key = node.func.value, node.args[0]
-        else:
-            return None
-        path, column = self._path(container), None
+        match node:
+            case ast.Subscript(container, key):
+                pass
+            case ast.Call(ast.Attribute(container, "__getitem__"), arguments):
+                key = arguments[0]
+            case _:
+                return None
+        path = self._path(container)
         if not path:
             return None
+        column = None
         if isinstance(key, ast.Tuple) and key.elts:
-            column = getattr(key.elts[-1], "value", None)
+            last = getattr(key.elts[-1], "value", None)
+            column = last if isinstance(last, (str, int)) else None
             key = key.elts[0]
-        column = column if isinstance(column, (str, int)) else None
         if self._is_index(key):
             return Lookup(path, None, column)
         inner = self._lookup(self._value(key))
@@ -128,31 +120,24 @@ class _Body:
         node = self._value(node)
         return isinstance(node, ast.Name) and node.id == self._index
 
-    def _value(self, node: ast.expr, depth: int = 4) -> ast.expr:
+    def _value(self, node: ast.expr) -> ast.expr:
         """Return the expression without casts, and without local names that are assigned once."""
-        if not depth:
-            return node
-        if isinstance(node, ast.Call):
-            if isinstance(node.func, ast.Name) and node.func.id in _CASTS and len(node.args) == 1:
-                return self._value(node.args[0], depth - 1)
-            if isinstance(node.func, ast.Attribute) and node.func.attr in _CASTS:
-                return self._value(node.func.value, depth - 1)
-        if (
-            isinstance(node, ast.Name)
-            and node.id != self._index
-            and self._stores.count(node.id) == 1
-        ):
-            value = next((value for name, value in self._assigned if name == node.id), None)
-            return node if value is None else self._value(value, depth - 1)
+        for _ in range(_VALUE_DEPTH):
+            match node:
+                case ast.Call(ast.Name(name), [inner]) if name in _CASTS:
+                    node = inner
+                case ast.Call(ast.Attribute(inner, name)) if name in _CASTS:
+                    node = inner
+                case ast.Name(name) if name != self._index and self._stores[name] == 1:
+                    node = next(iter(self._assigned[name]), node)
         return node
 
     def _path(self, node: ast.expr) -> Path | None:
-        if isinstance(node, ast.Name):
-            return () if node.id == self._own else None
-        if isinstance(node, ast.Attribute):
-            outer, step = self._path(node.value), node.attr
-        elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-            outer, step = self._path(node.value), str(node.slice.value)
-        else:
-            return None
-        return None if outer is None else (*outer, step)
+        """Return the steps from `self` to the expression, or None if it starts elsewhere."""
+        match node:
+            case ast.Name(self._own):
+                return ()
+            case ast.Attribute(inner, step) | ast.Subscript(inner, ast.Constant(step)):
+                outer = self._path(inner)
+                return None if outer is None else (*outer, str(step))
+        return None

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from ...frameworks.peek import peek, state_of
+from ...frameworks.peek import is_exactly, library_class, peek, state_of
 from ...frameworks.wrappers import cell_value
 from ...jsonform import Json
 from ...store.settings import Settings
@@ -30,10 +30,10 @@ def _subclasses(cls: Any) -> set[type]:
 
 
 def _reachable(value: Any, depth: int) -> Iterator[Any]:
+    """Yield the value, and what it refers to through up to ``depth`` attributes or variables."""
     yield value
     if depth:
-        inner = list(state_of(value).values())
-        inner += [peek(value, "__self__")]
+        inner = [*state_of(value).values(), peek(value, "__self__")]
         if type(value) is functools.partial:
             inner += [*value.args, *value.keywords.values()]
         for function in functions_in(value):
@@ -45,48 +45,42 @@ def _reachable(value: Any, depth: int) -> Iterator[Any]:
 
 
 class Tokenizers:
+    """Saves the job's tokenizers into the run's folder, again whenever they change."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._known: list[weakref.ref[Any]] = []
-        self._saved: list[tuple[int, Any]] = []
+        self._saved: list[tuple[int, int, str]] = []
 
     def save_changed(self, users: list[Any], search: bool) -> list[str] | None:
-        """Save those that a collator or trainer in ``users`` refers to, or else all that are alive.
+        """Save the tokenizers in use, and return their records' names, or None if none changed.
 
-        Looking for the live ones is slow, and happens only with ``search``. None if nothing has changed.
+        They are those that a collator or trainer in ``users`` refers to, or else all that are
+        alive. Looking for the live ones is slow, and happens only with ``search``.
         """
-        base = getattr(
-            sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None
-        )
+        base = library_class("transformers.tokenization_utils_base", "PreTrainedTokenizerBase")
         if base is None:
             return None
         classes = _subclasses(base)
         try:
-            used = {
-                id(item): item
-                for user in users
-                for item in _reachable(user, 2)
-                if type(item) in classes
-            }
-            others = (
-                gc.get_referrers(*classes)
-                if search and not used
-                else [ref() for ref in self._known]
-            )
-            found = list(used.values()) or [item for item in others if type(item) in classes]
-            state = [(id(item), (len(item.get_added_vocab()), _usage(item))) for item in found]
+            reached = (item for user in users for item in _reachable(user, 2))
+            found = list({id(item): item for item in reached if type(item) in classes}.values())
+            if not found:
+                others = gc.get_referrers(*classes) if search else [ref() for ref in self._known]
+                found = [item for item in others if type(item) in classes]
+            state = [(id(item), len(item.get_added_vocab()), _usage(item)) for item in found]
         except Exception:  # users' objects may object to being looked at
             return None
         if state == self._saved or len(found) > _MAX_TOKENIZERS:
             return None
-        self._known, self._saved = list(map(weakref.ref, found)), state
-        names = (
-            _save(tokenizer, self._settings.run_dir, self._settings.share) for tokenizer in found
-        )
-        return sorted(set(filter(None, names)))
+        self._known = list(map(weakref.ref, found))
+        self._saved = state
+        names = {_save(tokenizer, self._settings) for tokenizer in found}
+        return sorted(filter(None, names))
 
 
 def _describe(tokenizer: Any) -> tuple[Json, bytes]:
+    """Return the body of a `TokenizerRecord`, and the vocabulary as JSON."""
     vocabulary = tokenizer.get_vocab()
     special = tokenizer.special_tokens_map
     body = {
@@ -106,7 +100,7 @@ def _describe(tokenizer: Any) -> tuple[Json, bytes]:
 
 
 def _usage(tokenizer: Any) -> str:
-    """Return, as JSON, what transformers adds to the definition when it tokenises text or a chat."""
+    """Return, as JSON, what transformers adds to the definition to tokenise text or a chat."""
     templates = vars(tokenizer).get("chat_template") or {}
     usage = {
         "chat_templates": templates if isinstance(templates, dict) else {"default": templates},
@@ -116,56 +110,44 @@ def _usage(tokenizer: Any) -> str:
     return json.dumps(usage, default=str)
 
 
-def _backend(tokenizer: Any) -> Any | None:
-    """Return the `tokenizers` object inside a fast tokenizer."""
+def _backend(tokenizer: Any) -> Any:
+    """Return the `tokenizers` object inside a fast tokenizer, or None."""
     backend = vars(tokenizer).get("_tokenizer")
-    return (
-        backend
-        if type(backend) is getattr(sys.modules.get("tokenizers"), "Tokenizer", None)
-        else None
-    )
+    return backend if is_exactly(backend, "tokenizers", "Tokenizer") else None
 
 
 def _pipeline(tokenizer: Any) -> bytes:
-    """Return what tells apart two tokenizers with one vocabulary. The whole definition is slow to write out."""
+    """Return what tells apart two tokenizers with one vocabulary.
+
+    The whole definition is slow to write out.
+    """
     backend = _backend(tokenizer)
-    with contextlib.suppress(
-        Exception
-    ):  # there is no backend, or one of its stages is written in Python
-        stages = (
-            (backend.normalizer, backend.pre_tokenizer, backend.post_processor) if backend else ()
-        )
+    with contextlib.suppress(Exception):  # there is no backend, or a stage is written in Python
+        stages = backend.normalizer, backend.pre_tokenizer, backend.post_processor
         return b"".join(stage.__getstate__() for stage in stages if stage is not None)
     return b""
 
 
 def _definition(tokenizer: Any) -> bytes | None:
-    backend = _backend(tokenizer)
-    with contextlib.suppress(Exception):  # a stage that is written in Python cannot be saved
-        return None if backend is None else backend.to_str().encode()
+    with contextlib.suppress(Exception):  # there is no backend, or a stage is written in Python
+        return _backend(tokenizer).to_str().encode()
     return None
 
 
-def _save(tokenizer: Any, run_dir: str, share: bool) -> str | None:
-    """Ranks share one file, named after its content."""
+def _save(tokenizer: Any, settings: Settings) -> str | None:
+    """Write the tokenizer's record, and return its name. Ranks share it, by its content."""
     try:
-        body, text = _describe(tokenizer)
+        body, vocabulary = _describe(tokenizer)
         usage = _usage(tokenizer).encode()
     except Exception:  # a custom tokenizer need not list its vocabulary
         return None
-    name = (
-        "tokenizer-"
-        + hashlib.sha256(
-            json.dumps(body).encode() + text + usage + _pipeline(tokenizer)
-        ).hexdigest()[:16]
-    )
-    path = record_path(run_dir, name)
+    content = json.dumps(body).encode() + vocabulary + usage + _pipeline(tokenizer)
+    name = f"tokenizer-{hashlib.sha256(content).hexdigest()[:16]}"
+    path = record_path(settings.run_dir, name)
     if not os.path.exists(path):
         draft = f"{path}.{os.urandom(4).hex()}"
-        parts = {"vocabulary": text, "usage": usage, "definition": _definition(tokenizer)}
-        blobs = {
-            key: Blob.raw(zlib.compress(part, 1)) for key, part in parts.items() if part is not None
-        }
-        write_record(draft, body, blobs, share)
+        parts = {"vocabulary": vocabulary, "usage": usage, "definition": _definition(tokenizer)}
+        blobs = {key: Blob.raw(zlib.compress(part, 1)) for key, part in parts.items() if part}
+        write_record(draft, body, blobs, settings.share)
         os.replace(draft, path)
     return name

@@ -13,14 +13,17 @@ from types import ModuleType
 from typing import NamedTuple
 
 from ...errors import ReplayError
-from ...opening import as_text, open_binary
-from ..request import ScanRequest, Unusable
+from ...opening import as_text, unpacked
+from ...text import enumerated
+from ..request import ScanRequest
 
 _JSON_START = re.compile(r'\{\s*"|\[\s*[\[{]')
 _PACKED = re.compile(r"\.(gz|bz2|xz|zstd?)$")
 
 
 class Format(NamedTuple):
+    """A kind of data file: how to know one, and which module reads it."""
+
     title: str
     module: str  # imported only when a file needs it
     suffixes: tuple[str, ...]
@@ -38,7 +41,10 @@ _ONE_STREAM = (
     "it is one stream of tokens, with no rows. Mend the code that wrote it, "
     "or overwrite the tokens at the offsets that `replay scan` lists"
 )
-_ONE_SAMPLE = "it is one sample, with no rows. Remap the values that `replay scan` lists, or remove the mask with its image"
+_ONE_SAMPLE = (
+    "it is one sample, with no rows. Remap the values that `replay scan` lists, "
+    "or remove the mask with its image"
+)
 FORMATS = (
     Format("Parquet", "parquet", (".parquet", ".pq"), (b"PAR1",), "pyarrow", streams=False),
     Format(
@@ -47,7 +53,7 @@ FORMATS = (
         (".arrow", ".arrows", ".feather", ".ipc"),
         (b"ARROW1", b"\xff" * 4),
         "pyarrow",
-        False,
+        streams=False,
     ),
     Format("JSON", "json_text", (".jsonl", ".ndjson", ".json")),
     Format("CSV", "delimited", (".csv", ".tsv", ".tab")),
@@ -65,16 +71,16 @@ FORMATS = (
     ),
 )
 _BY_MODULE = {known.module: known for known in FORMATS}
-TITLES = ", ".join(known.title for known in FORMATS[:-1]) + f" or {FORMATS[-1].title}"
+TITLES = enumerated([known.title for known in FORMATS], "or")
 
 
-def plain_name(path: Path) -> str:
+def _plain_name(path: Path) -> str:
     """Return the file's name in lower case, without the suffix of its compression."""
     return _PACKED.sub("", path.name.lower())
 
 
 def format_by_name(path: Path) -> Format | None:
-    name = plain_name(path)
+    name = _plain_name(path)
     return next((known for known in FORMATS if name.endswith(known.suffixes)), None)
 
 
@@ -98,29 +104,44 @@ def suffix_of(request: ScanRequest) -> str:
     """Return the suffix that says how to read the file. Among others, a known one stands."""
     keeps_its_own = request.among_others and format_by_name(request.path) is not None
     if request.format is None or keeps_its_own:
-        return "." + plain_name(request.path).rpartition(".")[2]
+        return "." + _plain_name(request.path).rpartition(".")[2]
     return "." + request.format.lower().lstrip(".")
 
 
 def format_of(request: ScanRequest) -> Format:
-    """Return the file's format. Content counts first, since shards often lack a suffix or have the wrong one."""
+    """Return the file's format. Raises if it is unknown, or cannot be read as it is stored."""
     path = request.path
-    with open_binary(path) as stream:
-        head = stream.peek(256)[:256]
-        text = as_text(stream).read(64).lstrip("\ufeff \t\n")
+    with path.open("rb") as raw:
+        stored = raw.peek(8)[:8]
+        with unpacked(raw) as stream:
+            head = stream.peek(256)[:256]
+            text = as_text(stream).read(64).lstrip("\ufeff \t\n")
     if head.startswith(b"version https://git-lfs"):
         raise ReplayError(
             f"{path} is a Git LFS pointer, not data. Fetch the file with `git lfs pull`."
         )
-    named = format_by_name(Path(suffix_of(request))) if request.format else format_by_name(path)
+    known = _identify(request, head, text)
+    if not known.streams and not head.startswith(stored):
+        raise ReplayError(
+            f"{path} is a compressed {known.title} file, which cannot be read in a stream. "
+            "Unpack it."
+        )
+    return known
+
+
+def _identify(request: ScanRequest, head: bytes, text: str) -> Format:
+    """Return the format of a file that starts so.
+
+    Content counts first, since shards often lack a suffix or have the wrong one.
+    """
+    named = format_by_name(Path(suffix_of(request)) if request.format else request.path)
     flat = _BY_MODULE["flat"]
     is_said_to_be_flat = named is None and request.dtype and not request.among_others
     if named is flat or is_said_to_be_flat:  # any bytes can start it
         return _BY_MODULE["npy"] if head.startswith(_BY_MODULE["npy"].magic) else flat
-    if by_content := next(
-        (known for known in FORMATS if known.magic and head.startswith(known.magic)), None
-    ):
-        return by_content
+    for known in FORMATS:
+        if head.startswith(known.magic):
+            return known
     if named and not named.magic:
         return named
     if _JSON_START.match(text):
@@ -128,30 +149,19 @@ def format_of(request: ScanRequest) -> Format:
     if named:
         remedy = "Check --format." if request.format else "Copy or write it again."
         raise ReplayError(
-            f"{path} is damaged: it does not start as {named.title} files do. {remedy}"
+            f"{request.path} is damaged: it does not start as {named.title} files do. {remedy}"
         )
     remedy = f"Name it, as in --format csv, or pass {TITLES} files."
-    raise Unusable(path, "its format is not known", remedy)
+    raise request.unusable("its format is not known", remedy)
 
 
 def module_for(request: ScanRequest) -> ModuleType:
     """Return the module that reads and copies the file."""
     known = format_of(request)
-    path = request.path
-    if not known.streams and _is_packed(path):
-        raise ReplayError(
-            f"{path} is a compressed {known.title} file, which cannot be read in a stream. Unpack it."
-        )
     try:
         return importlib.import_module(f"{__name__}.{known.module}")
     except ImportError:
         if known.needs is None:
             raise
-        raise Unusable(
-            path, f"reading it needs {known.needs}", f"Run `pip install {known.needs}`."
-        ) from None
-
-
-def _is_packed(path: Path) -> bool:
-    with path.open("rb") as raw, open_binary(path) as stream:
-        return raw.read(8) != stream.read(8)
+        remedy = f"Run `pip install {known.needs}`."
+        raise request.unusable(f"reading it needs {known.needs}", remedy) from None

@@ -1,4 +1,7 @@
-"""CSV and TSV, as pandas and spreadsheets save them. Python's reader knows each row's line, and pyarrow's does not."""
+"""CSV and TSV, as pandas and spreadsheets save them.
+
+Python's reader knows each row's line, and pyarrow's does not.
+"""
 
 from __future__ import annotations
 
@@ -20,27 +23,34 @@ _SEPARATORS = (",", "\t", ";", "|")
 _LINES_ABOVE_HEADER = 30
 _LONGEST_HEADER = 1 << 22
 _TOTAL = re.compile(
-    r"\W*(grand |sub-?)?(totals?|sums?|summe|gesamt\w*|somme|totale|totaal|suma|合計|合计|总计)\W*",
-    re.I,
+    r"(?i)\W*(grand |sub-?)?"
+    r"(totals?|sums?|summe|gesamt\w*|somme|totale|totaal|suma|合計|合计|总计)\W*"
 )
+_SPACE = re.compile("[ \t\x1a]+")
 _LAST_LINE = "\x03end of file"  # only a quote that is never closed takes it into a cell
 
 
 class _Header(NamedTuple):
+    """A table's column names, and where they stand."""
+
     lines_above: int
     separator: str
     names: list[str]
 
 
-class _Record(NamedTuple):
+class _CsvRecord(NamedTuple):
+    """One row, which may span several lines."""
+
     cells: list[str]
     lines: range
 
 
-class _Table(NamedTuple):
+class _CsvTable(NamedTuple):
+    """An open file, from its header on."""
+
     header: _Header
     has_title: bool
-    records: Iterator[_Record]
+    records: Iterator[_CsvRecord]
     fraction: Fraction
 
 
@@ -50,15 +60,16 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
             return
         header = table.header
         reader = RowReader(request, header.names)
-        chosen = request.choose(header.names).columns
-        if repeated := next((name for name in chosen if header.names.count(name) > 1), None):
-            raise request.bad_line(
-                header.lines_above + 1, f"two columns are named {repeated!r}", "Rename one."
-            )
+        chosen = reader.choice.columns
+        for name in chosen:
+            if header.names.count(name) > 1:
+                problem = f"two columns are named {name!r}"
+                raise request.bad_line(header.lines_above + 1, problem, "Rename one.")
         notes = []
         if table.has_title:
             notes.append(
-                f"Line {header.lines_above + 1} was taken for the header, and the lines above it for a title."
+                f"Line {header.lines_above + 1} was taken for the header, "
+                "and the lines above it for a title."
             )
         marked = _mark_totals(table.records, header.names.index(chosen[0]))
         for is_totals, run in itertools.groupby(marked, lambda pair: pair[1]):
@@ -71,13 +82,12 @@ def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
     with _open_table(request) as table:
         assert table is not None
         records = itertools.compress(table.records, dropped)
-        copy_without_lines(
-            request.path, sink, (line for record in records for line in record.lines)
-        )
+        lines = (line for record in records for line in record.lines)
+        copy_without_lines(request.path, sink, lines)
 
 
 @contextlib.contextmanager
-def _open_table(request: ScanRequest) -> Iterator[_Table | None]:
+def _open_table(request: ScanRequest) -> Iterator[_CsvTable | None]:
     """Yield the table, or None if the file is empty."""
     with reading_text(request.path) as (text, fraction), _long_cells():
         lines = lines_of(text, request)
@@ -92,7 +102,7 @@ def _open_table(request: ScanRequest) -> Iterator[_Table | None]:
             return
         has_title = any(line.strip() for line in top[: header.lines_above])
         records = _records(itertools.chain(top[header.lines_above :], lines), header, request)
-        yield _Table(header, has_title, records, fraction)
+        yield _CsvTable(header, has_title, records, fraction)
 
 
 @contextlib.contextmanager
@@ -105,7 +115,10 @@ def _long_cells() -> Iterator[None]:
 
 
 def _find_header(top: list[str], request: ScanRequest) -> _Header | None:
-    """Return the first line that names a wanted column, since a title may stand above it. Else, the first line."""
+    """Return the first line that names a wanted column, or else the first line.
+
+    A title may stand above the header. Of the separators, the one that gives most columns wins.
+    """
     usual = "," if suffix_of(request) == ".csv" else "\t"
     first = None
     for above, line in enumerate(top):
@@ -118,7 +131,8 @@ def _find_header(top: list[str], request: ScanRequest) -> _Header | None:
         ]
         splits.sort(key=lambda header: -len(header.names))
         if found := next((header for header in splits if request.find(header.names)), None):
-            # Under a line that is just as wide, it is a row whose cell happens to say "text" or "label".
+            # Under a line that is just as wide, it is a row whose cell happens to say "text" or
+            # "label".
             is_row = first is not None and 1 < _width(first) == _width(found)
             return first if is_row else found
         first = first or splits[0]
@@ -134,7 +148,7 @@ def _names(line: str, separator: str) -> list[str]:
     return [cell.strip().strip("\ufeff") for cell in cells]
 
 
-def _records(lines: Iterator[str], header: _Header, request: ScanRequest) -> Iterator[_Record]:
+def _records(lines: Iterator[str], header: _Header, request: ScanRequest) -> Iterator[_CsvRecord]:
     """Yield the rows under the header, which is the first of the lines. Blank lines are no rows."""
     is_spaced = f"{header.separator} " in next(lines)
     below = header.lines_above + 1
@@ -158,18 +172,20 @@ def _records(lines: Iterator[str], header: _Header, request: ScanRequest) -> Ite
             if cells and cells[-1].endswith(_LAST_LINE):
                 raise request.bad_line(first, "a quote opens a cell and is never closed")
             following = below + reader.line_num + 1
-            is_blank = not cells or (
-                len(cells) == 1 and cells[0] != "" and not cells[0].strip(" \t\x1a")
-            )
-            if not is_blank:
-                yield _Record(cells, range(first, following))
+            if cells and not _is_only_space(cells):
+                yield _CsvRecord(cells, range(first, following))
             first = following
             size = 0
     except csv.Error as error:
         raise request.bad_line(first, str(error)) from None
 
 
-def _mark_totals(records: Iterable[_Record], column: int) -> Iterator[tuple[_Record, bool]]:
+def _is_only_space(cells: list[str]) -> bool:
+    """Whether a line holds only space or DOS's Ctrl-Z. A quoted empty cell is a row."""
+    return len(cells) == 1 and _SPACE.fullmatch(cells[0]) is not None
+
+
+def _mark_totals(records: Iterable[_CsvRecord], column: int) -> Iterator[tuple[_CsvRecord, bool]]:
     """Yield each row with whether it is one of totals, going by the tested column.
 
     A sample may read "total", and a label may equal the sum of those above it. So it takes two of
@@ -179,22 +195,17 @@ def _mark_totals(records: Iterable[_Record], column: int) -> Iterator[tuple[_Rec
     terms = 0
     for record, following in itertools.pairwise(itertools.chain(records, [None])):
         assert record is not None
-        value = _number_in(record.cells, column)
+        cell = "".join(record.cells[column : column + 1])
+        value = _as_number(cell)
         is_last = following is None or not any(following.cells)
         is_sum = terms >= 2 and any(math.isclose(value, total) for total in (whole, since_totals))
         is_totals = False
         if is_sum or is_last:
-            others = [cell for at, cell in enumerate(record.cells) if at != column and cell.strip()]
-            is_named = any(len(cell) < 32 and _TOTAL.fullmatch(cell) for cell in others)
-            has_only_numbers = not any(
-                math.isnan(_number_in(others, at)) for at in range(len(others))
-            )
-            is_text = math.isnan(value) and any(
-                cell.strip() for cell in record.cells[column : column + 1]
-            )
-            is_totals = (is_named and not is_text) or (
-                is_sum and is_last and has_only_numbers and terms > 3
-            )
+            others = [text for at, text in enumerate(record.cells) if at != column and text.strip()]
+            if is_sum and is_last and terms > 3:
+                is_totals = not any(math.isnan(_as_number(text)) for text in others)
+            if any(len(text) < 32 and _TOTAL.fullmatch(text) for text in others):
+                is_totals = not (math.isnan(value) and cell.strip())  # unless its value is text
         yield record, is_totals
         if is_totals:
             since_totals = 0
@@ -204,18 +215,19 @@ def _mark_totals(records: Iterable[_Record], column: int) -> Iterator[tuple[_Rec
             terms += 1
 
 
-def _number_in(cells: list[str], column: int) -> float:
+def _as_number(cell: str) -> float:
     try:
-        return float(cells[column])
-    except (IndexError, ValueError):
+        return float(cell)
+    except ValueError:
         return math.nan
 
 
-def _row(record: _Record, header: _Header) -> Row:
+def _row(record: _CsvRecord, header: _Header) -> Row:
     return Row(_fields(record.cells, header), record.lines.start, sum(map(len, record.cells)))
 
 
 def _fields(cells: list[str], header: _Header) -> dict[str, str | None] | str:
+    """Return a row's cells by name, or why it cannot be checked."""
     if len(header.names) == 1:  # the separator is then a guess
         cells = [header.separator.join(cells)]
     if any(cell.strip() for cell in cells[len(header.names) :]):

@@ -14,14 +14,17 @@ from ..request import ScanRequest
 
 def read(request: ScanRequest) -> Iterator[Chunk]:
     try:
-        # Read, not mapped: mapped pages count towards a job's memory, and a file that shrinks kills the process.
+        # Read, not mapped: mapped pages count towards a job's memory, and a file that shrinks kills
+        # the process.
         with request.path.open("rb") as stream:
             schema, batches = _open(stream)
             if schema.names == ["indices"] and request.among_others:
                 return  # the order of a shuffle or a split, which `datasets` keeps beside the rows
-            yield from _read_batches(
-                batches, TableReader(schema, request), stream, request.path.stat().st_size
-            )
+            reader = TableReader(schema, request)
+            size = request.path.stat().st_size
+            for batch in batches:
+                for chunk in _read_batch(batch, reader):
+                    yield chunk._replace(fraction_read=stream.tell() / size)
     except (pa.ArrowException, UnicodeDecodeError, MemoryError) as error:
         raise request.damaged(error) from None
 
@@ -31,11 +34,8 @@ def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
         new = pa.ipc.new_file if _is_file_format(stream) else pa.ipc.new_stream
         schema, batches = _open(stream)
         with new(sink, schema) as writer:
-            done = 0
-            for batch in batches:
-                batch.validate(full=True)
-                writer.write_table(without_rows(batch, dropped[done : done + batch.num_rows]))
-                done += batch.num_rows
+            for table in without_rows(map(_validated, batches), dropped):
+                writer.write_table(table)
 
 
 def _is_file_format(stream: IO[bytes]) -> bool:
@@ -52,18 +52,13 @@ def _open(stream: IO[bytes]) -> tuple[Any, Iterator[Any]]:
     return reader.schema, iter(reader)
 
 
-def _read_batches(
-    batches: Iterator[Any], reader: TableReader, stream: IO[bytes], size: int
-) -> Iterator[Chunk]:
-    fraction_read = 0.0
-    for batch in batches:
-        columns = [batch.column(batch.schema.names.index(path[0])) for path in reader.paths]
-        for column in columns:
-            column.validate(full=True)  # the reader trusts a file's offsets
-        before, fraction_read = fraction_read, max(fraction_read, stream.tell() / size)
-        step, done = rows_per_batch(batch.num_rows, columns[0].nbytes // 4), 0
-        for start in range(0, batch.num_rows, step):
-            for chunk in reader.read(batch.slice(start, step)):
-                done += chunk.rows
-                share = done / batch.num_rows
-                yield chunk._replace(fraction_read=before + (fraction_read - before) * share)
+def _validated(data: Any) -> Any:
+    data.validate(full=True)  # pyarrow trusts a file's offsets
+    return data
+
+
+def _read_batch(batch: Any, reader: TableReader) -> Iterator[Chunk]:
+    columns = [_validated(batch[batch.schema.names.index(path[0])]) for path in reader.paths]
+    step = rows_per_batch(batch.num_rows, columns[0].nbytes // 4)
+    for start in range(0, batch.num_rows, step):
+        yield from reader.read(batch.slice(start, step))

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ..chunks import Chunk
-from ..records import Row, RowReader, batched
+from ..records import Row, RowReader, batched, column_names
 from ..request import LONGEST_ROW, ScanRequest
 from . import suffix_of
-from .json_document import Item, copy_document, document_rows, parse_problem
+from .json_document import copy_document, document_rows, parse_problem
 from .reading import copy_without_lines, lines_of, reading_text
 
 # Joined files keep a byte-order mark at each seam; DOS tools end a file with Ctrl-Z.
@@ -21,19 +21,27 @@ _decode = json.JSONDecoder(strict=False).decode
 
 
 def read(request: ScanRequest) -> Iterator[Chunk]:
+    rows: Iterator[Row]
     by_line = _is_by_line(request)
     with reading_text(request.path) as (text, fraction):
         if by_line:
-            items = (_parse(line, number, request) for number, line in _filled_lines(text, request))
+            rows = (_parse(line, number, request) for number, line in _filled_lines(text, request))
         else:
-            items = (row.item for row in document_rows(text, request))
-        first = next(items, None)
+            rows = (Row(row.value, row.line, row.size) for row in document_rows(text, request))
+        first = next(rows, None)
         if first is None:
             return
-        are_objects = isinstance(first.value, dict)
-        reader = RowReader(request if are_objects else request.for_only_column(_BARE))
-        rows = (_row(item, are_objects, request) for item in itertools.chain([first], items))
+        rows = itertools.chain([first], rows)
+        if isinstance(first.record, dict):
+            rows = (_checked(row, request) for row in rows)
+        else:
+            request = request.for_only_column(_BARE)
+            rows = (row._replace(record={_BARE: row.record}) for row in rows)
+        reader = None
         for batch in batched(rows):
+            # Writers leave out null fields, so one row is too few to learn them from.
+            names = (name for row in batch for name in column_names(row.record))
+            reader = reader or RowReader(request, dict.fromkeys(names))
             yield reader.chunk(batch, fraction())
 
 
@@ -58,15 +66,15 @@ def _is_by_line(request: ScanRequest) -> bool:
 
 
 def _first_line(request: ScanRequest) -> tuple[Any, bool]:
-    """Return the value on the first line, if it holds a whole one, and whether more lines follow."""
+    """Return the value on the first line, if it holds a whole one, and whether more follow."""
     with reading_text(request.path) as (text, _):
-        for line in iter(lambda: text.readline(LONGEST_ROW), ""):
+        lines = iter(lambda: text.readline(LONGEST_ROW), "")
+        for line in lines:
             if len(line) == LONGEST_ROW:  # a whole array may be on one line, and still streams
                 break
             if line := line.strip(_PADDING):
-                rest = iter(lambda: text.readline(LONGEST_ROW), "")
                 try:
-                    return _decode(line), any(more.strip(_PADDING) for more in rest)
+                    return _decode(line), any(more.strip(_PADDING) for more in lines)
                 except (ValueError, RecursionError):
                     break
     return None, False
@@ -78,16 +86,14 @@ def _filled_lines(text: IO[str], request: ScanRequest) -> Iterator[tuple[int, st
             yield number, line
 
 
-def _parse(line: str, number: int, request: ScanRequest) -> Item:
+def _parse(line: str, number: int, request: ScanRequest) -> Row:
     try:
-        return Item(_decode(line.removesuffix(",")), number, len(line))
+        return Row(_decode(line.removesuffix(",")), number, len(line))
     except (ValueError, RecursionError) as error:
         raise request.bad_line(number, parse_problem(error)) from None
 
 
-def _row(item: Item, are_objects: bool, request: ScanRequest) -> Row:
-    if not are_objects:
-        return Row({_BARE: item.value}, item.line, item.size)
-    if not isinstance(item.value, dict):
-        raise request.bad_line(item.line, "not a JSON object", "Write one object for each sample.")
-    return Row(item.value, item.line, item.size)
+def _checked(row: Row, request: ScanRequest) -> Row:
+    if not isinstance(row.record, dict):
+        raise request.bad_line(row.line, "not a JSON object", "Write one object for each sample.")
+    return row

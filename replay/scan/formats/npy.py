@@ -1,16 +1,20 @@
-"""NumPy's .npy: an array of samples, a stream of tokens, or one sample such as a mask. Nothing is unpickled."""
+"""NumPy's .npy: an array of samples, a stream of tokens, or one sample such as a mask.
+
+Nothing is unpickled.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
+from numpy.lib.format import read_array_header_1_0, read_array_header_2_0, read_magic
 
 from ..chunks import Chunk, RowKind, from_array
-from ..request import ScanRequest, Unusable
-from .reading import reading_bytes
+from ..request import ScanRequest
+from .reading import Fraction, reading_bytes
 
 _BATCH_BYTES = 1 << 20
 _MOST_BYTES_AT_ONCE = 1 << 30
@@ -23,55 +27,43 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
 
 
 def read_array(
-    stream: IO[bytes], fraction: Callable[[], float], request: ScanRequest, column: str | None
+    stream: IO[bytes], fraction: Fraction, request: ScanRequest, column: str | None
 ) -> Iterator[Chunk]:
+    """Yield the rows of the array that a stream holds."""
     try:
-        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-        read_header = (
-            np.lib.format.read_array_header_1_0
-            if is_first_version
-            else np.lib.format.read_array_header_2_0
-        )
+        is_first_version = read_magic(stream) == (1, 0)
+        read_header = read_array_header_1_0 if is_first_version else read_array_header_2_0
         shape, by_column, dtype = read_header(stream)
-    except (
-        Exception
-    ) as error:  # the header is Python text, and its parsers have errors of their own
+    except Exception as error:  # the header is Python text, whose parsers have errors of their own
         raise request.damaged(error) from None
     if min(shape, default=0) < 0:
         raise request.damaged("its shape is negative")
     if dtype.kind not in "biuf":
         held = "pickled objects" if dtype.hasobject else f"{dtype} values"
-        raise Unusable(
-            request.path,
-            f"it holds {held}, not numbers",
-            "Save the samples as Parquet or JSON Lines.",
-        )
+        remedy = "Save the samples as Parquet or JSON Lines."
+        raise request.unusable(f"it holds {held}, not numbers", remedy)
     if _is_one_sample(shape, request):
         shape = (1, *shape)
     if len(shape) == 1 and request.criterion.kind != "range":
-        raise Unusable(
-            request.path,
-            "it holds single numbers, not sequences",
-            "Pass an array with a row a sample.",
-        )
+        remedy = "Pass an array with a row a sample."
+        raise request.unusable("it holds single numbers, not sequences", remedy)
 
-    rows, row_bytes = shape[0], math.prod(shape[1:]) * dtype.itemsize
+    rows, *row_shape = shape
+    row_bytes = math.prod(row_shape) * dtype.itemsize
     step = rows if by_column else _BATCH_BYTES // max(row_bytes, 1)
     step = max(step, 1)
     if step * row_bytes > _MOST_BYTES_AT_ONCE:
-        reason = (
-            f"more than the limit of {_MOST_BYTES_AT_ONCE >> 30} GiB would have to be read at once"
+        raise request.unusable(
+            f"more than the limit of {_MOST_BYTES_AT_ONCE >> 30} GiB would have to be read at once",
+            "Save it in C order, with a row a sample.",
         )
-        raise Unusable(request.path, reason, "Save it in C order, with a row a sample.")
     for start in range(0, rows, step):
         count = min(step, rows - start)
         data = stream.read(count * row_bytes)
         if len(data) < count * row_bytes:
             raise request.damaged("it holds fewer values than its header says")
-        samples = np.frombuffer(data, dtype).reshape(
-            (count, *shape[1:]), order="F" if by_column else "C"
-        )
-        kind: RowKind = "elements" if len(shape) == 1 else "samples"
+        samples = np.ndarray((count, *row_shape), dtype, data, order="F" if by_column else "C")
+        kind: RowKind = "samples" if row_shape else "elements"
         yield Chunk(count, column, from_array(samples), fraction(), row_kind=kind)
 
 
@@ -79,9 +71,8 @@ def _is_one_sample(shape: tuple[int, ...], request: ScanRequest) -> bool:
     criterion = request.criterion
     if not shape:
         return True
-    if (
-        len(shape) == 1
-    ):  # of many such files, each is a sequence. For a range, its offsets serve as well
+    # Of many such files, each is a sequence. For a range, its offsets serve as well.
+    if len(shape) == 1:
         return request.among_others and criterion.kind != "range"
     if criterion.sample_axes is not None and not criterion.holds_tokens:
         return len(shape) == criterion.sample_axes

@@ -14,17 +14,15 @@ from .npy import read_array
 def read(request: ScanRequest) -> Iterator[Chunk]:
     try:
         with zipfile.ZipFile(request.path) as archive:
-            members = {
-                member.filename.removesuffix(".npy"): member for member in archive.infolist()
-            }
-            is_unnamed = list(members) == ["arr_0"] and request.column is None
-            choice = (request.for_only_column("arr_0") if is_unnamed else request).choose(members)
+            members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+            if list(members) == ["arr_0"] and request.column is None:  # saved without a name
+                request = request.for_only_column("arr_0")
+            choice = request.choose(members)
             if len(choice.columns) > 1:
                 raise request.holds_other(choice.label, "several arrays", "one")
             member = members[choice.label]
+            size = max(member.file_size, 1)
             with archive.open(member) as stream:
-                yield from read_array(
-                    stream, lambda: stream.tell() / max(member.file_size, 1), request, choice.label
-                )
+                yield from read_array(stream, lambda: stream.tell() / size, request, choice.label)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise request.damaged(error) from None

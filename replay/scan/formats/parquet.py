@@ -29,7 +29,7 @@ def read(request: ScanRequest) -> Iterator[Chunk]:
             done = 0
             for number in range(file.num_row_groups):
                 rows = _batch_rows(file.metadata.row_group(number), stored[0], request)
-                if reader.reads_rows:
+                if reader.row_reader:
                     rows = min(rows, BATCH_ROWS)
                 for batch in file.iter_batches(rows, [number], stored):
                     for chunk in reader.read(batch):
@@ -44,22 +44,20 @@ def copy(request: ScanRequest, dropped: bytearray, sink: IO[bytes]) -> None:
         first = file.metadata.row_group(0)
         leaves = [first.column(number) for number in range(first.num_columns)]
         codec = leaves[0].compression
-        options = {
-            "compression": {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4"}.get(codec, codec),
-            "use_deprecated_int96_timestamps": any(
-                leaf.physical_type == "INT96" for leaf in leaves
-            ),
-        }
+        compression = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4"}.get(codec, codec)
+        has_int96 = any(leaf.physical_type == "INT96" for leaf in leaves)
+        options = {"compression": compression, "use_deprecated_int96_timestamps": has_int96}
         with pq.ParquetWriter(sink, file.schema_arrow, **options) as writer:
-            done = 0
-            for number in range(file.num_row_groups):
-                group = file.metadata.row_group(number)
-                rows = _COPIED_BYTES * group.num_rows // max(group.total_byte_size, 1)
-                for batch in file.iter_batches(max(1, min(rows, _MOST_COPIED_ROWS)), [number]):
-                    kept = without_rows(batch, dropped[done : done + batch.num_rows])
-                    done += batch.num_rows
-                    if kept.num_rows:
-                        writer.write_table(kept)
+            for table in without_rows(_whole_rows(file), dropped):
+                writer.write_table(table)
+
+
+def _whole_rows(file: Any) -> Iterator[Any]:
+    """Yield batches of bounded size that have every column."""
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        rows = _COPIED_BYTES * group.num_rows // max(group.total_byte_size, 1)
+        yield from file.iter_batches(max(1, min(rows, _MOST_COPIED_ROWS)), [number])
 
 
 def _open(path: Path) -> Any:
@@ -68,10 +66,12 @@ def _open(path: Path) -> Any:
 
 
 def _stored_name(schema: Any, path: tuple[str, ...]) -> str:
-    """The narrowest name that Parquet can select. Below a list, writers disagree on the names."""
-    kind, depth = schema.types[schema.names.index(path[0])], 1
+    """Return the narrowest name that Parquet can select. Below a list, writers differ in names."""
+    kind = schema.types[schema.names.index(path[0])]
+    depth = 1
     while depth < len(path) and pa.types.is_struct(kind):
-        kind, depth = kind[path[depth]].type, depth + 1
+        kind = kind[path[depth]].type
+        depth += 1
     return ".".join(path[:depth])
 
 
@@ -82,8 +82,8 @@ def _batch_rows(group: Any, stored: str, request: ScanRequest) -> int:
     values = sum(leaf.num_values for leaf in wanted)
     size = sum(leaf.total_uncompressed_size for leaf in wanted)
     if max(values, size) > LONGEST_ROW * max(group.num_rows, 1):
-        problem = (
-            f"has rows whose {stored} is longer than the limit of {LONGEST_ROW:,} bytes or values"
+        raise ReplayError(
+            f"{request.path} has rows whose {stored} is longer than the limit of "
+            f"{LONGEST_ROW:,} bytes or values. Split them up, or remove them."
         )
-        raise ReplayError(f"{request.path} {problem}. Split them up, or remove them.")
     return rows_per_batch(group.num_rows, max(values, size // 8))

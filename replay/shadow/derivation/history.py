@@ -21,13 +21,22 @@ from ... import torchapi
 from ...frameworks.callsite import is_user_file, library_source
 from ...frameworks.libraries import package_of
 from ...frameworks.peek import state_of
-from ...frameworks.statements import Name, Statement, statements_of
-from ...frameworks.variables import describe_numbers, describe_span, look_up
+from ...frameworks.statements import (
+    Name,
+    Statement,
+    describe_numbers,
+    describe_span,
+    look_up,
+    statements_of,
+)
 from ...store.tree import TreePath, path_name
-from ..engine.dispatch import Engine, OpFacts, extremes
-from ..engine.shapes import tensors_in
+from ...torchapi import dtype_name
+from ..engine.dispatch import Engine, extremes
+from ..engine.op_facts import OpCall
+from ..engine.shapes import bytes_of, memory_of
 from ..engine.unknown import Unknown
-from .result import Root
+from ..protocol import Root
+from ..trees import tensors_in
 
 _MOST_BYTES_HELD = 1 << 30
 _MOST_EXECUTIONS = 200_000
@@ -64,11 +73,12 @@ class TensorState:
     shape: tuple[int, ...]
     shown: str
     is_exact: bool
-    rounds_to: str | None  # its dtype, if that is too coarse for whole numbers of its size
+    rounds_to: str | None = None  # its dtype, if that is too coarse for whole numbers of its size
     op: str = ""
     parents: list[TensorState] = field(default_factory=list)
     execution: Execution | None = None
     takes_numbers: bool = False  # Python's numbers went into it, such as an `arange`'s end
+    is_drawn: bool = False  # at random
     root: Root | None = None
     written_input: TreePath | None = None  # the input that this op wrote into
 
@@ -105,7 +115,10 @@ class _Activation:
 
 
 class History:
-    """Observes one pass. ``user_lines`` holds the user's source, which a capture's code lacks."""
+    """The observer of one pass, and the graph that it has noted.
+
+    ``user_lines`` holds the user's source, which a capture's code lacks.
+    """
 
     def __init__(
         self, engine: Engine, modules: dict[str, Module], user_lines: Mapping[tuple[str, int], str]
@@ -142,11 +155,8 @@ class History:
 
     def _name_model_tensors(self) -> None:
         for prefix, module in self._modules.items():
-            for key, tensor in (
-                *module._parameters.items(),
-                *module._buffers.items(),
-                *vars(module).items(),
-            ):
+            held = *module._parameters.items(), *module._buffers.items(), *vars(module).items()
+            for key, tensor in held:
                 if not isinstance(tensor, Tensor):
                     continue
                 name = f"{prefix}.{key}" if prefix else key
@@ -167,88 +177,84 @@ class History:
             if not isinstance(value, (int, float)):  # equal small numbers are one object
                 self._roots.setdefault(id(value), Root("input", path_name(path), shown, path))
             if isinstance(value, Tensor):
-                self._input_memory[self.memory_of(value)] = path
+                self._input_memory[storage_of(value)] = path
         if len(path) < _DEEPEST_INPUT and not isinstance(value, (Tensor, Module, np.ndarray)):
             for key, child in _children(value):
                 self._name_inputs((*path, key), child)
 
     # Tensors
 
-    def _on_op(self, facts: OpFacts, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        tensors = tensors_in((args, kwargs))
-        parents = [self.state_of(tensor) for tensor in tensors]
-        self.last_op = LastOp(tensors, parents, self._current())
-        result = run()
-        named = dict(zip(facts.arguments, args), **kwargs)
-        written = tensors_in([named.get(name) for name in facts.written])
-        if _holds_a_number(result) and (execution := self._current()):
+    def _on_op(self, call: OpCall, run: Callable[[OpCall], Any]) -> Any:
+        parents = [self.state_of(tensor) for tensor in call.inputs]
+        self.last_op = LastOp(call.inputs, parents, self._current())
+        result = run(call)
+        execution = self._current()
+        if execution and _holds_a_number(result):
             execution.tensors_read += parents
+        takes_numbers = call.name.startswith("lift") or _holds_a_number(list(call.named.values()))
+        written = call.targets()
         for tensor in written or tensors_in(result):
             state = self._new_state(tensor)
-            state.op = facts.name
+            state.op = call.name
             state.parents = parents
-            state.execution = self._current()
-            state.takes_numbers = facts.name.startswith("lift") or _holds_a_number(
-                list(named.values())
-            )
+            state.execution = execution
+            state.takes_numbers = takes_numbers
+            state.is_drawn = call.facts.is_random
             if written:
-                self._last_writes[self.memory_of(tensor)] = state
-                state.written_input = self._input_memory.get(self.memory_of(tensor))
+                self._last_writes[storage_of(tensor)] = state
+                state.written_input = self._input_memory.get(storage_of(tensor))
         return result
 
     def state_of(self, tensor: Tensor) -> TensorState:
         """Return a tensor's present state, which includes writes through its views."""
         state = self._states.get(id(tensor))
-        write = self._last_writes.get(self.memory_of(tensor))
-        is_new = state is None
+        write = self._last_writes.get(storage_of(tensor))
+        is_new_root = False
         if state is None:
             state = self._new_state(tensor)
             state.root = self._roots.get(id(tensor))
+            is_new_root = state.root is not None  # every write to it came before this state
             if state.root is None and state.is_exact:  # made without an op, as from a list
                 state.execution = self._current()
                 state.takes_numbers = True
-        if write is None or (write.order <= state.order and not (is_new and state.root)):
+        if write is None or (write.order <= state.order and not is_new_root):
             return state
         rewritten = self._new_state(tensor)
         rewritten.parents = [write, state]
         return rewritten
 
     def _new_state(self, tensor: Tensor) -> TensorState:
-        is_exact = self._engine.contents(tensor) is None
+        is_exact = self._engine.is_exact(tensor)
         if is_exact and torchapi.base_of(tensor) is tensor:
-            self._held_bytes += tensor.numel() * tensor.element_size()
+            self._held_bytes += bytes_of(tensor)
         self._count += 1
         if self._held_bytes > _MOST_BYTES_HELD or self._count > _MOST_EXECUTIONS:
             raise HistoryTooLong
         self._held.append(tensor)
-        state = TensorState(
-            self._count, tuple(tensor.shape), self._describe(tensor), is_exact, None
-        )
+        state = TensorState(self._count, tuple(tensor.shape), self._describe(tensor), is_exact)
         if is_exact and tensor.dtype in _EXACT_UP_TO:
             with torchapi.unobserved():
                 span = extremes(tensor)
             if span and span[1] >= _EXACT_UP_TO[tensor.dtype]:
-                state.rounds_to = _name_of(tensor.dtype)
+                state.rounds_to = dtype_name(tensor.dtype)
         self._states[id(tensor)] = state
         return state
 
-    def memory_of(self, tensor: Tensor) -> int:
-        if isinstance(tensor, Unknown):
-            return id(tensor.contents)
-        return torchapi.storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
-
     def _describe(self, tensor: Tensor) -> str:
-        """Return its shape and its extremes. Single ids stay out, since they spell the user's text."""
+        """Return its shape and its extremes.
+
+        Single ids stay out, since they spell the user's text.
+        """
         with torchapi.unobserved():
             shape = f"shape {list(tensor.shape)}"
-            if self._engine.contents(tensor) is not None or tensor.is_quantized:
+            if not self._engine.is_exact(tensor) or tensor.is_quantized:
                 return shape
             span = extremes(tensor)
             if span is None:
                 return shape
             values = describe_span(*span)
             if tensor.dtype in _NARROW_DTYPES:
-                values += f" in {_name_of(tensor.dtype)}"
+                values += f" in {dtype_name(tensor.dtype)}"
             return values if tensor.dim() == 0 else f"{values}, {shape}"
 
     # Statements
@@ -263,9 +269,8 @@ class History:
         if is_comprehension or not _is_model_code(code.co_filename, module):
             return None
         if code not in self._statements:
-            self._statements[code] = statements_of(
-                code, lambda number: self._text_of(code, module, number)
-            )
+            text_of = functools.partial(self._text_of, code, module)
+            self._statements[code] = statements_of(code, text_of)
         self._running.append(_Activation(self._statements[code], self._current()))
         return self._on_line
 
@@ -293,32 +298,27 @@ class History:
             for name in activation.current.statement.assigns:
                 activation.assigned[name] = activation.current
         self._count += 1
-        execution = Execution(
-            self._count, library_source(frame, statement.number), statement, activation.caller
-        )
+        source = library_source(frame, statement.number)
+        execution = Execution(self._count, source, statement, activation.caller)
         activation.current = execution
         with torchapi.unobserved():
-            reads = (self._read(activation, name, frame) for name in statement.reads)
+            reads = (self._read(activation, statement, name, frame) for name in statement.reads)
             execution.reads = [read for read in reads if read]
 
-    def _read(self, activation: _Activation, name: Name, frame: FrameType) -> Read | None:
+    def _read(
+        self, activation: _Activation, statement: Statement, name: Name, frame: FrameType
+    ) -> Read | None:
         """Return what a dotted name holds, as far as it leads to a tensor or to numbers."""
         known, value, owner = look_up(name, frame.f_locals, frame.f_globals)
-        is_measured = (
-            activation.current is not None and name in activation.current.statement.measures
-        )
+        is_measured = name in statement.measures
         if isinstance(value, Tensor):
             state = self.state_of(value)
             return Read(".".join(known), state.shown, state, is_measured)
         shown = describe_numbers(value)
         if shown is None:
             return None
-        read = Read(
-            ".".join(known),
-            shown,
-            is_measured=is_measured,
-            assigned_by=activation.assigned.get(known),
-        )
+        read = Read(".".join(known), shown, is_measured=is_measured)
+        read.assigned_by = activation.assigned.get(known)
         read.root = self._roots.get(id(value))
         if read.assigned_by or read.root:
             return read
@@ -332,9 +332,14 @@ class History:
         return read
 
 
+def storage_of(tensor: Tensor) -> int:
+    """Return an id that a tensor, real or unknown, shares with its views."""
+    return id(tensor.contents) if isinstance(tensor, Unknown) else memory_of(tensor)
+
+
 @functools.cache
 def _is_model_code(filename: str, module: str) -> bool:
-    """Return whether a function is the user's, or a library's other than torch, NumPy and Python."""
+    """Return True for the user's code, and for any library's but torch, NumPy and Python."""
     if is_user_file(filename, module):
         return True
     return package_of(module) not in _NOT_MODEL_CODE and not filename.startswith("<")
@@ -355,7 +360,3 @@ def _holds_a_number(value: Any) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(_holds_a_number, value))
     return type(value) in (int, float) or isinstance(value, (np.ndarray, np.number))
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

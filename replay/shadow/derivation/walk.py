@@ -12,29 +12,28 @@ from torch import Tensor
 from ...cuda.limit import Limit
 from ...results.finding import DerivationLine, DerivationPart
 from ...store.tree import path_name
-from .history import Execution, History, Read, TensorState
-from .result import Derivation, InputWrite, Root
+from ..protocol import Derivation, InputWrite, Root, may_score
+from .history import Execution, History, Read, TensorState, storage_of
 
 _MOST_LINES = {"index": 12, "bound": 6}
 _LONGEST_TEXT = 200
-# The axis of its result that such an op takes from its weight, and where the weight is among its tensors.
+# The axis of its result that such an op takes from its weight, and where the weight is among its
+# tensors.
 _LAYER_OPS = {"addmm": (-1, 2), "mm": (-1, 1), "bmm": (-1, 1), "convolution": (1, 1)}
-_RESHAPING_OPS = frozenset(
-    (
-        *(
-            "view",
-            "_unsafe_view",
-            "reshape",
-            "expand",
-            "unsqueeze",
-            "squeeze",
-            "t",
-            "transpose",
-            "permute",
-        ),
-        *("alias", "detach", "clone"),
-    )
-)
+_RESHAPING_OPS = {
+    "view",
+    "_unsafe_view",
+    "reshape",
+    "expand",
+    "unsqueeze",
+    "squeeze",
+    "t",
+    "transpose",
+    "permute",
+    "alias",
+    "detach",
+    "clone",
+}
 # These move values, and change none.
 _COPYING_OPS = _RESHAPING_OPS | {"slice", "select", "split", "unbind", "_to_copy", "lift_fresh"}
 
@@ -44,15 +43,15 @@ def derive_fault(history: History, limit: Limit) -> Derivation:
     if history.last_op is None:
         return Derivation()
     tensors, states, failing = history.last_op
-    operand = _position_of(limit.operand, tensors, history)
+    operand = _position_of(limit.operand, tensors)
     if operand is None:
         return Derivation()
     index = _Walk(history, "index")
     index.follow(states[operand])
-    derivation = Derivation(
-        index_roots=index.roots, index_names=_names_of(states[operand], failing)
-    )
+    derivation = Derivation(index_roots=index.roots)
+    derivation.index_names = _names_of(states[operand], failing)
     derivation.rounds_to = next(filter(None, (state.rounds_to for state in index.states)), None)
+    derivation.is_drawn = any(state.is_drawn for state in index.states)
     derivation.writes = list(_writes_to_inputs(history, index))
     if computed_at := _last_computed_at(states[operand]):
         derivation.index_line = index.line(computed_at)
@@ -61,9 +60,8 @@ def derive_fault(history: History, limit: Limit) -> Derivation:
     indexed = _indexed_tensor([*states[:operand], *states[operand + 1 :]], limit)
     if indexed is not None and limit.bound is not None:
         derivation.indexed = _name_in(failing, indexed)
-        derivation.layer = bound.follow_size(
-            indexed, limit.bound, by_convention=limit.name == "target"
-        )
+        is_scores = limit.name == "target"
+        derivation.layer = bound.follow_size(indexed, limit.bound, by_convention=is_scores)
         derivation.bound_roots = bound.roots
         if bound.sized_at:
             derivation.bound_line = bound.line(bound.sized_at)
@@ -93,31 +91,31 @@ def _writes_to_inputs(history: History, index: _Walk) -> Iterator[InputWrite]:
 
 def derive_output(history: History, size: int) -> Derivation:
     """Return how the first of a call's outputs that scores ``size`` choices got that size."""
+    found = []
     for output in history.outputs:
-        if (
-            output.is_floating_point()
-            and output.dim() > 1
-            and size in (output.shape[1], output.shape[-1])
-        ):
+        if output.is_floating_point() and may_score(output.shape, size):
             walk = _Walk(history, "bound")
             layer = walk.follow_size(history.state_of(output), size, by_convention=True)
-            return Derivation(walk.lines(without=set()), bound_roots=walk.roots, layer=layer)
-    return Derivation()
+            found.append(Derivation(walk.lines(without=set()), bound_roots=walk.roots, layer=layer))
+    first = found[0] if found else Derivation()
+    if first.layer is not None:
+        layers = dict.fromkeys(other.layer for other in found if other.layer is not None)
+        first.like_layers = list(layers)[1:]
+    return first
 
 
-def _position_of(operand: Tensor, tensors: list[Tensor], history: History) -> int | None:
+def _position_of(operand: Tensor, tensors: list[Tensor]) -> int | None:
     """Return which of the op's tensors a rule's operand is, or is a view of."""
-    memory = history.memory_of(operand)
+    memory = storage_of(operand)
     same = (n for n, tensor in enumerate(tensors) if tensor is operand)
-    sharing = (n for n, tensor in enumerate(tensors) if history.memory_of(tensor) == memory)
+    sharing = (n for n, tensor in enumerate(tensors) if storage_of(tensor) == memory)
     return next(same, next(sharing, None))
 
 
 def _indexed_tensor(others: list[TensorState], limit: Limit) -> TensorState | None:
     if limit.kind == "count":
-        return next(
-            (state for state in reversed(others) if math.prod(state.shape) == limit.bound), None
-        )
+        of_that_size = (state for state in others[::-1] if math.prod(state.shape) == limit.bound)
+        return next(of_that_size, None)
     return others[0] if others and limit.kind == "index" else None
 
 
@@ -131,10 +129,10 @@ def _copied_from(state: TensorState) -> list[TensorState]:
 
 def _name_in(execution: Execution | None, state: TensorState) -> str | None:
     chain = _copied_from(state)
-    reads = execution.reads if execution else []
-    return next(
-        (read.name for read in reads if read.tensor in chain and not read.is_measured), None
-    )
+    for read in execution.reads if execution else ():
+        if read.tensor in chain and not read.is_measured:
+            return read.name
+    return None
 
 
 def _names_of(state: TensorState, execution: Execution | None) -> list[str]:
@@ -149,7 +147,7 @@ def _names_of(state: TensorState, execution: Execution | None) -> list[str]:
 def _line(
     execution: Execution, part: DerivationPart, tensors: Collection[TensorState]
 ) -> DerivationLine:
-    """Return a line with its numbers, the tensors that it measures, and those of ``tensors`` that it reads."""
+    """Return a line with the numbers that it reads, what it measures, and any of ``tensors``."""
     text = execution.statement.text
     if text and len(text) > _LONGEST_TEXT:
         text = f"{text[:_LONGEST_TEXT]}..."
@@ -162,7 +160,7 @@ def _line(
 
 
 class _Walk:
-    """Collects, nearest first, the statements and the roots behind one value or one size."""
+    """The statements and the roots behind one value or one size, collected nearest first."""
 
     def __init__(self, history: History, part: DerivationPart) -> None:
         self.executions: dict[Execution, None] = {}
@@ -197,9 +195,10 @@ class _Walk:
                 self._visit_tensor(item)
 
     def follow_size(self, state: TensorState, size: int, by_convention: bool) -> str | None:
-        """Go back to where an axis of ``size`` first appears. Return the module whose parameter has it.
+        """Go back to where an axis of ``size`` first appears, and return the module that has it.
 
-        Where several axes have that size, only a convention can say that it is the scores' axis.
+        That is None unless it is a parameter's axis. Where several axes have that size, only a
+        convention can say that it is the scores' axis.
         """
         is_ambiguous = state.shape.count(size) > 1 and not by_convention
         while not state.root and not is_ambiguous and (parent := _parent_with(state, size)):
@@ -209,9 +208,7 @@ class _Walk:
             state = parent
         self.states[state] = None
         if state.root:
-            self._add_root(
-                replace(state.root, kind="size") if state.root.kind == "input" else state.root
-            )
+            self._add_root(_as_size(state.root))
             return state.root.name.rpartition(".")[0] if state.root.kind == "parameter" else None
         if state.execution and not is_ambiguous:
             self.sized_at = state.execution
@@ -252,8 +249,7 @@ class _Walk:
             if read.is_measured:
                 self._add_size_root(read.tensor, execution)
         elif read.root:
-            is_size = read.is_measured and read.root.kind == "input"
-            self._add_root(replace(read.root, kind="size") if is_size else read.root)
+            self._add_root(_as_size(read.root) if read.is_measured else read.root)
         elif read.assigned_by:
             self._waiting.append(read.assigned_by)
         elif read.is_argument:
@@ -294,6 +290,11 @@ class _Walk:
             self.roots.append(root)
 
 
+def _as_size(root: Root) -> Root:
+    """Return the root for a use of only its size. For an input, that is another kind."""
+    return replace(root, kind="size") if root.kind == "input" else root
+
+
 def _name_of_any_read(execution: Execution | None, state: TensorState) -> str | None:
     reads = execution.reads if execution else []
     return next((read.name for read in reads if read.tensor is state), None)
@@ -307,4 +308,19 @@ def _parent_with(state: TensorState, size: int) -> TensorState | None:
             return state.parents[weight]
     if state.op.startswith("new_"):
         return None
-    return next((parent for parent in state.parents if size in parent.shape), None)
+    parents = [*state.parents, *_input_of_linear(state)]
+    return next((parent for parent in parents if size in parent.shape), None)
+
+
+def _input_of_linear(state: TensorState) -> list[TensorState]:
+    """Return what a linear layer was given, if ``state`` is its result.
+
+    The layer joins all axes but the last for its product, and parts them again afterwards.
+    """
+    if state.op not in _RESHAPING_OPS or not state.parents:
+        return []
+    product = state.parents[0]
+    if product.op not in ("addmm", "mm"):
+        return []
+    joined = _copied_from(product.parents[-2])
+    return [given for given in joined if given.shape[:-1] == state.shape[:-1]]

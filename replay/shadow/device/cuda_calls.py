@@ -1,4 +1,7 @@
-"""Answer `torch.cuda` as the job's GPU would. Streams and events order nothing here, as all runs in order."""
+"""Answer `torch.cuda` as the job's GPU would.
+
+Streams and events order nothing here, as all runs in order.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,14 @@ _COUNTERS = re.compile(
     r"(max_)?memory_(allocated|reserved|cached|usage)|utilization|temperature|power_draw|clock_rate"
     r"|get_sync_debug_mode|initial_seed"
 )
+_STREAMS_AND_CONTEXTS = (
+    "Stream",
+    "current_stream",
+    "default_stream",
+    "stream",
+    "device",
+    "device_of",
+)
 _MEMORY = 80 << 30
 _HostGenerator = torch.Generator
 _HostStream: Any = torch.Stream
@@ -33,7 +44,9 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-class Event:
+class FakeEvent:
+    """A CUDA event that has always happened."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -42,12 +55,12 @@ class Event:
     def query(self) -> bool:
         return True
 
-    def elapsed_time(self, other: Event) -> float:
+    def elapsed_time(self, other: FakeEvent) -> float:
         return 1.0
 
 
-class Stream(_HostStream):
-    """It is a stream of the CPU, so that torch accepts it as an argument."""
+class FakeStream(_HostStream):
+    """A CUDA stream that is always idle. It is one of the CPU's, so that torch accepts it."""
 
     cuda_stream = 0
 
@@ -62,19 +75,22 @@ class Stream(_HostStream):
     def query(self) -> bool:
         return True
 
-    def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
+    def record_event(self, event: FakeEvent | None = None) -> FakeEvent:
+        return event or FakeEvent()
 
 
 class _Generator(torch.Generator):
-    """A draw from a generator that the model holds is unknown, whichever device that is for."""
+    """`torch.Generator` for any device. Draws from a model's own generator are unknown anyway."""
 
     def __new__(cls, device: object = None) -> Any:
         return _HostGenerator()
 
 
 class LegacyCudaType(type):
-    """A type such as `torch.cuda.LongTensor`. What it makes lies on the GPU, and so do its draws."""
+    """A type such as `torch.cuda.LongTensor`.
+
+    What it makes lies on the GPU, and so do its draws.
+    """
 
     host_type: Any
 
@@ -87,25 +103,14 @@ class LegacyCudaType(type):
 
 def _legacy_cuda_type(name: str) -> LegacyCudaType:
     host_type = getattr(torch, name)
-    return LegacyCudaType(
-        name, (), {"host_type": host_type, "dtype": host_type.dtype, "is_cuda": True}
-    )
+    attributes = {"host_type": host_type, "dtype": host_type.dtype, "is_cuda": True}
+    return LegacyCudaType(name, (), attributes)
 
 
+_FLOAT_KINDS = ("Float", "Double", "Half", "BFloat16")
+_WHOLE_KINDS = ("Long", "Int", "Short", "Char", "Byte", "Bool")
 LEGACY_TYPES = {
-    f"{kind}Tensor": _legacy_cuda_type(f"{kind}Tensor")
-    for kind in (
-        "Float",
-        "Double",
-        "Half",
-        "BFloat16",
-        "Long",
-        "Int",
-        "Short",
-        "Char",
-        "Byte",
-        "Bool",
-    )
+    f"{kind}Tensor": _legacy_cuda_type(f"{kind}Tensor") for kind in _FLOAT_KINDS + _WHOLE_KINDS
 }
 
 
@@ -115,7 +120,7 @@ def _functions_named(pattern: re.Pattern[str]) -> list[str]:
 
 
 def _is_available(depth: int = 1) -> bool:
-    """Only for the model's code. torch's own would go on to look for kernels and generators."""
+    """Say yes only to the model's code. torch's own would go on to look for kernels."""
     asker = str(sys._getframe(depth).f_globals.get("__name__"))
     return not asker.startswith("torch.") or asker.startswith(("torch.amp", "torch.cuda.amp"))
 
@@ -125,10 +130,8 @@ def pretend_cuda(gpu: Gpu | None) -> Iterator[None]:
     """Patch `torch.cuda` for one pass. Without ``gpu``, only calls that need none are answered."""
     answers: dict[str, Any] = dict(LEGACY_TYPES)
     answers |= dict.fromkeys(_functions_named(_IDLE), _nothing)
-    answers |= dict.fromkeys(
-        ("device", "device_of", "stream", "Stream", "current_stream", "default_stream"), Stream
-    )
-    answers |= {"Event": Event, "current_device": lambda: (gpu and gpu.index) or 0}
+    answers |= dict.fromkeys(_STREAMS_AND_CONTEXTS, FakeStream)
+    answers |= {"Event": FakeEvent, "current_device": lambda: (gpu and gpu.index) or 0}
     with contextlib.ExitStack() as stack:
         if gpu:
             answers |= _about(gpu)
@@ -137,11 +140,11 @@ def pretend_cuda(gpu: Gpu | None) -> Iterator[None]:
             marks: dict[str, Any] = dict.fromkeys(("range_push", "range_pop", "mark"), _nothing)
             stack.enter_context(patch.multiple(torch.cuda.nvtx, **marks))
             stack.enter_context(patch.multiple(torch.cuda.profiler, start=_nothing, stop=_nothing))
-            stack.enter_context(patch.multiple(torch, Stream=Stream, Event=Event, create=True))
+            fakes = patch.multiple(torch, Stream=FakeStream, Event=FakeEvent, create=True)
+            stack.enter_context(fakes)
             if accelerator := sys.modules.get("torch.accelerator"):
-                stack.enter_context(
-                    patch.multiple(accelerator, **_as_accelerator(vars(accelerator), answers))
-                )
+                functions = _as_accelerator(vars(accelerator), answers)
+                stack.enter_context(patch.multiple(accelerator, **functions))
         stack.enter_context(patch.multiple(torch.cuda, **answers))
         yield
 
@@ -156,13 +159,14 @@ def _as_accelerator(functions: dict[str, Any], answers: dict[str, Any]) -> dict[
     renamed = {
         "current_accelerator": current_accelerator,
         "current_device_index": answers["current_device"],
-        "device_index": Stream,
+        "device_index": FakeStream,
         "set_device_index": _nothing,
     }
     return {name: answer for name, answer in (answers | renamed).items() if name in functions}
 
 
 def _about(gpu: Gpu) -> dict[str, Any]:
+    """Return the functions of `torch.cuda` that describe the card, with plausible answers."""
     major, minor = (*(gpu.capability or ()), 8, 0)[:2]
     card = types.SimpleNamespace(
         name=gpu.name or "",

@@ -1,4 +1,7 @@
-"""Answer `requires_grad` as the job would, without building a graph. Libraries choose their index code by it."""
+"""Answer `requires_grad` as the job would, without building a graph.
+
+Libraries choose their index code by it.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.ledger import Ledger
-from ..engine.shapes import tensors_in
+from ..engine.ledger import OpLedger
 from ..engine.unknown import unknown
+from ..trees import tensors_in
 
 _MARK = "needs_grad"
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
 _GRAD: Any = Tensor.grad
-_CUT_OFF = frozenset(
-    (
-        *(
-            Tensor.detach,
-            torch.detach,
-            _DATA.__get__,
-            torch.zeros_like,
-            torch.ones_like,
-            torch.empty_like,
-        ),
-        *(torch.full_like, torch.rand_like, torch.randn_like),
-        *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full, Tensor.new_tensor),
-    )
-)
+# Their results need no gradient, whatever their operands need.
+_CUT_OFF = {
+    Tensor.detach,
+    torch.detach,
+    _DATA.__get__,
+    torch.zeros_like,
+    torch.ones_like,
+    torch.empty_like,
+    torch.full_like,
+    torch.rand_like,
+    torch.randn_like,
+    Tensor.new_zeros,
+    Tensor.new_ones,
+    Tensor.new_empty,
+    Tensor.new_full,
+    Tensor.new_tensor,
+}
 _TAKE_ONLY_A_DTYPE = (Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as)
 GETTER = _REQUIRES_GRAD.__get__
 
@@ -52,9 +58,8 @@ def pass_on(function: Any, args: Any, kwargs: Any, result: Any) -> None:
     outputs = tensors_in(args[0] if function is Tensor.__setitem__ else result)
     if not outputs or function in _CUT_OFF or not torch.is_grad_enabled():
         return
-    if any(
-        map(needs_grad, tensors_in(args[:1] if function in _TAKE_ONLY_A_DTYPE else (args, kwargs)))
-    ):
+    sources = args[:1] if function in _TAKE_ONLY_A_DTYPE else (args, kwargs)
+    if any(map(needs_grad, tensors_in(sources))):
         for output in outputs:
             if output.is_floating_point():
                 set_needs_grad(output)
@@ -66,7 +71,7 @@ class BackwardPasses:
     Its gradients are unknown. It checks only the indices that its forward pass has checked.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: OpLedger) -> None:
         self._ledger = ledger
         self._has_run = False
 
@@ -80,16 +85,14 @@ class BackwardPasses:
 
     def _backward(self, *args: Any, **kwargs: Any) -> None:
         self._has_run = True
-        self._ledger.stepped_over(None, may_assert=False)
+        self._ledger.note_hidden_ops()
 
     def _gradients(self, outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor, ...]:
         self._backward()
         batch: tuple[int, ...] = ()
         if options.get("is_grads_batched"):
             batch = tensors_in(options["grad_outputs"])[0].shape[:1]
-        return tuple(
-            unknown([*batch, *tensor.shape], tensor.dtype) for tensor in tensors_in(inputs)
-        )
+        return tuple(unknown([*batch, *each.shape], each.dtype) for each in tensors_in(inputs))
 
     def _gradient(self, tensor: Tensor) -> Tensor | None:
         if tensor.grad is None and self._has_run and needs_grad(tensor):

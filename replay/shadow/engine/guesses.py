@@ -1,8 +1,8 @@
 """Answer Python where it reads an unknown value, as in ``if scores.max() > 0``.
 
-The answer is a guess, so nothing that follows from it is evidence. Each guess is logged by its line,
-and the pass runs again with the other answer there, or with the ends of the number's range. A result
-stands only if every such pass leads to it: see outcomes.py.
+The answer is a guess, so nothing that follows from it is evidence. Each guess is logged by its
+line, and the pass runs again with the other answer there, or with the ends of the number's range. A
+result stands only if every such pass leads to it: see outcomes.py.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ from torch import Tensor
 
 from ...frameworks.callsite import is_replay_frame, library_source, stack
 from ...frameworks.libraries import package_of
-from .shapes import TensorMeta, Unreplayable
+from ..errors import Unreplayable
+from .shapes import TensorMeta
 from .unknown import Range
 
 Line = tuple[CodeType, int]
@@ -38,10 +39,10 @@ class Branch(NamedTuple):
 
 @dataclass
 class Guesses:
-    """One way of guessing: ``forced`` fixes branches by source line, and ``lean`` is 0, or ±1 for the extremes."""
+    """One way of guessing, and the log of the guesses that a pass made in that way."""
 
-    forced: dict[str, bool] = field(default_factory=dict)
-    lean: int = 0
+    forced: dict[str, bool] = field(default_factory=dict)  # the answer to give, by source line
+    lean: int = 0  # -1 or 1 to guess the lowest or highest numbers, and 0 for random ones
     seed: int = 0
     branches: dict[str, set[bool]] = field(default_factory=dict)  # the answers given at each line
     numbers: set[str] = field(default_factory=set)  # lines that read a guessed number or size
@@ -59,6 +60,11 @@ class Guesses:
     def __bool__(self) -> bool:
         return bool(self.branches or self.numbers)
 
+    def anew(self, **changes: Any) -> Guesses:
+        """Return this way of guessing with an empty log, and with these fields changed."""
+        fresh = Guesses(self.forced, self.lean, self.seed, checks=self.checks)
+        return replace(fresh, **changes)
+
     def _count_read(self, frame: FrameType) -> str:
         line = library_source(frame, frame.f_lineno)
         self._reads[line] += 1
@@ -67,7 +73,7 @@ class Guesses:
         return line
 
     def branch(self, plausible: bool, checks: int = 0) -> bool:
-        """The answer for this line. ``checks`` is how many asserting ops the pass has met."""
+        """Return the answer for this line. ``checks`` counts the pass's asserting ops so far."""
         reader, caller = _readers()
         key = self._count_read(caller)
         if reader is not caller:  # one call into torch may make several tests
@@ -84,52 +90,49 @@ class Guesses:
         return answer
 
     def number(self, plausible: Any, known: Range | None) -> Any:
+        """Return a guess at a number within ``known``. Without a narrow range, it only varies."""
         self.note_number()
         if self.lean and known and known[1] - known[0] <= _WIDEST_GUESSED_RANGE:
-            return type(plausible)(known[self.lean > 0])
-        return plausible + (self.lean > 0) * 7
+            return type(plausible)(known[1] if self.lean > 0 else known[0])
+        return plausible + 7 if self.lean > 0 else plausible
 
     def note_number(self) -> None:
         self.numbers.add(self._count_read(_readers()[1]))
 
     def invent(self, like: Tensor | TensorMeta, known: Range | None) -> Tensor:
-        """Values within ``known`` for a tensor that has none."""
+        """Return values within ``known`` for a tensor that has none."""
         low, high = known if known and known[1] - known[0] <= 1 << 32 else (0, 1)
         if like.dtype.is_floating_point or like.dtype.is_complex:
-            return (torch.rand(like.shape, generator=self._generator) * (high - low) + low).to(
-                like.dtype
-            )
-        if self.lean:
-            return torch.full(like.shape, high if self.lean > 0 else low).to(like.dtype)
-        return torch.randint(int(low), int(high) + 1, like.shape, generator=self._generator).to(
-            like.dtype
-        )
+            values = torch.rand(like.shape, generator=self._generator) * (high - low) + low
+        elif self.lean:
+            values = torch.full(like.shape, high if self.lean > 0 else low)
+        else:
+            values = torch.randint(int(low), int(high) + 1, like.shape, generator=self._generator)
+        return values.to(like.dtype)
 
     def met(self) -> set[tuple[str, bool]]:
         """Each line at which this run guessed, and whether it guessed a number there."""
         return {(key, False) for key in self.branches} | {(line, True) for line in self.numbers}
 
     def alternatives(self, explored: Set[tuple[str, bool]] = frozenset()) -> list[Guesses]:
-        """The other ways to go at the lines that this run met, and that are not yet ``explored``."""
+        """Return the other ways to go at the lines that this pass met and no earlier one did."""
         others = []
         for key, given in self.branches.items():
             if key in self.forced or (key, False) in explored:
                 continue
             for answer in (False, True):
                 if given != {answer}:
-                    others.append(
-                        Guesses(
-                            {**self.forced, key: answer}, self.lean, self.seed, checks=self.checks
-                        )
-                    )
+                    others.append(self.anew(forced=self.forced | {key: answer}))
         has_new_numbers = any((line, True) not in explored for line in self.numbers)
         if has_new_numbers and not (self.lean or self.seed):
-            for lean, seed in ((0, 1), (1, 0), (-1, 0)):
-                others.append(Guesses(self.forced, lean, seed, checks=self.checks))
+            others += self.anew(seed=1), self.anew(lean=1), self.anew(lean=-1)
         return others
 
     def path(self) -> frozenset[tuple[str, bool]]:
-        """The answers that were forced to explore them. Runs with one path differ only in their numbers."""
+        """The answers that were forced to explore them.
+
+        Runs with one path differ only in their numbers.
+        """
         return frozenset(item for item in self.forced.items() if item[0] not in self.checks)
 
 
@@ -143,5 +146,5 @@ def _readers() -> tuple[FrameType, FrameType]:
 
 
 def is_torchs(frame: FrameType) -> bool:
-    """The standard library's helpers count too, as torch and the replay call through them."""
+    """Return True for torch's frames, and for those of the helpers that it and we call through."""
     return package_of(frame.f_globals.get("__name__")) in ("torch", "contextlib", "unittest")

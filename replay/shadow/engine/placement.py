@@ -1,4 +1,4 @@
-"""Which tensors the job had on its GPU, and what CUDA's autocast made of them. Here they all lie on the CPU."""
+"""Which tensors the job had on its GPU, and what CUDA's autocast made of them."""
 
 from __future__ import annotations
 
@@ -11,20 +11,22 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ... import torchapi
 from ...cuda.autocast import POLICIES
-from .shapes import map_leaves, tensors_in
+from ..trees import map_leaves, tensors_in
 from .unknown import Unknown
 
 
 class Placement:
-    """Where each tensor lay in the job. It goes by storage, so views and aliases agree."""
+    """Where each tensor lay in the job, although here they all lie on the CPU.
+
+    It goes by storage, so views and aliases agree.
+    """
 
     def __init__(self, gpu: int | None) -> None:
         self.device = None if gpu is None else torch.device("cuda", gpu)
-        # Autocast's dtype for the arriving ops. The function mode sets it, as the dispatcher hides it.
+        # Autocast's dtype. The function mode sets it, since the dispatcher hides it.
         self.lower_dtype: torch.dtype | None = None
-        self._on_device: dict[
-            int, StorageWeakRef
-        ] = {}  # a weak reference keeps a storage's id from being reused
+        # A weak reference keeps a storage's id from being reused.
+        self._on_device: dict[int, StorageWeakRef] = {}
 
     def is_on_device(self, tensor: Tensor) -> bool:
         if self.device is None:
@@ -42,36 +44,26 @@ class Placement:
             elif tensor.layout is not torch.strided:
                 continue
             elif on_device:
-                self._on_device[torchapi.storage_id(tensor)] = StorageWeakRef(
-                    tensor.untyped_storage()
-                )
+                reference = StorageWeakRef(tensor.untyped_storage())
+                self._on_device[torchapi.storage_id(tensor)] = reference
             else:
                 self._on_device.pop(torchapi.storage_id(tensor), None)
 
-    def autocast(
-        self, name: str, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[Any, dict[str, Any]] | None:
-        """The arguments of the op called ``name`` as CUDA's autocast casts them. None where it does not apply."""
-        lower = self.lower_dtype
-        if (
-            lower is None
-            or name not in POLICIES
-            or kwargs.get("out") is not None
-            or kwargs.get("dtype") is not None
-        ):
-            return None
-        floats = [tensor for tensor in tensors_in((args, kwargs)) if self._is_eligible(tensor)]
-        policy, dtype = POLICIES[name], lower
-        if policy == "float32" or (
-            policy == "widest" and any(tensor.dtype is torch.float32 for tensor in floats)
-        ):
+    def casts(self, name: str, kwargs: dict[str, Any]) -> bool:
+        """Return whether CUDA's autocast now applies to the op called ``name``."""
+        if self.lower_dtype is None or name not in POLICIES:
+            return False
+        return kwargs.get("out") is None and kwargs.get("dtype") is None
+
+    def autocast(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Return the arguments of such an op as autocast casts them."""
+        eligible = {id(t): t.dtype for t in tensors_in((args, kwargs)) if self._is_eligible(t)}
+        policy = POLICIES[name]
+        dtype = self.lower_dtype
+        if policy == "float32" or (policy == "widest" and torch.float32 in eligible.values()):
             dtype = torch.float32
-        eligible = set(map(id, floats))
         return map_leaves(lambda t: t.to(dtype) if id(t) in eligible else t, (args, kwargs), Tensor)
 
     def _is_eligible(self, tensor: Tensor) -> bool:
-        return (
-            tensor.is_floating_point()
-            and tensor.dtype is not torch.float64
-            and self.is_on_device(tensor)
-        )
+        is_narrow_float = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        return is_narrow_float and self.is_on_device(tensor)

@@ -1,41 +1,22 @@
-"""Predict an op's output shapes with meta kernels. A deep model repeats itself, so answers are cached."""
+"""The shapes of an op's results, as its meta kernel predicts them.
+
+A deep model repeats itself, so predictions are cached.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from types import CodeType
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import torchapi
+from ..errors import Unreplayable, passes_to_torch
+from ..trees import map_leaves, tensors_in
 
-F = TypeVar("F", bound=Callable[..., Any])
 _MAX_CACHED = 20_000
 _cache: dict[Any, Any] = {}
-
-
-class Unreplayable(Exception):
-    """The model needs something that a replay cannot give it."""
-
-
-class MissingLibrary(Unreplayable):
-    """The model uses a module that does not import here."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(f"it uses the module {name}, which does not import here")
-        self.name = name
-
-
-HANDING_ON: set[CodeType] = set()
-
-
-def hands_on(function: F) -> F:
-    """Mark a function that passes the model's calls to torch, whose errors are then no bug of ours."""
-    HANDING_ON.add(function.__code__)
-    return function
 
 
 class TensorMeta(NamedTuple):
@@ -52,36 +33,22 @@ class TensorMeta(NamedTuple):
         return cls.dense(tensor.shape, tensor.dtype)
 
     @classmethod
-    def dense(cls, shape: Any, dtype: torch.dtype) -> TensorMeta:
-        strides, step = [], 1
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> TensorMeta:
+        strides = []
+        step = 1
         for size in reversed(shape):
             strides.append(step)
             step *= max(size, 1)
         return cls(tuple(shape), tuple(reversed(strides)), dtype)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, kind: type | tuple[type, ...]) -> Any:
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, (list, tuple)):
-        mapped = [map_leaves(function, item, kind) for item in value]
-        return mapped if isinstance(value, list) else tuple(mapped)
-    if isinstance(value, dict):
-        return {key: map_leaves(function, item, kind) for key, item in value.items()}
-    return value
+def memory_of(tensor: Tensor) -> int:
+    """Return an id that a real tensor shares with its views."""
+    return torchapi.storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    found: list[Tensor] = []
-    if isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, Tensor):
-                found.append(item)
-            elif isinstance(item, (list, tuple, dict)):
-                found += tensors_in(item)
-    return found
+def bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 def _key(value: Any) -> Any:
@@ -89,13 +56,13 @@ def _key(value: Any) -> Any:
         return TensorMeta.of(value)
     if isinstance(value, (list, tuple)):
         return tuple(map(_key, value))
-    return (
-        (value, type(value)) if isinstance(value, (int, float)) else value
-    )  # 1, 1.0 and True promote differently
+    if isinstance(value, (int, float)):
+        return value, type(value)  # 1, 1.0 and True promote differently
+    return value
 
 
 def predict(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The op's result, with a ``TensorMeta`` in place of each tensor."""
+    """Return the op's result, with a `TensorMeta` in place of each tensor."""
     key = (op, _key(args), _key(tuple(kwargs.items())) if kwargs else ())
     try:
         return _cache[key]
@@ -103,26 +70,22 @@ def predict(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         pass
     if len(_cache) > _MAX_CACHED:
         _cache.clear()
-    _cache[key] = metas = _predictor(op)(op, args, kwargs)
+    if by_hand := _BY_HAND.get(torchapi.op_name(op)):
+        metas = by_hand(*args, **kwargs)
+    else:
+        metas = _on_meta(op, args, kwargs)
+    _cache[key] = metas
     return metas
 
 
-@functools.cache
-def _predictor(op: torchapi.Op) -> Callable[..., Any]:
-    return _SPECIAL.get(torchapi.op_name(op), _on_meta)
-
-
 def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    @hands_on
+    @passes_to_torch
     def run(floats: torch.dtype | None) -> Any:
         def to_meta(tensor: Tensor) -> Tensor:
             shape, stride, dtype = TensorMeta.of(tensor)
-            return torch.empty_strided(
-                shape,
-                stride,
-                dtype=floats if floats and dtype.is_floating_point else dtype,
-                device="meta",
-            )
+            if floats and dtype.is_floating_point:
+                dtype = floats
+            return torch.empty_strided(shape, stride, dtype=dtype, device="meta")
 
         named = map_leaves(to_meta, kwargs, Tensor)
         if "device" in torchapi.argument_names(op)[len(args) :]:
@@ -132,9 +95,8 @@ def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     try:
         return run(None)
     except NotImplementedError:
-        raise Unreplayable(
-            f"{op.name()} has no shape function, and does not run on stand-in values"
-        ) from None
+        why = f"{op.name()} has no shape function, and does not run on stand-in values"
+        raise Unreplayable(why) from None
     except (RuntimeError, AssertionError, TypeError) as error:
         # CUDA's autocast and mixed-precision kernels accept dtypes that the CPU's do not.
         floats = [tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()]
@@ -146,32 +108,32 @@ def _on_meta(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             raise error from None
 
 
-def _grouped_mm(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorMeta:
-    """Its meta kernel takes only aligned bfloat16."""
-    named = dict(zip(torchapi.argument_names(op), args), **kwargs)
-    left, right = args[:2]
-    groups = (
-        [len(named["offs"])]
-        if left.dim() == right.dim() == 2
-        else left.shape[:1] * (left.dim() == right.dim())
-    )
-    return TensorMeta.dense(
-        [*groups, left.shape[-2], right.shape[-1]], named.get("out_dtype") or left.dtype
-    )
+def _grouped_mm(
+    left: Tensor,
+    right: Tensor,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> TensorMeta:
+    groups = []
+    if left.dim() == right.dim():
+        groups = [len(offs) if left.dim() == 2 else left.shape[0]]
+    return TensorMeta.dense([*groups, left.shape[-2], right.shape[-1]], out_dtype or left.dtype)
 
 
-def _ctc_loss(
-    op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[TensorMeta, TensorMeta]:
-    """It has no meta kernel, and its CPU kernel can crash on a bad target."""
-    frames, batch = args[0].shape[:2]
-    return TensorMeta.dense([batch], args[0].dtype), TensorMeta.dense(
-        [batch, frames, 1], args[0].dtype
-    )
+def _ctc_loss(scores: Tensor, *args: Any, **kwargs: Any) -> tuple[TensorMeta, ...]:
+    frames, batch = scores.shape[:2]
+    return tuple(TensorMeta.dense(shape, scores.dtype) for shape in ([batch], [batch, frames, 1]))
 
 
-def _histc(op: torchapi.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorMeta:
-    return TensorMeta.dense([args[1] if len(args) > 1 else kwargs.get("bins", 100)], args[0].dtype)
+def _histc(values: Tensor, bins: int = 100, *args: Any, **kwargs: Any) -> TensorMeta:
+    return TensorMeta.dense([bins], values.dtype)
 
 
-_SPECIAL = {"_grouped_mm": _grouped_mm, "_ctc_loss": _ctc_loss, "histc": _histc}
+_BY_HAND: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_mm,  # its meta kernel takes only aligned bfloat16
+    "_ctc_loss": _ctc_loss,  # it has no meta kernel, and its CPU kernel can crash on a bad target
+    "histc": _histc,
+}

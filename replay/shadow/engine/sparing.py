@@ -1,6 +1,8 @@
-"""Leave out large masks and tables of floats that lead to no check. A causal mask alone can cost more than a replay.
+"""Sparing: a pass leaves out large masks and tables of floats that lead to no check.
 
-Such a result is made unknown, and marked as spared. If anything then asks for its values, the pass does not count.
+A causal mask alone can cost more than the rest of a replay. So its result is made unknown, and
+marked as spared. If anything then asks for its values, the pass ends, and runs again without
+sparing.
 """
 
 from __future__ import annotations
@@ -18,16 +20,20 @@ FEWEST_SPARED_ELEMENTS = 1 << 14
 
 
 class ValuesNeeded(BaseException):
-    """Ends a pass that spared too much. Not an Exception, so that the model's own handlers let it pass."""
+    """The signal that ends a pass which spared too much.
+
+    It is not an Exception, so that the model's own handlers let it pass.
+    """
 
 
 def is_worth_sparing(results: list[TensorMeta], inputs: list[Tensor]) -> bool:
-    """For an op that spreads its inputs out, as a broadcast or an outer product does."""
-    if len(results) != 1 or not (
-        results[0].dtype is torch.bool or results[0].dtype.is_floating_point
-    ):
+    """Return whether an op spreads its inputs out, as a broadcast or an outer product does."""
+    if len(results) != 1:
         return False
-    size = math.prod(results[0].shape)
+    shape, _, dtype = results[0]
+    if dtype is not torch.bool and not dtype.is_floating_point:
+        return False
+    size = math.prod(shape)
     return size >= FEWEST_SPARED_ELEMENTS and all(tensor.numel() < size for tensor in inputs)
 
 
@@ -41,12 +47,8 @@ def refuse_spared(tensors: Iterable[object]) -> None:
 
 
 def mark_spared(outputs: list[Unknown], inputs: list[Tensor]) -> None:
-    """Floats that mix with the weights' own would have been unknown anyway."""
-    weighted = any(
-        isinstance(t, Unknown)
-        and t.is_floating_point()
-        and not (t.contents.range or t.contents.spared)
-        for t in inputs
-    )
+    """Mark an op's outputs, but for floats that mix with weights and would be unknown anyway."""
+    floats = [t.contents for t in inputs if isinstance(t, Unknown) and t.is_floating_point()]
+    has_weights = any(not contents.range and not contents.spared for contents in floats)
     for output in outputs:
-        output.contents.spared = not (weighted and output.is_floating_point())
+        output.contents.spared = not (has_weights and output.is_floating_point())

@@ -20,8 +20,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..trees import leaves_in, map_leaves, tensors_in
 from .guesses import Guesses
-from .shapes import TensorMeta, map_leaves, tensors_in
+from .shapes import TensorMeta
 from .unknown import Range, Unknown
 
 _MOST_ELEMENTS = 1 << 25
@@ -30,7 +31,7 @@ _LARGEST_KEPT_SIZE = 16
 _SMALL_SIZES = ((17, 19, 23, 29), (31, 37, 41, 43))  # primes, so that no product passes for one
 
 
-class _Values(NamedTuple):
+class _Filling(NamedTuple):
     """One way to fill the tensors whose values are unknown."""
 
     lean: int  # as in `Guesses`
@@ -38,10 +39,10 @@ class _Values(NamedTuple):
 
 
 _REFUSED = object()
-_TRIALS = (_Values(0, (0.1, 0.9)), _Values(1, (-100, 100)), _Values(-1, (0, 0)))
+_TRIALS = (_Filling(0, (0.1, 0.9)), _Filling(1, (-100, 100)), _Filling(-1, (0, 0)))
 
 
-class Answer(NamedTuple):
+class ResultShapes(NamedTuple):
     """What an op gave for stand-in values."""
 
     metas: Any  # its result, with a `TensorMeta` in place of each tensor
@@ -49,8 +50,8 @@ class Answer(NamedTuple):
     sparse: list[tuple[Tensor, ...]]  # for each tensor in the result: its trials, if it is sparse
 
 
-class Fallback:
-    """Runs one call on stand-ins. ``spans`` has the range of each unknown operand, by its id."""
+class StandInCall:
+    """One call, to run on stand-ins. ``spans`` has the range of each unknown operand, by its id."""
 
     def __init__(
         self, function: Callable[..., Any], args: Any, kwargs: Any, spans: dict[int, Range | None]
@@ -60,22 +61,20 @@ class Fallback:
         self._spans = spans
         self._tensors = tensors_in(self._arguments)
 
-    def answer(self, is_torchs: bool) -> Answer | None:
-        """None if the op cannot run here, refuses every stand-in, or would need too much memory."""
+    def shapes(self, is_torchs: bool) -> ResultShapes | None:
+        """Return None if the op cannot run here, refuses each stand-in, or is too large."""
         if any(tensor.is_nested for tensor in self._tensors):
             return None
         elements = sum(map(_stored_elements, self._tensors))
-        if (
-            is_torchs
-            and elements > _MOST_UNSHRUNK_ELEMENTS
-            and (answer := self._from_small_sizes())
-        ):
-            return answer
+        should_shrink = is_torchs and elements > _MOST_UNSHRUNK_ELEMENTS
+        if should_shrink and (shapes := self._from_small_sizes()):
+            return shapes
         if elements > _MOST_ELEMENTS:
             return None
         return self._at_sizes({}, is_torchs)
 
-    def _at_sizes(self, sizes: dict[int, int], is_torchs: bool) -> Answer | None:
+    def _at_sizes(self, sizes: dict[int, int], is_torchs: bool) -> ResultShapes | None:
+        """Run each trial, with the operands' sizes replaced as ``sizes`` says."""
         results = [self._trial(number, sizes) for number in range(len(_TRIALS))]
         ran = [result for result in results if result is not _REFUSED]
         if not ran:
@@ -88,18 +87,17 @@ class Fallback:
             map_leaves(lambda meta: (meta.shape, meta.dtype), meta, TensorMeta) for meta in metas
         ]
         is_steady = all(outline == outlines[0] for outline in outlines)
-        if (
-            not is_torchs
-        ):  # a filter that no stand-in passed, or a number that was read from the values
+        if not is_torchs:
+            # It may be a filter that no stand-in passed, or return a number read from the values.
             is_empty = any(not tensor.numel() for tensor in tensors_in(ran[0]))
-            is_steady &= len(ran) > 1 and not is_empty and not _numbers_in(ran[0])
+            is_steady &= len(ran) > 1 and not is_empty and not leaves_in(ran[0], (int, float))
         trials = zip(*map(tensors_in, ran))
         sparse = [each if each[0].layout is not torch.strided else () for each in trials]
-        return Answer(metas[0], is_steady, sparse)
+        return ResultShapes(metas[0], is_steady, sparse)
 
     def _trial(self, number: int, sizes: dict[int, int]) -> Any:
         values = _TRIALS[number]
-        inventor = Guesses(lean=values.lean, seed=number)
+        guesses = Guesses(lean=values.lean, seed=number)
 
         def stand_in(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Unknown) and tensor.sparse:
@@ -110,7 +108,7 @@ class Fallback:
             span = self._spans[id(tensor)]
             if span is None and tensor.is_floating_point():
                 span = values.floats
-            return inventor.invent(TensorMeta.dense(shape, tensor.dtype), span)
+            return guesses.invent(TensorMeta.dense(shape, tensor.dtype), span)
 
         # A draw here must not move the generator, which the job's own draws on the host follow.
         with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
@@ -118,11 +116,10 @@ class Fallback:
             return self._function(*args, **kwargs)
         return _REFUSED
 
-    def _from_small_sizes(self) -> Answer | None:
-        large = sorted(
-            {size for tensor in self._tensors for size in tensor.shape if size > _LARGEST_KEPT_SIZE}
-        )
-        names_a_size = any(number in large for number in _numbers_in(self._arguments))
+    def _from_small_sizes(self) -> ResultShapes | None:
+        all_sizes = {size for tensor in self._tensors for size in tensor.shape}
+        large = sorted(size for size in all_sizes if size > _LARGEST_KEPT_SIZE)
+        names_a_size = any(number in large for number in leaves_in(self._arguments, (int, float)))
         if names_a_size or len(large) > len(_SMALL_SIZES[0]) or any(map(_is_sparse, self._tensors)):
             return None
         shrunk = [
@@ -133,8 +130,7 @@ class Fallback:
         if not (first and second and first.is_steady and second.is_steady) or any(first.sparse):
             return None
         true_sizes = {(shrunk[0][size], shrunk[1][size]): size for size in large}
-        seconds: list[TensorMeta] = []
-        map_leaves(seconds.append, second.metas, TensorMeta)
+        seconds = leaves_in(second.metas, TensorMeta)
 
         def enlarged(meta: TensorMeta) -> TensorMeta:
             pairs = zip(meta.shape, seconds.pop(0).shape)
@@ -147,16 +143,10 @@ class Fallback:
             return None
 
 
-def _numbers_in(value: Any) -> list[float]:
-    found: list[float] = []
-    map_leaves(found.append, value, (int, float))
-    return found
-
-
 def _is_sparse(tensor: Tensor) -> bool:
-    return tensor.layout is not torch.strided or (
-        isinstance(tensor, Unknown) and bool(tensor.sparse)
-    )
+    if isinstance(tensor, Unknown):
+        return bool(tensor.sparse)
+    return tensor.layout is not torch.strided
 
 
 def _stored_elements(tensor: Tensor) -> int:

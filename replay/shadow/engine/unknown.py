@@ -1,7 +1,12 @@
-"""A tensor whose shape is known and whose values are not."""
+"""Stand-ins for values that a replay does not have.
+
+`Unknown` is a tensor without values, a filler takes the place of unwritten memory, and `LeftOut`
+stands for an object that the capture does not hold.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +14,23 @@ import torch
 from torch import Tensor
 
 from ... import torchapi
-from .shapes import MissingLibrary, TensorMeta, Unreplayable, map_leaves, predict
+from ..errors import MissingLibrary, Unreplayable
+from ..trees import map_leaves
+from .shapes import TensorMeta, predict
+
+# Memory that these hand out holds anything on a GPU. Here it holds a filler that no rule allows.
+EMPTY_OPS = frozenset(
+    ("empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided")
+)
+_WRITE_EVERY_CELL = ("copy", "fill", "zero", "random", "bernoulli", "geometric")
+_FILLERS = {torch.int64: 0x2AAA_AAAA_AAAA_AAAA, torch.int32: 0x2AAA_AAAA, torch.int16: 0x7AAA}
+
 
 Range = tuple[float, float]  # inclusive, and never NaN
 
 
 @dataclass
-class Contents:
+class StorageValues:
     """What is known of a storage's values. Views share it."""
 
     size: int
@@ -30,26 +45,23 @@ class Contents:
 class Unknown(Tensor):
     """A tensor without values. It claims the CPU, so that ``labels.to(h.device)`` stays exact."""
 
-    contents: Contents
-    stand_in: Tensor | None = (
-        None  # plausible integers, for where a shape depends on them. Never evidence.
-    )
-    column_ranges: list[Range] | None = (
-        None  # of a nonzero() result, whose columns have different bounds
-    )
-    implications: list[Any] = []  # of a mask: see conditions.py
-    sparse: tuple[Tensor, ...] = ()  # if the job's is sparse: its stand-ins, for fallback.py
+    contents: StorageValues
+    # Plausible integers, for where a shape depends on them. They are never evidence.
+    stand_in: Tensor | None = None
+    column_ranges: list[Range] | None = None  # of a `nonzero` result: one for each column
+    implications: list[Any] = []  # of a mask: see arithmetic.py
+    sparse: tuple[Tensor, ...] = ()  # if the job's is sparse: its stand-ins, for stand_ins.py
     weight_names: tuple[str, ...] = ()  # under which a checkpoint may hold it
 
     __torch_function__ = torchapi.disabled_torch_function
 
     @staticmethod
-    def __new__(cls: type, meta: TensorMeta, contents: Contents | None = None) -> Unknown:
+    def __new__(cls: type, meta: TensorMeta, contents: StorageValues | None = None) -> Unknown:
         tensor: Unknown = torchapi.dataless_tensor(cls, *meta)
-        tensor.contents = contents or Contents(torch.Size(meta.shape).numel())
+        tensor.contents = contents or StorageValues(torch.Size(meta.shape).numel())
         return tensor
 
-    def __init__(self, meta: TensorMeta, contents: Contents | None = None) -> None:
+    def __init__(self, meta: TensorMeta, contents: StorageValues | None = None) -> None:
         pass
 
     @classmethod
@@ -58,32 +70,55 @@ class Unknown(Tensor):
         return map_leaves(Unknown, predict(op, args, kwargs or {}), TensorMeta)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        known = (
-            f", within {self.contents.range[0]}..{self.contents.range[1]}"
-            if self.contents.range
-            else ""
-        )
+        known = ", within {}..{}".format(*self.contents.range) if self.contents.range else ""
         return f"Unknown(shape={list(self.shape)}, dtype={self.dtype}{known})"
 
     def __format__(self, spec: str) -> str:
         return "unknown"
 
 
-def unknown(shape: Any, dtype: str | torch.dtype) -> Unknown:
+def unknown(shape: Sequence[int], dtype: str | torch.dtype) -> Unknown:
+    """Return a dense unknown tensor. A dtype that this torch lacks becomes float32."""
     resolved = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    return Unknown(
-        TensorMeta.dense(shape, resolved if isinstance(resolved, torch.dtype) else torch.float32)
-    )
+    if not isinstance(resolved, torch.dtype):
+        resolved = torch.float32
+    return Unknown(TensorMeta.dense(shape, resolved))
 
 
-def unknown_parameter(shape: Any, dtype: str | torch.dtype) -> Unknown:
+def unknown_parameter(shape: Sequence[int], dtype: str | torch.dtype) -> Unknown:
     tensor = unknown(shape, dtype)
     tensor._is_param = True  # how a tensor subclass counts as a Parameter
     return tensor
 
 
+def filler_of(dtype: torch.dtype) -> int:
+    """Return what unwritten memory holds here. It is 0 for a dtype that does not hold indices."""
+    return _FILLERS.get(dtype, 0)
+
+
+def cells_surely_written(name: str, named: dict[str, Any], target: Tensor) -> int:
+    """Return how many cells of ``target`` an op writes, at least, without reading them."""
+    if name in _WRITE_EVERY_CELL or "out" in named:
+        return target.numel()
+    indices = [index for index in named.get("indices") or [named.get("index")] if index is not None]
+    if len(indices) != 1 or named.get("accumulate") or named.get("reduce"):
+        return 0
+    index = indices[0]
+    if not isinstance(index, Unknown):
+        if index.dtype is torch.bool:
+            return int(index.count_nonzero())
+        return len(index.unique()) if target.dim() == 1 else 0
+    is_whole_permutation = index.contents.is_permutation and index.numel() == index.contents.size
+    if is_whole_permutation and name in ("index_put", "_index_put_impl", "index_copy", "scatter"):
+        return target.numel() if index.shape == target.shape[: index.dim()] else 0
+    return 0
+
+
 class LeftOut:
-    """Stands for something that the capture does not hold. Any use of it ends the replay as undecided."""
+    """Stands for something that the capture does not hold.
+
+    Any use of it ends the replay as undecided.
+    """
 
     def __init__(self, what: str, numbers: dict[str, Any] | None = None) -> None:
         vars(self).update(numbers or {}, _what=what)

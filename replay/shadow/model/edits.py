@@ -1,4 +1,4 @@
-"""Apply edits to a call's inputs and to a shadow model."""
+"""Apply edits to a call's inputs and to a rebuilt model."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...jsonform import Json
 from ...store.tree import Tree, TreePath, path_name, tensor_nodes
 from ..edits import Configure, Edit, Grow, Resize, ValueEdit, is_within
 from ..engine.unknown import Unknown, unknown, unknown_parameter
-from .rebuild import Shadow
+from .rebuild import RebuiltModel
 
 _SIZE_NAMES = ("vocab_size", "num_labels", "num_classes", "n_classes", "type_vocab_size")
 
@@ -75,23 +75,19 @@ def _with_values_edited(
     return node
 
 
-def edit_model(shadow: Shadow, edits: tuple[Edit, ...]) -> None:
+def edit_model(model: RebuiltModel, edits: tuple[Edit, ...]) -> None:
     for edit in edits:
         if isinstance(edit, Grow):
-            _grow(shadow, edit)
+            _grow(model, edit)
         elif isinstance(edit, Configure):
-            for config in shadow.configs:
+            for config in model.configs:
                 setattr(config, edit.key, edit.value)
 
 
-def _grow(shadow: Shadow, edit: Grow) -> None:
-    layers = [shadow.modules[name] for name in edit.layers if name in shadow.modules]
+def _grow(model: RebuiltModel, edit: Grow) -> None:
+    layers = [model.modules[name] for name in edit.layers if name in model.modules]
     weights = {id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)}
-    tied = [
-        module
-        for module in shadow.modules.values()
-        if weights & set(map(id, module._parameters.values()))
-    ]
+    tied = [m for m in model.modules.values() if weights & set(map(id, m._parameters.values()))]
     for module in tied:
         _grow_tensors(module, edit, only_biases=False)
     if not edit.settings:
@@ -99,15 +95,13 @@ def _grow(shadow: Shadow, edit: Grow) -> None:
     for name in edit.layers:  # a head's bias may sit on a module around it
         parts = name.split(".")
         for depth in range(len(parts)):
-            _grow_tensors(
-                shadow.modules.get(".".join(parts[:depth]), shadow.root), edit, only_biases=True
-            )
-    owners: list[Any] = [*shadow.modules.values(), *shadow.configs]
+            outer = model.modules.get(".".join(parts[:depth]), model.root)
+            _grow_tensors(outer, edit, only_biases=True)
+    owners: list[Any] = [*model.modules.values(), *model.configs]
     for owner in owners:
         for name in _SIZE_NAMES:
-            if (name in vars(owner) or owner in shadow.configs) and getattr(
-                owner, name, None
-            ) == edit.old:
+            may_have_it = name in vars(owner) or owner in model.configs
+            if may_have_it and getattr(owner, name, None) == edit.old:
                 setattr(owner, name, edit.new)
 
 

@@ -1,10 +1,14 @@
-"""Turn a recorded tree back into Python values. No code runs unless the model's own trusted pickle brought it."""
+"""Turn a recorded tree back into Python values.
+
+No code runs unless the model's own trusted pickle brought it.
+"""
 
 from __future__ import annotations
 
 import collections
 import enum
 import importlib
+import re
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -28,6 +32,13 @@ _SAFE_BASES = (
     "BatchEncoding",
     "BatchFeature",
 )
+_DATA_MODULES = (
+    "transformers.cache_utils",
+    "transformers.modeling_outputs",
+    "transformers.tokenization_utils_base",
+    "transformers.feature_extraction_utils",
+)
+_MODELING_MODULE = re.compile(r"transformers\.models\.([^.]*)\.modeling_\1")
 
 
 def to_tensor(blob: Blob) -> Tensor:
@@ -53,7 +64,10 @@ def input_tensors(tree: Tree, blobs: dict[str, Blob]) -> dict[str, Tensor]:
 
 
 def recorded_values(record: CallRecord | FetchRecord) -> Any:
-    """A record's tree as plain containers and tensors. What was too large to keep comes back on the meta device."""
+    """A record's tree as plain containers and tensors.
+
+    What was too large to keep comes back on the meta device.
+    """
 
     def on_meta(shape: list[int], dtype: str) -> Tensor:
         return torch.empty(shape, dtype=unknown([], dtype).dtype, device="meta")
@@ -63,37 +77,27 @@ def recorded_values(record: CallRecord | FetchRecord) -> Any:
 
 
 def transformers_class(name: str) -> type | None:
+    """Return the class called ``module:name``, if it is one of transformers' holders of data."""
     module, _, qualified = name.partition(":")
-    stock = module in (
-        "transformers.cache_utils",
-        "transformers.modeling_outputs",
-        "transformers.tokenization_utils_base",
-    )
-    if not (
-        stock or module == "transformers.feature_extraction_utils" or _is_modeling_file(module)
-    ):
+    if module not in _DATA_MODULES and not _MODELING_MODULE.fullmatch(module):
         return None
     try:
         cls = getattr(importlib.import_module(module), qualified, None)
     except ImportError:
         return None
-    if isinstance(cls, type) and any(
-        b.__name__ in _SAFE_BASES or b.__name__.endswith("Cache") for b in cls.__mro__
-    ):
-        return cls
-    return None
-
-
-def _is_modeling_file(module: str) -> bool:
-    parts = module.split(".")
-    return (
-        len(parts) == 4
-        and parts[:2] == ["transformers", "models"]
-        and parts[3] == f"modeling_{parts[2]}"
-    )
+    if not isinstance(cls, type):
+        return None
+    bases = [base.__name__ for base in cls.__mro__]
+    return cls if any(base in _SAFE_BASES or base.endswith("Cache") for base in bases) else None
 
 
 class Decoder:
+    """Turns a recorded tree into values.
+
+    ``find_class`` gives the classes that may be used, and ``shape_only`` makes a tensor whose
+    values were not recorded.
+    """
+
     def __init__(
         self,
         tensors: dict[str, Tensor],
@@ -101,11 +105,11 @@ class Decoder:
         shape_only: Callable[[list[int], str], Any] = unknown,
         modules: Mapping[str, torch.nn.Module] | None = None,
     ) -> None:
+        self.placed: list[tuple[Tensor, bool]] = []  # each tensor, and whether it was on the GPU
+        self._tensors = tensors
+        self._find_class = find_class
+        self._shape_only = shape_only
         self._modules = modules or {}
-        self.placed: list[
-            tuple[Tensor, bool]
-        ] = []  # each tensor so far, and whether it was on the GPU
-        self._tensors, self._find_class, self._shape_only = tensors, find_class, shape_only
 
     def decode(self, node: Any) -> Any:
         if not isinstance(node, dict):
@@ -115,18 +119,10 @@ class Decoder:
         if kind == "tensor":
             return self._tensor(node)
         if kind in ("list", "tuple", "slice"):
-            return _sequence(
-                kind, cls, [self.decode(item) for item in node["items"] * node.get("times", 1)]
-            )
+            items = [self.decode(item) for item in node["items"] * node.get("times", 1)]
+            return _sequence(kind, cls, items)
         if kind == "dict":
-            keys = (
-                map(self.decode, node["keys"])
-                if "keys" in node
-                else (key for key, _ in node["pairs"])
-            )
-            return _mapping(
-                cls, {key: self.decode(value) for key, (_, value) in zip(keys, node["pairs"])}
-            )
+            return _mapping(cls, self._pairs(node))
         if kind == "object":
             return _instance(cls, {key: self.decode(value) for key, value in node["state"]})
         if kind == "float":
@@ -137,24 +133,24 @@ class Decoder:
             return torch.Generator()
         if kind == "module" and node["value"] in self._modules:
             return self._modules[node["value"]]
-        if kind == "dtype" and isinstance(
-            dtype := getattr(torch, node["value"], None), torch.dtype
-        ):
-            return dtype
+        if kind == "dtype" and isinstance(getattr(torch, node["value"], None), torch.dtype):
+            return getattr(torch, node["value"])
         if kind == "enum" and cls is not None and issubclass(cls, enum.Enum):
             return cls[node["value"]]
-        return (
-            cls
-            if kind == "class" and cls is not None
-            else LeftOut(f"an input of type {node.get('value', kind)}")
-        )
+        if kind == "class" and cls is not None:
+            return cls
+        return LeftOut(f"an input of type {node.get('value', kind)}")
+
+    def _pairs(self, node: Json) -> dict[Any, Any]:
+        pairs = node["pairs"]
+        keys = map(self.decode, node["keys"]) if "keys" in node else (key for key, _ in pairs)
+        return {key: self.decode(value) for key, (_, value) in zip(keys, pairs)}
 
     def _tensor(self, node: Json) -> Any:
-        tensor = (
-            self._tensors[node["key"]]
-            if "key" in node
-            else self._shape_only(node["shape"], node["dtype"])
-        )
+        if "key" in node:
+            tensor = self._tensors[node["key"]]
+        else:
+            tensor = self._shape_only(node["shape"], node["dtype"])
         self.placed.append((tensor, "device" in node))
         return tensor.numpy() if "key" in node and node.get("numpy") else tensor
 
@@ -165,13 +161,12 @@ def _sequence(kind: str, cls: type | None, items: list[Any]) -> Any:
     if cls is torch.Size:
         return torch.Size(items)
     if kind == "tuple":
-        return (
-            tuple.__new__(cls, items)
-            if cls is not None and issubclass(cls, tuple)
-            else tuple(items)
-        )
+        if cls is not None and issubclass(cls, tuple):
+            return tuple.__new__(cls, items)
+        return tuple(items)
     if cls is not None and issubclass(cls, list):
-        list.extend(made := list.__new__(cls), items)
+        made = list.__new__(cls)
+        list.extend(made, items)
         return made
     return items
 
@@ -189,9 +184,10 @@ def _mapping(cls: type | None, items: dict[Any, Any]) -> Any:
 
 
 def _instance(cls: type | None, state: dict[Any, Any]) -> Any:
-    made: Any = (
-        types.SimpleNamespace() if cls in (None, types.SimpleNamespace) else object.__new__(cls)
-    )
+    if cls is None or cls is types.SimpleNamespace:
+        made: object = types.SimpleNamespace()
+    else:
+        made = object.__new__(cls)
     if type(made).__dictoffset__:
         object.__getattribute__(made, "__dict__").update(state)
     else:

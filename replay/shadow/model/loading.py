@@ -14,10 +14,10 @@ from torch.nn import Module
 
 from ...frameworks.flash_attention import stand_in_for
 from ...frameworks.libraries import KERNEL_LIBRARIES, package_of
-from ..device.cuda_calls import LEGACY_TYPES, Event, Stream
-from ..engine.shapes import Unreplayable
+from ..device.cuda_calls import LEGACY_TYPES, FakeEvent, FakeStream
 from ..engine.unknown import LeftOut, MissingModule
-from ..kernels.custom_ops import CustomOp
+from ..errors import Unreplayable
+from ..kernels import CustomOp
 
 
 class KernelModule(Module):
@@ -52,11 +52,8 @@ def _set_state(instance: Any, state: tuple[dict[str, Any], dict[str, Any], list[
     """The counterpart of the recorder's `raw_state`. Of the class's own code, only torch's runs."""
     attributes, slots, items = state
     if isinstance(instance, Module):
-        cls: Any = next(
-            b
-            for b in type(instance).__mro__
-            if b.__module__.startswith("torch.") and "__setstate__" in vars(b)
-        )
+        torchs = (base for base in type(instance).__mro__ if base.__module__.startswith("torch."))
+        cls: Any = next(base for base in torchs if "__setstate__" in vars(base))
         cls.__setstate__(instance, attributes)
         return
     if attributes:
@@ -66,9 +63,8 @@ def _set_state(instance: Any, state: tuple[dict[str, Any], dict[str, Any], list[
     if isinstance(instance, list):
         list.extend(instance, items)
     elif items:
-        base: Any = (
-            collections.OrderedDict if isinstance(instance, collections.OrderedDict) else dict
-        )
+        is_ordered = isinstance(instance, collections.OrderedDict)
+        base: Any = collections.OrderedDict if is_ordered else dict
         for key, value in items:
             base.__setitem__(instance, key, value)
 
@@ -79,10 +75,12 @@ _PROVIDED = {
     "kernel module": KernelModule,
     "custom op": CustomOp,
 }
-_MADE_ANEW = {"idle": _Idle, "generator": torch.Generator, "stream": Stream, "event": Event}
+_MADE_ANEW = {"idle": _Idle, "generator": torch.Generator, "stream": FakeStream, "event": FakeEvent}
 
 
 class SkeletonLoader(pickle.Unpickler):
+    """The unpickler of a model's code. ``tensors`` are what its references to tensors load as."""
+
     def __init__(self, code: bytes, tensors: list[Tensor]) -> None:
         super().__init__(io.BytesIO(code))
         self._tensors = tensors
@@ -110,7 +108,10 @@ class SkeletonLoader(pickle.Unpickler):
         return self._missing(module, name)
 
     def _import(self, name: str) -> Any:
-        """A function names every module among its globals, also those of branches that it never takes."""
+        """Return a module, or a stand-in if it does not import.
+
+        A function names every module among its globals, also those of branches that it never takes.
+        """
         try:
             return super().find_class("importlib", "import_module")(name)
         except Exception:
@@ -118,10 +119,10 @@ class SkeletonLoader(pickle.Unpickler):
 
     def _missing(self, module: str, name: str) -> type:
         """One stand-in for a class or a function: it can be unpickled, and cannot be used."""
-        loader, why = self, f"it uses {module}.{name}, which does not import here"
+        why = f"it uses {module}.{name}, which does not import here"
 
         def __init__(instance: Module, *args: Any, **kwargs: Any) -> None:
-            if not loader.is_loading:
+            if not self.is_loading:
                 raise Unreplayable(why)
             Module.__init__(instance)
 

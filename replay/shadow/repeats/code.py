@@ -19,43 +19,62 @@ _STATELESS = (
     | {OURS, "einops", "kernels", "huggingface_hub", "typing_extensions"}
 )
 # With these, code can tell equal layers apart, or reach what it does not name.
-_PRYING_GLOBALS = frozenset(
-    ("id", "hash", "vars", "globals", "locals", "eval", "exec", "open", "__import__")
-)
-_PRYING_ATTRIBUTES = frozenset(
-    (
-        *("__dict__", "__getstate__", "__globals__", "data_ptr", "import_module", "deepcopy"),
-        *("_getframe", "currentframe", "getmembers", "get_referrers"),
-    )
-)
+_REFLECTIVE_GLOBALS = {
+    "id",
+    "hash",
+    "vars",
+    "globals",
+    "locals",
+    "eval",
+    "exec",
+    "open",
+    "__import__",
+}
+_REFLECTIVE_ATTRIBUTES = {
+    "__dict__",
+    "__getstate__",
+    "__globals__",
+    "data_ptr",
+    "import_module",
+    "deepcopy",
+    "_getframe",
+    "currentframe",
+    "getmembers",
+    "get_referrers",
+}
 _ONLY_LOAD = ("LOAD_", "KW_NAMES", "PRECALL", "EXTENDED_ARG", "NOP", "CACHE")
 
 
-class Names(NamedTuple):
+class CodeNames(NamedTuple):
+    """The names that a function and its inner functions use."""
+
     globals: tuple[str, ...]
     imports: tuple[str, ...]
     attributes: tuple[str, ...]  # and any text that `getattr` might be given
-    pries: bool
+    uses_reflection: bool  # it uses a name by which it can reach more than the others say
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> Names:
+def names_in(code: types.CodeType) -> CodeNames:
     instructions = list(dis.get_instructions(code))
     global_names = {step.argval for step in instructions if step.opname.endswith("_GLOBAL")}
     imports = {step.argval for step in instructions if step.opname == "IMPORT_NAME"}
-    attributes = {
-        *code.co_names,
-        *(text for text in code.co_consts if isinstance(text, str) and text.isidentifier()),
-    }
+    texts = {text for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
+    attributes = texts.union(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = names_in(constant)
             global_names.update(inner.globals)
             imports.update(inner.imports)
             attributes.update(inner.attributes)
-    pries = bool(global_names & _PRYING_GLOBALS or attributes & _PRYING_ATTRIBUTES)
-    return Names(
-        tuple(sorted(global_names)), tuple(sorted(imports)), tuple(sorted(attributes)), pries
+    uses_reflection = bool(
+        global_names & _REFLECTIVE_GLOBALS or attributes & _REFLECTIVE_ATTRIBUTES
+    )
+    return CodeNames(
+        tuple(sorted(global_names)),
+        tuple(sorted(imports)),
+        tuple(sorted(attributes)),
+        uses_reflection,
     )
 
 
@@ -65,18 +84,17 @@ def is_stateless(module: str | None) -> bool:
     package = package_of(module)
     if package not in sys.stdlib_module_names or package not in sys.modules:
         return package in _STATELESS
-    return not is_user_file(
-        getattr(sys.modules[package], "__file__", None) or "<built-in>", package
-    )
+    file = getattr(sys.modules[package], "__file__", None)  # the user's file may hide the module
+    return not is_user_file(file or "<built-in>", package)
 
 
 @functools.lru_cache(maxsize=256)
 def only_loads_between(code: types.CodeType, start: int, end: int) -> bool:
-    """Whether the value loaded at offset ``start`` goes into the call at ``end``, and nowhere else."""
-    between = [step for step in dis.get_instructions(code) if start < step.offset < end]
+    """Whether the value loaded at offset ``start`` goes only into the call at ``end``."""
+    steps = list(dis.get_instructions(code))
+    between = [step for step in steps if start < step.offset < end]
     if between and between[-1].opname.startswith("CALL"):  # a frame may point just behind its call
-        following = next(
-            step.offset for step in dis.get_instructions(code) if step.offset > between[-1].offset
-        )
-        between = between[:-1] if following > end else between
+        following = next(step for step in steps if step.offset > between[-1].offset)
+        if following.offset > end:
+            between.pop()
     return start < end and all(step.opname.startswith(_ONLY_LOAD) for step in between)

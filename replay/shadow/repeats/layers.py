@@ -4,30 +4,38 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.nn import Module
 
 from ... import torchapi
-from ..model.rebuild import Shadow
-from ..model.snapshot import Snapshot
-from .description import SCALARS, Description, Setting, Surroundings
-from .tensors import RealTensors, Stamp
+from ..model.rebuild import RebuiltModel
+from ..model.state import Snapshot
+from .description import (
+    VALUE_TYPES,
+    LayerAttribute,
+    LayerDescription,
+    ModelFacts,
+    RealTensors,
+    Stamp,
+)
 
 _STATES_KEPT = 3  # training, evaluation and one more
 Structure = tuple[tuple[str, type], ...]
 
 
-class Kind:
+class LayerKind:
     """One object for all layers that are described alike."""
 
 
 @dataclass
 class LayerState:
-    kind: Kind | None  # None for a layer that cannot be compared
-    settings: dict[Setting, tuple[type, object]]
+    """A layer as it was described at one time. It outlives the pass, and so holds nothing of it."""
+
+    kind: LayerKind | None  # None for a layer that cannot be compared
+    varying_values: dict[LayerAttribute, tuple[type, object]]
     modules: list[Module]
     names: list[str | None]  # of those modules
     holds: dict[int, int]  # by id
@@ -41,41 +49,46 @@ class LayerState:
 
 @dataclass(eq=False)
 class Layer:
+    """A module that has the same structure as another."""
+
     module: Module
-    # Whether it did what its twin did, the first time that it had one. Until then it is not skipped.
-    follows_its_twin: bool | None = None
+    # Whether it did what was noted for its kind, when that was first tried. Until then it runs.
+    matches_its_kind: bool | None = None
     states: list[LayerState] = field(default_factory=list)
 
 
 class Layers:
-    def __init__(self, shadow: Shadow) -> None:
-        self._names = shadow.names
-        self._kinds: weakref.WeakValueDictionary[tuple[Hashable, ...], Kind] = (
-            weakref.WeakValueDictionary()
-        )
-        self.constants = frozenset(map(id, shadow.constants))
-        groups = _twins(shadow.root)
+    """A model's repeated layers, and their kinds."""
+
+    def __init__(self, model: RebuiltModel) -> None:
+        self._names = model.names
+        self._kinds: MutableMapping[Hashable, LayerKind] = weakref.WeakValueDictionary()
+        self.constants = frozenset(map(id, model.constants))
+        groups = _alike_groups(model.root)
         self.repeated = [Layer(module) for group in groups for module in group]
-        self.surroundings = Surroundings({id(layer.module) for layer in self.repeated})
-        for group in groups:
-            self.surroundings.varying.update(_varying_attributes(group))
-        for name, outline in shadow.outlines.items():
-            if name in shadow.modules:
-                self.surroundings.outlines[id(shadow.modules[name])] = repr(
-                    outline._replace(module="")
-                )
+        self.facts = ModelFacts(
+            layers={id(layer.module) for layer in self.repeated},
+            varying={attribute for group in groups for attribute in _varying_attributes(group)},
+            outlines={
+                id(model.modules[name]): repr(outline._replace(module=""))
+                for name, outline in model.outlines.items()
+                if name in model.modules
+            },
+        )
 
     def state_of(self, layer: Layer, real: RealTensors) -> LayerState:
+        """Return the layer's present state. It is described anew only if it has changed."""
         for state in layer.states:
             if state.is_current(real):
                 return state
-        described, kind = Description(self.surroundings, real, layer.module), None
+        described = LayerDescription(self.facts, real, layer.module)
+        kind = None
         if described.try_to_add(layer.module):
-            kind = self._kinds.setdefault(tuple(described.tokens), Kind())
+            kind = self._kinds.setdefault(tuple(described.tokens), LayerKind())
         names = [self._names.get(id(module)) for module in described.modules]
         state = LayerState(
             kind,
-            described.settings,
+            described.varying_values,
             described.modules,
             names,
             described.numbers,
@@ -87,7 +100,7 @@ class Layers:
         return state
 
 
-def _twins(root: Module) -> list[list[Module]]:
+def _alike_groups(root: Module) -> list[list[Module]]:
     """The outermost modules that have the same classes in the same places as another."""
     structures = {
         id(m): tuple((name, type(inner)) for name, inner in m.named_modules())
@@ -95,7 +108,8 @@ def _twins(root: Module) -> list[list[Module]]:
     }
     counts = Counter(structures.values())
     groups: dict[Structure, list[Module]] = defaultdict(list)
-    waiting, seen = list(root.children()), {id(root)}
+    waiting = list(root.children())
+    seen = {id(root)}
     for module in waiting:
         if id(module) in seen:
             continue
@@ -108,20 +122,17 @@ def _twins(root: Module) -> list[list[Module]]:
 
 
 def _is_worth_skipping(module: Module) -> bool:
-    is_one_op = (
-        type(module).__module__.startswith("torch.") and next(module.children(), None) is None
-    )
+    has_children = next(module.children(), None) is not None
+    is_one_op = type(module).__module__.startswith("torch.") and not has_children
     return type(module).forward is not Module.forward and not is_one_op
 
 
-def _varying_attributes(twins: list[Module]) -> Iterator[tuple[type, str]]:
-    for counterparts in zip(*(twin.modules() for twin in twins)):
-        first, cls = vars(counterparts[0]), type(counterparts[0])
-        for name in first.keys() - torchapi.MODULE_STATE:
+def _varying_attributes(group: list[Module]) -> Iterator[tuple[type, str]]:
+    """Yield the class and name of each scalar attribute that differs among these layers."""
+    for counterparts in zip(*(layer.modules() for layer in group)):
+        cls = type(counterparts[0])
+        for name in vars(counterparts[0]).keys() - torchapi.MODULE_STATE:
             values = [vars(module).get(name) for module in counterparts]
-            if (
-                all(type(value) in SCALARS for value in values)
-                and len(set(values)) > 1
-                and not hasattr(cls, name)
-            ):
+            are_scalars = all(type(value) in VALUE_TYPES for value in values)
+            if are_scalars and len(set(values)) > 1 and not hasattr(cls, name):
                 yield cls, name

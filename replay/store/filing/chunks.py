@@ -1,36 +1,108 @@
-"""Judge an op's operands by the bytes that came from the device."""
+"""Read the chunks of bytes that come with an event: as tensors, as a model, or as a verdict.
+
+The recorder chooses what to copy while the values may still be on the device. Whatever depends on
+those values is finished here, once they have arrived.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 import struct
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from ...results.finding import Finding
+from ...jsonform import to_json
+from ...results.finding import Finding, position_in
 from ..format import DTYPES
 from ..records import TappedOp
-from .events import Breached, Measured, Operand, Passed
-from .pieces import Piece
+from ..tree import Tree, tensor_nodes
+from ..writer import Blob
+from .events import Breached, Described, Measured, Operand, Passed, Piece
 
-_LETTERS = dict(zip(DTYPES, "dqfiefhbB?", strict=True))  # for `struct`
+_STRUCT_LETTERS = dict(zip(DTYPES, "dqfiefhbB?", strict=True))
+
+
+class Unpacked(NamedTuple):
+    """The tensors of one event."""
+
+    blobs: dict[str, Blob]
+    digests: set[int]  # each of a tensor's shape and bytes
+    left_out: int  # bytes of the tensors that did not fit int16
+
+
+def unpack(pieces: list[Piece], data: Iterator[bytes], trees: Iterable[Tree] = ()) -> Unpacked:
+    """Take the pieces' bytes from ``data``.
+
+    A tensor that was narrowed to int16 and did not fit keeps only its shape in ``trees``.
+    """
+    blobs = {}
+    digests = set()
+    clipped = set()
+    left_out = 0
+    for piece in pieces:
+        blob = Blob.of(piece.dtype, piece.shape, next(data))
+        digests.add(zlib.crc32(str(piece.whole_shape).encode(), blob.digest))
+        if piece.narrowed_from and _is_saturated(next(data)):
+            clipped.add(piece.key)
+            left_out += math.prod(piece.shape) * piece.narrowed_from
+        elif piece.key:
+            blobs[piece.key] = blob
+    if clipped:
+        _forget_data(trees, clipped)
+    return Unpacked(blobs, digests, left_out)
+
+
+def _is_saturated(extremes: bytes) -> bool:
+    lowest, highest = memoryview(extremes).cast("h")
+    return lowest == -(2**15) or highest == 2**15 - 1
+
+
+def _forget_data(trees: Iterable[Tree], keys: set[str | None]) -> None:
+    for tree in trees:
+        for _, node in tensor_nodes(tree):
+            if node.get("key") in keys:
+                del node["key"], node["stored"]
+
+
+def complete_model(event: Described, data: Iterator[bytes]) -> dict[str, Blob]:
+    """Fill in the record's constants, weight samples and digests, and return its blobs."""
+    record = event.record
+    code = next(data)
+    keys: dict[Blob, str] = {}  # every layer tends to carry the same mask
+    for number in event.constants:
+        row = record.tensors[number]
+        blob = Blob.of(row.dtype, tuple(row.shape), next(data))
+        row.key = keys.setdefault(blob, f"t{len(keys)}")
+    probed = [next(data) for _ in event.probes]
+    record.weights = [
+        probe._replace(data=chunk.hex()) for probe, chunk in zip(event.probes, probed)
+    ]
+    record.weight_digest = hashlib.sha256(b"".join(probed)).hexdigest()[:16]
+    contents = json.dumps([event.identity, to_json(record.tensors), [blob.digest for blob in keys]])
+    record.digest = hashlib.sha256(contents.encode()).hexdigest()[:16]
+    blobs = {key: blob for blob, key in keys.items()}
+    return {"code": Blob.raw(code), **blobs} if code else blobs
 
 
 def numbers_in(data: bytes, dtype: str) -> tuple[float, ...]:
-    """The elements of a tensor, from its bytes."""
+    """Return the elements of a tensor, from its bytes."""
     count = len(data) // DTYPES[dtype][1]
     if dtype == "bfloat16":  # the upper half of a float32
         wide = bytearray(2 * len(data))
         wide[2::4] = data[0::2]
         wide[3::4] = data[1::2]
         data = bytes(wide)
-    return struct.unpack(f"<{count}{_LETTERS[dtype]}", data)
+    return struct.unpack(f"<{count}{_STRUCT_LETTERS[dtype]}", data)
 
 
 def extremes_of(
     values: Sequence[float], low: float, high: float, ignore: int | None
 ) -> tuple[float, float]:
-    """The lowest and the highest value, as `cuda.limit.extremes_on_device` gives them."""
+    """Return the lowest and the highest value, as `cuda.limit.extremes_on_device` gives them."""
     if ignore is not None and ignore in values:
         stand_in = int(min(low, high))
         others = set(values) - {ignore}
@@ -43,30 +115,27 @@ def extremes_of(
 
 
 def judge(event: Measured, data: Iterator[bytes]) -> tuple[Passed, Breached | None, list[bytes]]:
-    """The operands that pass, the first that does not, and the chunks of that one's pieces."""
+    """Return the operands that pass, the first that does not, and the chunks of its pieces."""
+    site = event.site
     chunks = [[next(data) for _ in range(_chunk_count(operand))] for operand in event.operands]
-    passed = Passed(event.site, [])
+    passed = Passed(site, [])
     for operand, own in zip(event.operands, chunks):
         finding = operand.finding
         pieces = [next(data) for _ in operand.pieces]
         lowest, highest = _extremes(operand, own)
         if not (finding.low <= lowest and highest <= finding.high):
-            finding, rows = _breach(operand, own, lowest, highest)
+            finding, rows = _breach(operand, own)
+            finding = replace(finding, min=lowest, max=highest)
             breached = Breached(
-                event.site,
-                finding,
-                list(operand.pieces),
-                event.generating,
-                event.library_caller,
-                None,
+                site, finding, list(operand.pieces), event.generating, event.library_caller, None
             )
             if rows:
                 breached.pieces.append(Piece("rows", "bool", (len(rows),), (len(rows),)))
                 pieces.append(rows)
             return passed, breached, pieces
         width = finding.shape[-1] if finding.shape else None
-        site = finding.op, finding.operand, event.site.source, finding.bound
-        passed.ops.append(TappedOp(*site, 1, lowest, highest, width, event.site.where == "model"))
+        line = finding.op, finding.operand, site.source, finding.bound
+        passed.ops.append(TappedOp(*line, 1, lowest, highest, width, site.where == "model"))
     return passed, None, []
 
 
@@ -76,25 +145,27 @@ def _chunk_count(operand: Operand) -> int:
     return 3 if operand.has_extremes else 1
 
 
+def _found_on_device(operand: Operand, chunks: list[bytes]) -> Sequence[float]:
+    """Return the lowest, the highest and the first offending value."""
+    return numbers_in(chunks[0], "float64" if operand.floating else "int64")
+
+
 def _extremes(operand: Operand, chunks: list[bytes]) -> Sequence[float]:
-    finding = operand.finding
     if operand.dtype is None:
-        return numbers_in(chunks[0], "float64" if operand.floating else "int64")[:2]
+        return _found_on_device(operand, chunks)[:2]
     if operand.has_extremes:
         return numbers_in(chunks[0] + chunks[1], operand.dtype if operand.floating else "int64")
-    return extremes_of(
-        numbers_in(chunks[0], operand.dtype), finding.low, finding.high, finding.ignore
-    )
+    finding = operand.finding
+    values = numbers_in(chunks[0], operand.dtype)
+    return extremes_of(values, finding.low, finding.high, finding.ignore)
 
 
-def _breach(
-    operand: Operand, chunks: list[bytes], lowest: float, highest: float
-) -> tuple[Finding, bytes]:
-    """The whole finding, and a flag for each row where the device has not sent those."""
+def _breach(operand: Operand, chunks: list[bytes]) -> tuple[Finding, bytes]:
+    """Return the finding with its offenders, and each row's flag unless the device sent those."""
     finding = operand.finding
     rows = b""
     if operand.dtype is None:
-        value = numbers_in(chunks[0], "float64" if operand.floating else "int64")[2]
+        value = _found_on_device(operand, chunks)[2]
         first, count = struct.unpack("<2q", chunks[1])
     else:
         values = numbers_in(chunks[-1], operand.dtype)
@@ -102,17 +173,12 @@ def _breach(
             not (finding.low <= value <= finding.high or value == finding.ignore)
             for value in values
         ]
-        first, count = offends.index(True), sum(offends)
+        first = offends.index(True)
+        count = offends.count(True)
         value = values[first]
         rows = _offending_rows(operand, offends)
-    position: list[int] = []
-    for size in reversed(operand.shape):
-        first, index = divmod(first, size)
-        position.insert(0, index)
-    count *= operand.repeats
-    return replace(
-        finding, value=value, position=tuple(position), count=count, min=lowest, max=highest
-    ), rows
+    position = position_in(operand.shape, first)
+    return replace(finding, value=value, position=position, count=count * operand.repeats), rows
 
 
 def _offending_rows(operand: Operand, offends: list[bool]) -> bytes:

@@ -1,22 +1,19 @@
-"""File each event under its step and phase."""
+"""File each event: find its step and its phase, and make its records."""
 
 from __future__ import annotations
 
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...results.finding import Phase
 from ..records import FaultRecord, ModelRecord, OpsRecord, Record, TappedOp
 from ..writer import Blob
-from . import decoding, events
-from .chunks import judge
-from .models import complete_model
-from .pieces import unpack
-from .retention import Contents, Retention
-from .steps import Fetch, Step
+from . import events
+from .chunks import complete_model, judge, unpack
+from .retention import Retention, RetentionState
+from .steps import Fetch, Step, extends, token_ids
 
 _MAX_SITES = 256
 _REMEMBERED_STEPS = 4096
@@ -25,15 +22,13 @@ _SUMMARY = struct.Struct("<3q")
 
 @dataclass(eq=False, kw_only=True)
 class FilingState(Record):
-    """All that an `EventWriter` knows. Another can go on from it, with the events from `next_entry` on."""
+    """All that an `EventWriter` knows. Another can go on from it, at the entry `next_entry`."""
 
-    kind = "clerk"
-    contents: Contents
+    kind = "clerk"  # as the format spells it
+    contents: RetentionState
     next_entry: int = 0
     has_entry: bool = False  # that entry was in the log when this was saved
-    digests: dict[str, str] = field(
-        default_factory=dict
-    )  # of the models, by their descriptions' numbers
+    digests: dict[str, str] = field(default_factory=dict)  # of models, by description number
     phase: Phase | None = None
     global_step: int | None = None
     in_generate: bool = False
@@ -60,8 +55,37 @@ class EventWriter:
         ``data`` gives its chunks. Those that turn out not to matter are not asked for.
         """
         if backward_passes:
-            self._backward_ran(event, data, backward_passes)
-        _HANDLERS[type(event)](self, event, data)
+            self._backward_ran(backward_passes)
+        match event:  # the commonest come first, and `Awaited` leaves no record
+            case events.Called():
+                self._called(event, data)
+            case events.Fetched():
+                self._fetched(event, data)
+            case events.Passed():
+                self._passed(event)
+            case events.Measured():
+                passed, breached, pieces = judge(event, data)
+                self._passed(passed)
+                if breached:
+                    self._breached(breached, iter(pieces))
+            case events.Audited():
+                self._audited(event, data)
+            case events.Breached():
+                self._breached(event, data)
+            case events.Described():
+                self._described(event, data)
+            case events.Outlined():
+                self._outlined(event)
+            case events.LoaderStarted():
+                self.steps.forget([old for old in self.steps.waiting if old.loader == event.loader])
+            case events.LoaderEnded():
+                self.steps.note_loading(event.loading)
+                self.retention.hand_over_held(event.iterator)
+                self.state.contents.loader_ended = True
+            case events.BackwardRan():
+                self._backward_ran(1)
+            case events.Ended():
+                self.retention.ring.put_named("end", event.record)
 
     def step_of_call(self, number: int) -> int | None:
         """The step of a call that was filed lately."""
@@ -80,33 +104,24 @@ class EventWriter:
         else:
             self.steps.add(fetch)
 
-    def _loader_started(self, event: events.LoaderStarted, data: Iterator[bytes]) -> None:
-        self.steps.forget([fetch for fetch in self.steps.waiting if fetch.loader == event.loader])
-
-    def _loader_ended(self, event: events.LoaderEnded, data: Iterator[bytes]) -> None:
-        self.steps.note_loading(event.loading)
-        self.retention.hand_over_held(event.iterator)
-        self.state.contents.loader_ended = True
-
-    def _backward_ran(self, event: events.Event, data: Iterator[bytes], count: int = 1) -> None:
+    def _backward_ran(self, count: int) -> None:
         self.state.contents.backward_passes += count
         if self.steps.current is not None:
             self.steps.current.after_backward = True
 
     def _described(self, event: events.Described, data: Iterator[bytes]) -> None:
-        blobs, in_use = complete_model(event, data), set(map(str, event.in_use))
-        digests = {
-            number: digest for number, digest in self.state.digests.items() if number in in_use
-        }
-        self.state.digests = digests | {str(event.number): event.record.digest}
+        blobs = complete_model(event, data)
+        digests = self.state.digests
+        for number in digests.keys() - map(str, event.in_use):
+            del digests[number]
+        digests[str(event.number)] = event.record.digest
         self.retention.put_model(event.record, blobs)
-        self.retention.remove_models_but(self.state.digests.values())
-        waiting = {
-            number: model for number, model in self._in_first_call.items() if number in event.in_use
-        }
-        self._in_first_call = waiting | {event.number: (event.record, blobs)}
+        self.retention.remove_models_but(digests.values())
+        for unused in self._in_first_call.keys() - event.in_use:
+            del self._in_first_call[unused]
+        self._in_first_call[event.number] = event.record, blobs
 
-    def _outlined(self, event: events.Outlined, data: Iterator[bytes]) -> None:
+    def _outlined(self, event: events.Outlined) -> None:
         model = self._in_first_call.pop(event.description, None)
         if model and event.outlines:
             record, blobs = model
@@ -116,14 +131,14 @@ class EventWriter:
     def _called(self, event: events.Called, data: Iterator[bytes]) -> None:
         call = event.record
         self.steps.note_loading(event.loading)
-        blobs, digests, left_out = unpack(
-            event.pieces, data, [call.inputs, *(change.value for change in call.state)]
-        )
+        trees = [call.inputs, *(change.value for change in call.state)]
+        blobs, digests, left_out = unpack(event.pieces, data, trees)
         call.left_out += left_out
         call.weights = [sample._replace(data=next(data).hex()) for sample in call.weights]
-        step = self._step_of_call(event, blobs, digests)
+        step = self._assign_call(event, blobs, digests)
         call.model = self.state.digests.get(str(event.description))
-        call.phase, call.global_step = self.state.phase, self.state.global_step
+        call.phase = self.state.phase
+        call.global_step = self.state.global_step
         for name in event.random_states:
             blobs[name] = Blob.raw(next(data))
         if not step.calls:
@@ -131,34 +146,38 @@ class EventWriter:
         self.retention.put_call(step, event.number, call, blobs)
         self.last_blobs = blobs
 
-    def _step_of_call(
-        self, event: events.Called, blobs: dict[str, Blob], digests: set[int]
-    ) -> Step:
-        """The phase and the global step follow it."""
-        state, before = self.state, self.steps.current
+    def _assign_call(self, event: events.Called, blobs: dict[str, Blob], digests: set[int]) -> Step:
+        """Return the call's step, and bring the phase and the global step up to date."""
+        before = self.steps.current
         generating = _is_generating(event.generating, event.training)
-        previous, self.last_ids = self.last_ids, None
-        continues = bool(event.cache_is_filled)
-        if generating or not event.record.grad:
-            self.last_ids = decoding.token_ids(event.record.inputs, blobs)
-        if previous and self.last_ids and event.cache_is_filled is None:
-            sampled = before is not None and any(
-                op.op == "multinomial" for op in before.ops.values()
-            )
-            continues = decoding.extends(
-                previous, self.last_ids, generating or sampled or state.phase == "generate"
-            )
-        step = self.steps.for_call(
-            event.module, not event.record.target, event.training, digests, continues
-        )
+        continues = self._continues_decoding(event, blobs, generating)
+        is_outermost = not event.record.target
+        step = self.steps.for_call(event.module, is_outermost, event.training, digests, continues)
         phase: Phase = "train" if step.training else "eval"
-        if generating or (continues and (step is before or event.cache_is_filled)):
+        if generating or event.cache_is_filled or (continues and step is before):
             phase = "generate"
-        state.phase, state.in_generate = phase, generating
-        state.global_step = (
-            event.trainer_step.training if phase == "train" else event.trainer_step.otherwise
-        )
+        self.state.phase = phase
+        self.state.in_generate = generating
+        numbers = event.trainer_step
+        self.state.global_step = numbers.training if phase == "train" else numbers.otherwise
         return step
+
+    def _continues_decoding(
+        self, event: events.Called, blobs: dict[str, Blob], generating: bool
+    ) -> bool:
+        """Whether the call adds a token to the one before. Its ids are kept for the next call."""
+        previous = self.last_ids
+        self.last_ids = None
+        if generating or not event.record.grad:
+            self.last_ids = token_ids(event.record.inputs, blobs)
+        if event.cache_is_filled is not None:
+            return event.cache_is_filled
+        if not (previous and self.last_ids):
+            return False
+        step = self.steps.current
+        has_sampled = step is not None and any(op.op == "multinomial" for op in step.ops.values())
+        may_slide = generating or has_sampled or self.state.phase == "generate"
+        return extends(previous, self.last_ids, may_slide)
 
     def _audited(self, event: events.Audited, data: Iterator[bytes]) -> None:
         ops = list(event.record.ops)
@@ -170,13 +189,7 @@ class EventWriter:
         event.record.ops = ops
         self.retention.put_audit(event.call, event.record)
 
-    def _measured(self, event: events.Measured, data: Iterator[bytes]) -> None:
-        passed, breached, pieces = judge(event, data)
-        self._passed(passed, data)
-        if breached:
-            self._breached(breached, iter(pieces))
-
-    def _passed(self, event: events.Passed, data: Iterator[bytes]) -> None:
+    def _passed(self, event: events.Passed) -> None:
         site = event.site
         has_begun = self.steps.current is not None or self.state.contents.fetched > 0
         if not event.ops or site.where == "loader" or not has_begun:
@@ -184,12 +197,14 @@ class EventWriter:
         step = self.steps.current if site.where == "model" else self._step_of_op(site)
         if step is None:
             return
-        new_lines = [_tally(step, op) for op in event.ops]
-        if any(new_lines):
+        are_new_lines = [_tally(step, op) for op in event.ops]
+        if any(are_new_lines):
             record = OpsRecord(
-                phase=self.state.phase, global_step=self.state.global_step, written=site.time
+                phase=self.state.phase,
+                global_step=self.state.global_step,
+                resumed_from=site.resumed_from,
+                written=site.time,
             )
-            record.resumed_from = site.resumed_from
             self.retention.put_ops(step, record)
 
     def _breached(self, event: events.Breached, data: Iterator[bytes]) -> None:
@@ -216,9 +231,8 @@ class EventWriter:
         step = self.steps.for_op()
         if step is not before:
             is_eval = self.state.phase == "eval"
-            self.state.global_step = (
-                site.trainer_step.otherwise if is_eval else site.trainer_step.training
-            )
+            numbers = site.trainer_step
+            self.state.global_step = numbers.otherwise if is_eval else numbers.training
         return step
 
     def _phase_of_op(self, step: Step, generating: events.Generating) -> Phase | None:
@@ -228,36 +242,13 @@ class EventWriter:
             return "train" if step.training else "eval"
         return self.state.phase
 
-    def _awaited(self, event: events.Awaited, data: Iterator[bytes]) -> None:
-        """It leaves no record."""
-
-    def _ended(self, event: events.Ended, data: Iterator[bytes]) -> None:
-        self.retention.ring.put_named("end", event.record)
-
-
-_HANDLERS: dict[type[events.Event], Callable[[EventWriter, Any, Iterator[bytes]], None]] = {
-    events.Fetched: EventWriter._fetched,
-    events.LoaderStarted: EventWriter._loader_started,
-    events.LoaderEnded: EventWriter._loader_ended,
-    events.BackwardRan: EventWriter._backward_ran,
-    events.Described: EventWriter._described,
-    events.Outlined: EventWriter._outlined,
-    events.Called: EventWriter._called,
-    events.Audited: EventWriter._audited,
-    events.Measured: EventWriter._measured,
-    events.Passed: EventWriter._passed,
-    events.Breached: EventWriter._breached,
-    events.Awaited: EventWriter._awaited,
-    events.Ended: EventWriter._ended,
-}
-
 
 def _is_generating(sign: events.Generating, training: bool) -> bool:
     return sign == "yes" or (sign == "unless-training" and not training)
 
 
 def _tally(step: Step, op: TappedOp) -> bool:
-    """Count the op in. Returns whether it is the step's first from its line."""
+    """Add the op to the step's counts, and return whether it is the first from its line."""
     if len(step.ops) >= _MAX_SITES:
         op = op._replace(bound=None)
     key = f"{op.op} {op.operand} {op.source} {op.bound}"

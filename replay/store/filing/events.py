@@ -1,4 +1,8 @@
-"""What the recorder tells the `EventWriter`. Each event's docstring ends with the chunks of bytes that come with it."""
+"""The events that the recorder logs, and that the `EventWriter` files.
+
+An event holds JSON values only. Tensors' bytes follow it as a row of chunks, which its docstring
+lists. The names of these classes and of their fields are part of the capture format.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +21,13 @@ from ..records import (
     WeightSample,
     Where,
 )
-from .pieces import Piece
 
-# What the stack says of generation. A name such as ``generate_text`` is a sign only outside training.
+# Whether the stack shows generation. A name such as `generate_text` counts only outside training.
 Generating = Literal["yes", "unless-training", "no"]
 
 
 class Event:
-    pass
+    """Something that happened in the job."""
 
 
 class TrainerStep(NamedTuple):
@@ -34,9 +37,24 @@ class TrainerStep(NamedTuple):
     otherwise: int | None = None
 
 
+class Piece(NamedTuple):
+    """What is copied of one tensor."""
+
+    key: str | None  # None where only its digest is wanted
+    dtype: str
+    shape: tuple[int, ...]
+    whole_shape: tuple[int, ...]  # of the job's tensor
+    # The bytes of an element, where it was clamped to int16. Its two extremes then follow it.
+    narrowed_from: int = 0
+
+    @property
+    def chunks(self) -> int:
+        return 2 if self.narrowed_from else 1
+
+
 @dataclass
 class Fetched(Event):
-    """A DataLoader yielded a batch. Its pieces."""
+    """A DataLoader yielded a batch. Chunks: its pieces."""
 
     record: FetchRecord
     pieces: list[Piece]
@@ -48,23 +66,27 @@ class Fetched(Event):
 
 @dataclass
 class LoaderStarted(Event):
+    """A DataLoader began a pass over its data."""
+
     loader: int
 
 
 @dataclass
 class LoaderEnded(Event):
+    """A DataLoader's iterator ran out."""
+
     iterator: int
     loading: list[int]
 
 
 @dataclass
 class BackwardRan(Event):
-    """In format 2. A later entry counts the backward passes before its own event."""
+    """A backward pass began. Only format 2 logs it: now each entry counts the passes before it."""
 
 
 @dataclass
 class Described(Event):
-    """A model is new or has changed. Its code, the constants, then the probes."""
+    """A model is new or has changed. Chunks: its code, the constants, then the probes."""
 
     number: int  # by which calls refer to it, until its digest is known
     record: ModelRecord
@@ -84,7 +106,7 @@ class Outlined(Event):
 
 @dataclass
 class Called(Event):
-    """A model is about to run. Its pieces, the record's weight samples, then the random states."""
+    """A model is about to run. Chunks: its pieces, the weight samples, then the random states."""
 
     number: int  # among all of the rank's calls
     record: CallRecord
@@ -100,13 +122,15 @@ class Called(Event):
 
 
 class Summarised(NamedTuple):
+    """An audited op whose lowest value, highest value and sum come with the event."""
+
     op: int  # its place in the audit
     has_total: bool
 
 
 @dataclass
 class Audited(Event):
-    """A call has ended. If the record has values, three int64 for each of `summarised`."""
+    """A call has ended. Chunks: three int64 for each of `summarised`."""
 
     call: int
     record: AuditRecord
@@ -135,7 +159,7 @@ class Passed(Event):
 
 @dataclass
 class Breached(Event):
-    """An operand breaks its rule. Its pieces."""
+    """An operand breaks its rule. Chunks: its pieces."""
 
     site: OpSite
     finding: Finding
@@ -147,7 +171,7 @@ class Breached(Event):
 
 @dataclass
 class Operand:
-    """An operand that is judged once its bytes have landed.
+    """An operand that is judged once its bytes have arrived.
 
     If it was searched on the device, its chunks are its lowest, highest and first offending value,
     then that value's place and the offenders' count. Otherwise the last chunk is the values
@@ -165,7 +189,10 @@ class Operand:
 
 @dataclass
 class Measured(Event):
-    """An op whose operands may or may not be in range. Each one's chunks, then each one's pieces."""
+    """An op launched whose operands are not judged yet.
+
+    Chunks: those of each operand, then the pieces of each operand.
+    """
 
     site: OpSite
     operands: list[Operand]
@@ -175,11 +202,13 @@ class Measured(Event):
 
 @dataclass
 class Awaited(Event):
-    """Bytes for a callback in the job, which leave no record."""
+    """Bytes arrive for a callback in the job. They leave no record."""
 
 
 @dataclass
 class Ended(Event):
+    """The job raised an exception, or exits."""
+
     record: EndRecord
 
 

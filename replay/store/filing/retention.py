@@ -1,4 +1,14 @@
-"""Which of a rank's records to keep, and which to let go."""
+"""Retention: which of a rank's records stay on the disk.
+
+A job runs for days, and a crash needs only its last batches. So each record goes into a slot of the
+ring, each `Step` knows its slots, and a step that is let go hands them back for reuse. Two limits
+hold. There are at most `last` steps: with `--last 8`, the first record of step 20 frees step 12,
+but only after it is put. And the slots hold at most `max_bytes`: `make_room` gives up what a
+diagnosis misses least, from unused slots down to the current step's own early calls.
+
+Some records must outlast the ring, and get files of their own: the first faults, the step in which
+a NaN was born, and each model that a kept call refers to.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +32,13 @@ from ..writer import Blob, record_path
 from .steps import Fetch, Queue, Step, Steps
 
 # Of a batch with many calls, as in generation, the first and the latest are kept.
-FIRST_CALLS, LATEST_CALLS = 4, 12
+FIRST_CALLS = 4
+LATEST_CALLS = 12
 _MAX_FAULTS = 8
 
 
 @dataclass
-class Contents:
+class RetentionState:
     """All that a `Retention` knows, as plain data."""
 
     last: int
@@ -46,7 +57,7 @@ class Retention:
     """Puts a step's records into the ring, and drops the oldest steps to keep within the limits."""
 
     def __init__(
-        self, folder: str, contents: Contents, share: bool = False, guard: bool = False
+        self, folder: str, contents: RetentionState, share: bool = False, guard: bool = False
     ) -> None:
         self.contents = contents
         self.ring = Ring(folder, share, contents.slots)
@@ -55,15 +66,11 @@ class Retention:
         self._marked_as_ended: bool | None = None
         self._kept = contents.kept
         self._models: set[str] = set()  # those that this process wrote, and so may remove
-        self._lasting: dict[
-            str, tuple[list[str], list[str]]
-        ] = {}  # by label: record names, model digests
-        if (
-            self._kept
-            and contents.queue.current
-            and contents.queue.current.number == self._kept[-1].number
-        ):
-            self._kept[-1] = contents.queue.current  # on the disk they were two
+        # By label, of the steps that are kept for good: the records' names, the models' digests.
+        self._lasting: dict[str, tuple[list[str], list[str]]] = {}
+        current = contents.queue.current
+        if current and self._kept and current.number == self._kept[-1].number:
+            self._kept[-1] = current  # a state that was read from the disk holds two copies of it
 
     def flush(self) -> None:
         """Bring the files up to date."""
@@ -81,28 +88,26 @@ class Retention:
         self.ring.replace_named(f"model-{model.digest}", model, blobs)
 
     def remove_models_but(self, in_use: Iterable[str]) -> None:
+        of_ring = (step.models for step in self._kept)
         lasting = (models for _, models in self._lasting.values())
-        for unused in self._models.difference(
-            in_use, *(step.models for step in self._kept), *lasting
-        ):
+        for unused in self._models.difference(in_use, *of_ring, *lasting):
             self._models.remove(unused)
             self.ring.remove_named(f"model-{unused}")
 
     def put_audit(self, call: int, audit: AuditRecord) -> None:
-        """Write it, or write it again now that its values have arrived."""
-        step = next(
-            (step for step in reversed(self._kept) if 0 <= call - step.first_call < step.calls),
-            None,
-        )
-        if step is None:
-            return
-        audit.step, audit.index = step.number, call - step.first_call
-        slot = step.audit_slots.get(str(audit.index))
-        if slot is not None or len(step.audit_slots) < LATEST_CALLS:
-            step.audit_slots[str(audit.index)] = self.ring.put(audit, slot=slot)
+        """Put a call's audit, or put it again now that its values have arrived."""
+        for step in reversed(self._kept):
+            index = call - step.first_call
+            if 0 <= index < step.calls:
+                audit.step = step.number
+                audit.index = index
+                slot = step.audit_slots.get(str(index))
+                if slot is not None or len(step.audit_slots) < LATEST_CALLS:
+                    step.audit_slots[str(index)] = self.ring.put(audit, slot=slot)
+                return
 
     def put_fetch(self, fetch: FetchRecord, blobs: Mapping[str, Blob]) -> int:
-        """Numbers the fetch, and returns its slot."""
+        """Number the fetch, put it, and return its slot."""
         self.make_room(blobs)
         self.contents.loader_ended = False
         fetch.number = self.contents.fetched
@@ -110,7 +115,7 @@ class Retention:
         return self.ring.put(fetch, blobs)
 
     def hold(self, fetch: Fetch) -> None:
-        """Keep a batch that was read ahead, until it is handed over or its iterator is abandoned."""
+        """Keep a batch that was read ahead, until it is handed over or its iterator is gone."""
         held = self.contents.held
         for abandoned in [other for other in held if not self.steps.is_loading(other)]:
             held.remove(abandoned)
@@ -127,26 +132,29 @@ class Retention:
     ) -> None:
         self._place(call, step)
         self.make_room(blobs)
-        full = len(step.call_slots) >= FIRST_CALLS + LATEST_CALLS
-        call.index, call.dropped = step.calls, step.calls - len(step.call_slots) + full
+        is_full = len(step.call_slots) >= FIRST_CALLS + LATEST_CALLS
+        call.index = step.calls
+        call.dropped = step.calls - len(step.call_slots)
         step.call_slots.append(self.ring.put(call, blobs))
         step.first_call = number - step.calls
         step.calls += 1
         if call.model and call.model not in step.models:
             step.models.append(call.model)
-        if full:
+        if is_full:
+            call.dropped += 1
             self.ring.release(step.call_slots.pop(FIRST_CALLS))
         self._trim()
 
     def put_ops(self, step: Step, record: OpsRecord) -> None:
         self._place(record, step)
         record.ops = list(step.ops.values())
-        step.ops_record, step.ops_unsaved = record, False
+        step.ops_record = record
+        step.ops_unsaved = False
         step.ops_slot = self.ring.put(record, slot=step.ops_slot)
         self._trim()
 
     def put_fault(self, step: Step, fault: FaultRecord, blobs: Mapping[str, Blob]) -> None:
-        """The first faults are kept for good: a guarded job runs on, and the ring would lose them."""
+        """Write a fault outside the ring, which would lose it as a guarded job runs on."""
         self._place(fault, step)
         fault.after_calls = step.calls
         if fault.finding.unchecked:
@@ -175,11 +183,13 @@ class Retention:
         return True
 
     def let_go(self, label: str) -> None:
+        """Remove the step that is kept for good under this label, if there is one."""
         names, _ = self._lasting.pop(label, ([], None))
         for name in names:
             self.ring.remove_named(name)
 
     def _place(self, record: StepRecord, step: Step) -> None:
+        """Fill in what a record says about its step."""
         self._open(step)
         record.step = step.number
         record.oldest = max(self._kept[0].number, step.number - self.contents.last + 1)
@@ -188,13 +198,15 @@ class Retention:
         record.passed_over = [fetch.number for fetch in self.contents.queue.passed_over]
 
     def _open(self, step: Step) -> None:
-        if not self._kept or self._kept[-1] is not step:
-            previous = self._kept[-1] if self._kept else None
-            if previous and previous.ops_unsaved and previous.ops_record:
-                passes = previous.ops_record.backward_passes
-                self.put_ops(previous, previous.ops_record)
-                previous.ops_record.backward_passes = passes
-            self._kept.append(step)
+        """Begin to keep a new step, after saving the final counts of the ops of the one before."""
+        previous = self._kept[-1] if self._kept else None
+        if previous is step:
+            return
+        if previous and previous.ops_unsaved and previous.ops_record:
+            passes = previous.ops_record.backward_passes
+            self.put_ops(previous, previous.ops_record)
+            previous.ops_record.backward_passes = passes
+        self._kept.append(step)
 
     def _trim(self) -> None:
         # After the write, so that a kill during it still leaves the last finished batch.
@@ -206,6 +218,7 @@ class Retention:
             self.ring.release(slot)
 
     def make_room(self, blobs: Mapping[str, Blob]) -> None:
+        """Drop what matters least, until the ring has room for these tensors."""
         limit = self.contents.max_bytes - sum(len(blob.data) for blob in blobs.values())
         while self.ring.size > limit:
             if self.ring.has_spares:

@@ -1,4 +1,18 @@
-"""Decide which batch each model call and op belongs to. Loaders run ahead, so the latest fetch may not be it."""
+"""Decide which loader batch each model call and each op belongs to.
+
+The recorder sees batches arrive and models run, but not the loop between them. The latest batch is
+often the wrong guess: Accelerate reads one batch ahead, Trainer fetches a whole accumulation window
+first, and a generation makes hundreds of calls on one batch.
+
+So a fetched batch waits in a queue until a step takes it. A call takes the batch with which it
+shares the most tensors, by their checksums. If it shares none, as when the loop transforms its
+inputs, it takes the oldest batch of the loader, and the pairing is certain only where that batch
+was alone and had just arrived. For example, after fetches A, B and C, a call on B's tensors begins
+a step with B, passes over A, and leaves C waiting.
+
+Without a new batch, a step ends at a backward pass or when the same model is called again, unless
+that call goes on decoding.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +20,43 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..records import OpsRecord, TappedOp
+from ..tree import Tree, leaves
+from ..writer import Blob
+
+
+def token_ids(tree: Tree, blobs: dict[str, Blob]) -> Blob | None:
+    """The first argument that is a matrix of ids."""
+    for leaf in leaves(tree):
+        is_matrix = leaf.dtype == "int64" and len(leaf.shape) == 2 and 0 not in leaf.shape
+        if leaf.key and is_matrix and len(leaf.path) == 1 and "mask" not in leaf.path[0]:
+            return blobs[leaf.key]
+    return None
+
+
+def _rows(ids: Blob) -> list[bytes]:
+    width = len(ids.data) // ids.shape[0]
+    return [ids.data[start : start + width] for start in range(0, len(ids.data), width)]
+
+
+def extends(previous: Blob, current: Blob, may_slide: bool) -> bool:
+    """Whether each row is a row of the previous call plus a token, as in decoding without a cache.
+
+    A full context slides by one token, but so do the windows of an evaluation. Hence ``may_slide``.
+    """
+    rows, length = current.shape
+    grew = length == previous.shape[1] + 1
+    slid = may_slide and length == previous.shape[1] and current != previous
+    if rows != previous.shape[0] or not (grew or slid):
+        return False
+    if length < 3 and not may_slide:  # so few tokens may agree by chance
+        return False
+    token = len(current.data) // (rows * length)
+    before = {row[token:] if slid else row for row in _rows(previous)}  # beam search reorders them
+    return all(row[:-token] in before for row in _rows(current))
+
 
 _MAX_PASSED_OVER = 2
+_MAX_CALLED = 64  # modules that a step remembers
 _MAX_WAITING = 256  # Trainer fetches a whole accumulation window before it uses any of it
 
 
@@ -26,6 +75,8 @@ class Fetch:
 
 @dataclass(eq=False)
 class Step:
+    """One batch's turn in the loop: what ran on it, and the ring's slots that hold its records."""
+
     number: int
     fetches: list[Fetch] = field(default_factory=list)
     called: list[int] = field(default_factory=list)  # ids of the modules called on it
@@ -42,12 +93,9 @@ class Step:
     models: list[str] = field(default_factory=list)
 
     def slots(self) -> list[int]:
-        own = [
-            *self.call_slots,
-            *self.audit_slots.values(),
-            *(fetch.slot for fetch in self.fetches),
-        ]
-        return own if self.ops_slot is None else [*own, self.ops_slot]
+        slots = [*self.call_slots, *self.audit_slots.values()]
+        slots += [fetch.slot for fetch in self.fetches]
+        return slots if self.ops_slot is None else [*slots, self.ops_slot]
 
 
 @dataclass
@@ -61,9 +109,12 @@ class Queue:
 
 
 class Steps:
+    """Pairs calls and ops with fetched batches. ``discard`` gets each batch that it gives up."""
+
     def __init__(self, queue: Queue, discard: Callable[[Fetch], None]) -> None:
         self.waiting = queue.waiting
-        self._queue, self._discard = queue, discard
+        self._queue = queue
+        self._discard = discard
 
     @property
     def current(self) -> Step | None:
@@ -81,51 +132,52 @@ class Steps:
             self._discard(fetch)
 
     def add(self, fetch: Fetch) -> None:
-        """A loader that was read to its end without any model, as for statistics, makes way for the next one."""
+        """Let a batch wait for its step."""
+        # A loader that was read to its end without any model, as for statistics, makes way.
         unused = [
             other
             for other in self.waiting
             if other.loader != fetch.loader and not self.is_loading(other)
         ]
-        self.forget(unused if len(unused) > 1 else [])
+        if len(unused) > 1:
+            self.forget(unused)
         self.waiting.append(fetch)
         self.forget(self.waiting[:-_MAX_WAITING])
 
     def for_op(self) -> Step:
+        """Return the step of an op in the loop, which may begin one."""
         step = self.current
         if step is None or self._has_fresh() or (step.after_backward and self._may_move_on(step)):
             step = self._begin(None)
-        return self._settle(step)
+        self._end_freshness()
+        return step
 
     def for_call(
         self, module: int, outermost: bool, training: bool, digests: set[int], continues: bool
     ) -> Step:
-        step, match = self.current, self._match(digests)
+        """Return the step of a model call, which may begin one.
+
+        ``digests`` are those of its tensors, and ``continues`` says that it goes on decoding.
+        """
+        step = self.current
+        match = self._match(digests)
         if match and match.fresh and match in self.waiting:
             continues = False  # the loader has just handed these inputs over
-        if step is not None and (continues or match in step.fetches):
-            pass
-        elif (
-            step is not None
-            and match
-            and not step.called
-            and not all(f.certain for f in step.fetches)
-        ):
-            self._correct(step, match)
-        elif (
-            step is None
-            or match
-            or self._has_fresh()
-            or self._is_over(step, module, outermost, training)
-        ):
+        if step is None:
             step = self._begin(match)
+        elif not continues and match not in step.fetches:
+            is_assumed = not step.called and not all(fetch.certain for fetch in step.fetches)
+            if match and is_assumed:
+                self._correct(step, match)
+            elif match or self._has_fresh() or self._is_over(step, module, outermost, training):
+                step = self._begin(match)
         if match in step.fetches:
             match.certain = True
-        if module not in step.called:
+        if module not in step.called and len(step.called) < _MAX_CALLED:
             step.called.append(module)
-            del step.called[64:]
         step.training |= training
-        return self._settle(step)
+        self._end_freshness()
+        return step
 
     def _match(self, digests: set[int]) -> Fetch | None:
         """The one batch that shares the most tensors with these inputs."""
@@ -163,7 +215,7 @@ class Steps:
         return step
 
     def _correct(self, step: Step, match: Fetch) -> None:
-        """An op opened this step on an assumed batch, and now the model's inputs show the real one."""
+        """Replace the batch that an op assumed with the one that the model's inputs show."""
         for fetch in [fetch for fetch in step.fetches if not fetch.certain]:
             step.fetches.remove(fetch)
             self._discard(fetch)
@@ -171,17 +223,15 @@ class Steps:
 
     def _take(self, step: Step, fetch: Fetch) -> None:
         passed_over = self._queue.passed_over
-        for skipped in [
-            f for f in self.waiting if f.loader == fetch.loader and f.number < fetch.number
-        ]:
-            self.waiting.remove(skipped)
-            passed_over.append(skipped)
+        for other in list(self.waiting):
+            if other.loader == fetch.loader and other.number < fetch.number:
+                self.waiting.remove(other)
+                passed_over.append(other)
         while len(passed_over) > _MAX_PASSED_OVER:
             self._discard(passed_over.pop(0))
         self.waiting.remove(fetch)
         step.fetches.append(fetch)
 
-    def _settle(self, step: Step) -> Step:
+    def _end_freshness(self) -> None:
         for fetch in self.waiting:
             fetch.fresh = False
-        return step

@@ -10,7 +10,7 @@ import safetensors
 import torch
 
 from ....store.format import TORCH_DTYPE_NAMES
-from ..stored import Damaged, StateDict, StoredTensor, Unreadable, brief
+from ..stored import Damaged, StateDict, StoredTensor, UnreadableCheckpoint, brief
 
 _DTYPE_NAMES = TORCH_DTYPE_NAMES | {
     "F8_E4M3": "float8_e4m3fn",
@@ -34,9 +34,8 @@ def read(path: Path) -> StateDict:
         file = _open(path)
     except safetensors.SafetensorError as error:
         if "unknown variant" in str(error):
-            raise Unreadable(
-                path, "it has a dtype that this safetensors lacks", "Upgrade safetensors"
-            ) from None
+            cause = "it has a dtype that this safetensors lacks"
+            raise UnreadableCheckpoint(path, cause, "Upgrade safetensors") from None
         raise Damaged(path, brief(error)) from None
     state = StateDict(path, {})
     for name in list(file.keys()):
@@ -44,18 +43,16 @@ def read(path: Path) -> StateDict:
         dtype = vars(torch).get(_DTYPE_NAMES.get(entry.get_dtype(), ""))
         if dtype is None:
             cause = f"it holds {entry.get_dtype()} tensors, which this torch cannot compute with"
-            state.left_out = Unreadable(path, cause, "Give the weights in 16 or 32 bits")
+            state.left_out = UnreadableCheckpoint(path, cause, "Give the weights in 16 or 32 bits")
         else:
-            state.tensors[name] = StoredTensor(
-                tuple(entry.get_shape()), dtype, functools.partial(file.get_tensor, name)
-            )
+            read_tensor = functools.partial(file.get_tensor, name)
+            state.tensors[name] = StoredTensor(tuple(entry.get_shape()), dtype, read_tensor)
     return state
 
 
 def _open(path: Path) -> Any:
     try:
-        return safetensors.safe_open(
-            path, "pt", backend="pread"
-        )  # the default fails on a file larger than the memory
+        # The default backend fails on a file that is larger than the memory.
+        return safetensors.safe_open(path, "pt", backend="pread")
     except TypeError:  # an older safetensors
         return safetensors.safe_open(path, "pt")

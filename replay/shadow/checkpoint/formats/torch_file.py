@@ -1,4 +1,7 @@
-"""One file of `torch.save`: a state dict, alone or anywhere inside other dicts, or with `--trust` a whole module."""
+"""One file of `torch.save`.
+
+It holds a state dict, alone or anywhere inside other dicts, or with `--trust` a whole module.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..stored import Damaged, StateDict, StoredTensor, Unreadable, brief
-from .inert_pickle import FileTensor, Inert
-from .torch_archive import ZIP_MAGIC, NeedsTorch, NotTorch, unpickle
+from ..stored import Damaged, StateDict, StoredTensor, UnreadableCheckpoint, brief
+from .inert_pickle import ZIP_MAGIC, FileTensor, Inert, NeedsTorch, NotTorch, unpickle
 
 _MAX_DEPTH = 64
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-_SAVE_STATE_DICT = "Save the weights with torch.save(model.state_dict(), FILE)"
+SAVE_STATE_DICT = "Save the weights with torch.save(model.state_dict(), FILE)"
 _TRUST = "Pass --trust if you trust whoever made it, or save model.state_dict()"
 _SAVE_WHOLE = "Save a full state dict, or use torch.distributed.checkpoint"
 # Objects that stand where a state dict has its tensors.
@@ -31,9 +33,8 @@ _NOT_PLAIN = {
 
 
 def recognises(head: bytes) -> bool:
-    return head.startswith(ZIP_MAGIC) or (
-        head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
-    )
+    is_pickle = head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
+    return is_pickle or head.startswith(ZIP_MAGIC)
 
 
 def read(path: Path, trusted: bool) -> StateDict:
@@ -41,11 +42,11 @@ def read(path: Path, trusted: bool) -> StateDict:
         saved = load_inert(path)
     except Damaged:
         raise
-    except Unreadable:
+    except UnreadableCheckpoint:
         if not trusted:
             raise
         saved = _load_trusted(path)
-    walk = _Walk(path, trusted)
+    walk = _TensorCollector(path, trusted)
     walk.visit(saved, ())
     return walk.state
 
@@ -55,11 +56,11 @@ def load_inert(path: Path) -> object:
         return unpickle(lambda: path.open("rb"))
     except NotTorch:
         cause = "it is a zip file that torch.save did not write"
-        raise Unreadable(
-            path, cause, "Unpack it if it holds a checkpoint, or save model.state_dict()"
-        ) from None
+        remedy = "Unpack it if it holds a checkpoint, or save model.state_dict()"
+        raise UnreadableCheckpoint(path, cause, remedy) from None
     except NeedsTorch as kind:
-        raise Unreadable(path, f"it is {kind}, and loading that may run its code", _TRUST) from None
+        cause = f"it is {kind}, and loading that may run its code"
+        raise UnreadableCheckpoint(path, cause, _TRUST) from None
     except (EOFError, pickle.UnpicklingError) as error:
         if isinstance(error, EOFError) or "truncated" in str(error):
             raise Damaged(path, "it is cut short") from None
@@ -68,9 +69,8 @@ def load_inert(path: Path) -> object:
         raise
     except Exception as error:
         failure = brief(error)
-    raise Unreadable(
-        path, f"its pickle does not load unless its code is run, or is damaged ({failure})", _TRUST
-    )
+    cause = f"its pickle does not load unless its code is run, or is damaged ({failure})"
+    raise UnreadableCheckpoint(path, cause, _TRUST)
 
 
 def _load_trusted(path: Path) -> object:
@@ -78,12 +78,11 @@ def _load_trusted(path: Path) -> object:
         with path.open("rb") as file:
             return torch.load(file, "cpu", weights_only=False)
     except Exception as error:
-        raise Unreadable(
-            path, f"torch.load fails on it ({brief(error)})", _SAVE_STATE_DICT
-        ) from None
+        cause = f"torch.load fails on it ({brief(error)})"
+        raise UnreadableCheckpoint(path, cause, SAVE_STATE_DICT) from None
 
 
-class _Walk:
+class _TensorCollector:
     """Collects every tensor under the keys that lead to it."""
 
     def __init__(self, path: Path, trusted: bool) -> None:
@@ -106,11 +105,9 @@ class _Walk:
         if isinstance(value, Mapping):
             yield from ((key, child) for key, child in value.items() if isinstance(key, (str, int)))
         elif isinstance(value, (list, tuple)):
-            yield from (
-                (at, child)
-                for at, child in enumerate(value)
-                if not isinstance(child, (int, float, str))
-            )
+            for at, child in enumerate(value):
+                if not isinstance(child, (int, float, str)):
+                    yield at, child
         elif isinstance(value, torch.nn.Module):
             yield from value.state_dict().items()
         elif isinstance(value, Inert):
@@ -119,7 +116,8 @@ class _Walk:
 
     def _attributes(self, value: Inert) -> Iterator[tuple[object, object]]:
         if known := _NOT_PLAIN.get(value.origin.rpartition(".")[2]):
-            self.state.left_out = Unreadable(self.state.path, f"it holds {known[0]}", known[1])
+            what, remedy = known
+            self.state.left_out = UnreadableCheckpoint(self.state.path, f"it holds {what}", remedy)
             return
         state = value.state if isinstance(value.state, dict) else {}
         if "_parameters" not in state:
@@ -129,4 +127,4 @@ class _Walk:
                 yield from self._children(state.get(part))
         else:
             cause = f"it holds a pickled module ({value.origin}), not a state dict"
-            self.state.left_out = Unreadable(self.state.path, cause, _TRUST)
+            self.state.left_out = UnreadableCheckpoint(self.state.path, cause, _TRUST)

@@ -1,4 +1,7 @@
-"""A DeepSpeed checkpoint folder, of any ZeRO stage. DeepSpeed's own reader would run what its pickles name."""
+"""A DeepSpeed checkpoint folder, of any ZeRO stage.
+
+DeepSpeed's own reader would run what its pickles name.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..stored import Damaged, StateDict, StoredTensor, Tensors, Unreadable, natural_order
+from ..stored import Damaged, StateDict, StoredTensor, Tensors, UnreadableCheckpoint, natural_order
 from .inert_pickle import FileTensor
 from .torch_file import load_inert
 
 OWN_FILE = re.compile(r"[-_](model|optim)_states\.pt$")
 _MODEL_FILES = "*mp_rank_*_model_states.pt"
+_MODEL_PARALLEL_FILES = ("*mp_rank_01_model_states.pt", "layer_*-model_states.pt")
 
 
 def latest(folder: Path) -> Path | None:
@@ -33,17 +37,13 @@ def recognises(folder: Path) -> bool:
 
 
 def read(folder: Path) -> StateDict:
-    if any(folder.glob("*mp_rank_01_model_states.pt")) or any(
-        folder.glob("layer_*-model_states.pt")
-    ):
+    if any(any(folder.glob(pattern)) for pattern in _MODEL_PARALLEL_FILES):
         cause = "DeepSpeed split it by tensor or pipeline parallelism"
-        raise Unreadable(
-            folder, cause, "Merge it into one state dict with the tools of your training code"
-        )
-    if (
-        folder / "mp_rank_00_model_states.pt"
-    ).is_file():  # below stage 3, it holds whole parameters
-        model: Any = load_inert(folder / "mp_rank_00_model_states.pt")
+        remedy = "Merge it into one state dict with the tools of your training code"
+        raise UnreadableCheckpoint(folder, cause, remedy)
+    whole = folder / "mp_rank_00_model_states.pt"  # below stage 3, it holds whole parameters
+    if whole.is_file():
+        model: Any = load_inert(whole)
         return StateDict(folder, _whole_tensors(model))
     return StateDict(folder, _stage_3(folder))
 
@@ -62,41 +62,37 @@ def _by_rank(folder: Path, pattern: str) -> list[Any]:
 
 
 def _stage_3(folder: Path) -> Tensors:
-    """Each rank holds an equal, padded slice of every parameter. Those of trained ones lie end to end."""
+    """Return the tensors of ZeRO stage 3.
+
+    Each rank holds an equal, padded slice of every parameter. Those of trained ones lie end to end.
+    """
     models = _by_rank(folder, f"zero_pp_rank_{_MODEL_FILES}")
-    optimizers = [
-        saved["optimizer_state_dict"]
-        for saved in _by_rank(folder, "*zero_pp_rank_*_optim_states.pt")
-    ]
+    saves = _by_rank(folder, "*zero_pp_rank_*_optim_states.pt")
+    optimizers = [saved["optimizer_state_dict"] for saved in saves]
     if not optimizers:
         cause = "ZeRO stage 3 keeps the weights in the *_optim_states.pt files, and it has none"
-        raise Unreadable(folder, cause, "Copy those too")
+        raise UnreadableCheckpoint(folder, cause, "Copy those too")
     counts = optimizers[0]["partition_count"]
     ranks = max(counts) if isinstance(counts, list) else counts
     if not models or len(optimizers) != ranks:
-        raise Damaged(
-            folder,
-            f"{ranks} ranks saved it, and it has the files of {min(len(optimizers), len(models))}",
-        )
+        found = min(len(optimizers), len(models))
+        raise Damaged(folder, f"{ranks} ranks saved it, and it has the files of {found}")
     tensors = _whole_tensors(models[0])
     start = 0
     for group in models[0]["param_shapes"]:
         for name, shape in group.items():
             stop = start + math.ceil(math.prod(shape) / ranks)
-            read = functools.partial(
-                _join_spans, [o["fp32_flat_groups"] for o in optimizers], start, stop, shape
-            )
+            flat_groups = [optimizer["fp32_flat_groups"] for optimizer in optimizers]
+            read = functools.partial(_join_spans, flat_groups, start, stop, shape)
             tensors[name] = StoredTensor(shape, torch.float32, read)
             start = stop
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
         if len(models) != ranks:
-            raise Damaged(
-                folder, f"{ranks} ranks saved it, and it has the frozen weights of {len(models)}"
-            )
+            cause = f"{ranks} ranks saved it, and it has the frozen weights of {len(models)}"
+            raise Damaged(folder, cause)
         pieces = [model["frozen_param_fragments"][name] for model in models]
-        tensors[name] = StoredTensor(
-            shape, pieces[0].dtype, functools.partial(_join, pieces, shape)
-        )
+        read = functools.partial(_join, pieces, shape)
+        tensors[name] = StoredTensor(shape, pieces[0].dtype, read)
     return tensors
 
 

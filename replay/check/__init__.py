@@ -1,0 +1,1 @@
+"""`crash.check`: try the user's own model or batch in place of the recorded ones."""
