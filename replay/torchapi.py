@@ -236,6 +236,11 @@ def stream_from(numbers: StreamNumbers) -> torch.cuda.Stream:
     return torch.cuda.Stream(stream_id=numbers[0], device_index=numbers[1], device_type=numbers[2])
 
 
+def item_size(dtype: torch.dtype) -> int:
+    """Return the bytes of one element. `dtype.itemsize` needs torch 2.1."""
+    return torch.empty(0, dtype=dtype, device="cpu").element_size()
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

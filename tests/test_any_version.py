@@ -92,6 +92,14 @@ def test_the_users_own_class(tmp_path):
     )
 
 
+def test_a_model_that_makes_a_large_tensor(tmp_path):
+    lookup = "return self.embed(ids)"
+    source = OWN_CLASS.replace(lookup, f"torch.ones(2048, 2048); {lookup}")
+    assert capture(["python", script(tmp_path, source)], tmp_path).returncode == -9
+    report = diagnose(tmp_path)
+    assert (report["verdict"], rows(report)) == ("reproduced", [5]), report["summary"]
+
+
 def test_the_sample_capture_opens(tmp_path):
     report = diagnose(tmp_path, SAMPLE)
     assert len(report["batches"]) == 14

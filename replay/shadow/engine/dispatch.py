@@ -212,7 +212,7 @@ class Engine(torchapi.TorchDispatchMode):
         for meta in _results_if_large(call, _FEWEST_LARGE_ELEMENTS):
             is_float = meta.dtype.is_floating_point
             most = _MAX_EXACT_FLOAT_BYTES if is_float else _MAX_EXACT_INTEGER_BYTES
-            if math.prod(meta.shape) * meta.dtype.itemsize > most:
+            if math.prod(meta.shape) * torchapi.item_size(meta.dtype) > most:
                 self.generator_in_step &= not call.facts.is_random
                 return True
         return False

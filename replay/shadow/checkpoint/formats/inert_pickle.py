@@ -25,6 +25,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from ....torchapi import item_size
+
 ZIP_MAGIC = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_ENTRY_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
@@ -116,10 +118,6 @@ def _from_pickles(file: IO[bytes], opener: Opener) -> object:
     if position > file.seek(0, os.SEEK_END):
         raise EOFError("it is cut short")
     return saved
-
-
-def item_size(dtype: torch.dtype) -> int:
-    return torch.empty(0, dtype=dtype, device="cpu").element_size()
 
 
 @dataclass(eq=False)
