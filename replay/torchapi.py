@@ -33,6 +33,7 @@ Kwargs = dict[str, Any]
 StreamNumbers = tuple[int, int, int]  # a CUDA stream's id, and its device's index and type
 
 MODULE_STATE = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")  # where a module holds its members
 LazyTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
 # The module and name of the function that every backward pass goes through, from torch 2.3 on.
@@ -234,6 +235,11 @@ def current_stream_of(device: torch.device) -> StreamNumbers:
 
 def stream_from(numbers: StreamNumbers) -> torch.cuda.Stream:
     return torch.cuda.Stream(stream_id=numbers[0], device_index=numbers[1], device_type=numbers[2])
+
+
+def is_in_place(name: str) -> bool:
+    """Whether a function of this name writes to its first argument, as `add_` does."""
+    return name.endswith("_") and not name.endswith("__")
 
 
 def item_size(dtype: torch.dtype) -> int:

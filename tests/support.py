@@ -137,6 +137,17 @@ def script(folder, source, name="train.py"):
     return name
 
 
+def python_with_only_torch(folder):
+    """Make an environment with torch and what torch needs, and return its interpreter."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    needed = ("torch", "torchgen", "torch-*", "typing_extensions.py", "sympy", "mpmath", "nvidia")
+    for pattern in needed:
+        for path in Path(torch.__file__).parents[1].glob(pattern):
+            (site / path.name).symlink_to(path)
+    return folder / "bin/python"
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

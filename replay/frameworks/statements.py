@@ -20,6 +20,7 @@ from torch import Size, Tensor
 from torch.nn import Module
 
 from ..results.finding import show
+from ..torchapi import MEMBER_TABLES
 from .peek import has_base, state_of
 
 Name = tuple[str, ...]  # `self.config.size` is ("self", "config", "size")
@@ -61,7 +62,7 @@ def look_up(name: Name, local: Mapping[str, Any], module_level: Mapping[str, Any
 def _attribute(owner: object, name: str) -> Any:
     state = state_of(owner)
     if issubclass(type(owner), Module):
-        for table in ("_parameters", "_buffers", "_modules"):
+        for table in MEMBER_TABLES:
             if name in state.get(table, ()):
                 return state[table][name]
     return state.get(name)

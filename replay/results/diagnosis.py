@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..jsonform import INTERNAL, ONLY_IF_SET, Json, to_json
-from .finding import DerivationLine, Gap, Phase
+from .finding import BriefFinding, DerivationLine, Gap, Phase
 from .sample import Sample
 
 Verdict = Literal["reproduced", "not-reproduced", "inconclusive"]
@@ -122,15 +122,9 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class NextFault:
+class NextFault(BriefFinding):
     """The fault that follows once the first is mended."""
 
-    op: str
-    module: str | None
-    value: float
-    bound: int | None
-    position: tuple[int, ...]
-    source: str | None
     summary: str
 
 

@@ -38,7 +38,7 @@ def run_on_sparse(engine: Engine, function: Any, args: Any, kwargs: Any) -> tupl
     tensors = tensors_in((args, kwargs))
     sparse = [tensor for tensor in tensors if isinstance(tensor, Unknown) and tensor.sparse]
     name = getattr(function, "__name__", "")
-    writes = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+    writes = name.startswith(("__i", "__set")) or torchapi.is_in_place(name)
     if not sparse:
         return None
     if writes or "out" in kwargs or has_indices(tensors):

@@ -5,15 +5,12 @@ import os
 import signal
 import struct
 import subprocess
-import sys
 import termios
-from pathlib import Path
 
 import pytest
-import torch
 
 from replay.launch.relay import Tail
-from tests.support import capture, diagnose, finish, run, script, start
+from tests.support import capture, diagnose, finish, python_with_only_torch, run, script, start
 
 WRAP = ["replay", "capture"]
 REPORTER = """
@@ -129,19 +126,7 @@ def test_another_interpreter_and_a_rerun_that_keeps_the_first_crash(tmp_path):
     """The job's Python has torch and what torch needs: no replay, NumPy, safetensors or
     cloudpickle.
     """
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
-    (site,) = (tmp_path / "other").glob("lib/*/site-packages")
-    for pattern in (
-        "torch",
-        "torchgen",
-        "torch-*",
-        "typing_extensions.py",
-        "sympy",
-        "mpmath",
-        "nvidia",
-    ):
-        for path in Path(torch.__file__).parents[1].glob(pattern):
-            (site / path.name).symlink_to(path)
+    python = python_with_only_torch(tmp_path / "other")
     train = """
         import sys, torch
         class Net(torch.nn.Embedding):
@@ -150,7 +135,7 @@ def test_another_interpreter_and_a_rerun_that_keeps_the_first_crash(tmp_path):
         Net(5, 1)(torch.tensor([int(sys.argv[1])]))
     """
     for index in (6, 1, 8):
-        capture([tmp_path / "other/bin/python", script(tmp_path, train), index], tmp_path)
+        capture([python, script(tmp_path, train), index], tmp_path)
     latest, first = diagnose(tmp_path), diagnose(tmp_path, "--attempt", "1")
     assert (latest["fault"]["value"], first["fault"]["value"], latest["attempts"]) == (9, 7, 2)
     assert latest["ended"] == "exception" and "IndexError" in latest["ended_detail"]

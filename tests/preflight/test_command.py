@@ -4,9 +4,6 @@ import json
 import os
 import shlex
 import signal
-import subprocess
-import sys
-import sysconfig
 import time
 from pathlib import Path
 
@@ -14,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.preflight.preflighting import open_questions, preflight, rows
-from tests.support import finish, picked, run, script, start
+from tests.support import finish, picked, python_with_only_torch, run, script, start
 
 START = """
 import itertools, os, shutil, sys, time, torch
@@ -254,21 +251,9 @@ def test_a_length_that_nobody_could_wait_for_gets_the_default_cap(tmp_path):
 
 @pytest.mark.slow
 def test_an_interpreter_that_has_only_torch(tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
-    (site,) = (tmp_path / "other").glob("lib/*/site-packages")
-    for pattern in (
-        "torch",
-        "torchgen",
-        "torch-*",
-        "typing_extensions.py",
-        "sympy",
-        "mpmath",
-        "nvidia",
-    ):
-        for path in Path(sysconfig.get_path("purelib")).glob(pattern):
-            (site / path.name).symlink_to(path)
+    python = python_with_only_torch(tmp_path / "other")
     _, train = job(tmp_path, "for batch in loader(400, bad=[200, 333]): step(batch)")
-    report = preflight([tmp_path / "other/bin/python", train], tmp_path)
+    report = preflight([python, train], tmp_path)
     assert (report["verdict"], rows(report)) == ("will-assert", [200, 333])
 
 

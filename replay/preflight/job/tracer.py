@@ -278,7 +278,7 @@ class LoopTracer:
     def _written(self, name: str, given: TracedArguments) -> tuple[Tensor, Traced] | None:
         if isinstance(out := given.kwargs.get("out"), Traced):
             return next(pair for pair in given.tensors if pair[1] is out)
-        in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        in_place = name in _WRITING_OPERATORS or torchapi.is_in_place(name)
         return next(iter(given.tensors), None) if in_place or given.kwargs.get("inplace") else None
 
     def called(self, callee: Callee, given: TracedArguments, output: Any) -> None:

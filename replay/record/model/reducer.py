@@ -289,7 +289,7 @@ class Reducer:
         """
         cls, attributes = torchapi.scripted_origin(module)
         state = vars(Module()) | attributes | {"training": module.training}
-        for table in ("_parameters", "_buffers", "_modules"):
+        for table in torchapi.MEMBER_TABLES:
             state[table] = dict(getattr(module, table).items())
         if cls is not None:
             self.classes.add(cls)

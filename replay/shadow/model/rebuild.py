@@ -26,6 +26,7 @@ from ...store import trust
 from ...store.format import SCALARS
 from ...store.records import ModelRecord, Outline, StoredConfig, TensorRow
 from ...text import error_line
+from ...torchapi import is_in_place
 from ..device.gradients import set_needs_grad
 from ..device.wrappers import cast_like_fsdp
 from ..engine.unknown import unknown, unknown_parameter
@@ -193,8 +194,7 @@ class _NoWeights(TorchFunctionMode):
     ) -> Any:
         target = args[0] if args else (kwargs or {}).get("tensor")
         name = getattr(function, "__name__", "")
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        if is_in_place and isinstance(target, Tensor) and target.is_meta:
+        if is_in_place(name) and isinstance(target, Tensor) and target.is_meta:
             return target
         return function(*args, **(kwargs or {}))
 

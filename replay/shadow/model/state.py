@@ -28,7 +28,7 @@ from ..engine.unknown import Unknown
 from .inputs import Decoder, to_tensor
 from .rebuild import RebuiltModel
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_MODULE_TABLES = (*torchapi.MEMBER_TABLES, "_forward_hooks", "_forward_pre_hooks")
 _DICTS = (dict, collections.OrderedDict)
 
 

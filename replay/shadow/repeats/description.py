@@ -86,8 +86,7 @@ _CONTAINERS = (
 )
 _CODE_HOLDERS = (types.FunctionType, types.MethodType, functools.partial, Module)
 _CACHED_FUNCTION = type(functools.cache(len))
-_TABLES = ("_parameters", "_buffers", "_modules")
-_UNREAD_MODULE_STATE = torchapi.MODULE_STATE - {"training", *_TABLES}
+_UNREAD_MODULE_STATE = torchapi.MODULE_STATE - {"training", *torchapi.MEMBER_TABLES}
 _HEAP_TYPE = 1 << 9  # bits of a class's `__flags__`
 _IMMUTABLE_TYPE = 1 << 8
 _passes = itertools.count()
@@ -281,7 +280,7 @@ class LayerDescription:
             if name in _UNREAD_MODULE_STATE:
                 continue
             self.tokens.append(name)
-            if name in _TABLES:
+            if name in torchapi.MEMBER_TABLES:
                 self._add_attributes(value)
             elif type(value) in VALUE_TYPES and (type(module), name) in varying:
                 self.varying_values[number, name] = type(value), value

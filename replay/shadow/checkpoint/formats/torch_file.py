@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ....torchapi import MEMBER_TABLES
 from ..stored import Damaged, StateDict, StoredTensor, UnreadableCheckpoint, brief
 from .inert_pickle import ZIP_MAGIC, FileTensor, Inert, NeedsTorch, NotTorch, unpickle
 
 _MAX_DEPTH = 64
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 SAVE_STATE_DICT = "Save the weights with torch.save(model.state_dict(), FILE)"
 _TRUST = "Pass --trust if you trust whoever made it, or save model.state_dict()"
 _SAVE_WHOLE = "Save a full state dict, or use torch.distributed.checkpoint"
@@ -123,7 +123,7 @@ class _TensorCollector:
         if "_parameters" not in state:
             yield from self._children(state)
         elif self._trusted:
-            for part in _MODULE_PARTS:
+            for part in MEMBER_TABLES:
                 yield from self._children(state.get(part))
         else:
             cause = f"it holds a pickled module ({value.origin}), not a state dict"

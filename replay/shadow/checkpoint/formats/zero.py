@@ -78,11 +78,11 @@ def _stage_3(folder: Path) -> Tensors:
         found = min(len(optimizers), len(models))
         raise Damaged(folder, f"{ranks} ranks saved it, and it has the files of {found}")
     tensors = _whole_tensors(models[0])
+    flat_groups = [optimizer["fp32_flat_groups"] for optimizer in optimizers]
     start = 0
     for group in models[0]["param_shapes"]:
         for name, shape in group.items():
             stop = start + math.ceil(math.prod(shape) / ranks)
-            flat_groups = [optimizer["fp32_flat_groups"] for optimizer in optimizers]
             read = functools.partial(_join_spans, flat_groups, start, stop, shape)
             tensors[name] = StoredTensor(shape, torch.float32, read)
             start = stop
